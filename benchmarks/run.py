@@ -1,0 +1,121 @@
+"""Check and time the workloads on a GPU, beside torch eager and ``torch.compile``."""
+
+import argparse
+import datetime
+import fnmatch
+import importlib.metadata
+import json
+import platform
+import statistics
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import torch_fillops as fo
+
+from . import cases, timing
+
+WORKLOAD_FILES = [Path(__file__).with_name(name) for name in ("workloads.json", "more_workloads.json")]
+LARGE_FLOOR_US = 25
+
+_TIME_IMPORT = "import time, torch, triton; t = time.perf_counter(); import torch_fillops; print(time.perf_counter() - t)"
+
+
+def select(names: Sequence[str], families: Sequence[str]) -> list[cases.Workload]:
+    """The workloads that match any of the name patterns and any of the families. An empty filter matches all."""
+    return [
+        workload
+        for path in WORKLOAD_FILES
+        for workload in json.loads(path.read_text())
+        if (not names or any(fnmatch.fnmatch(workload["name"], name) for name in names))
+        and (not families or workload["family"] in families)
+    ]
+
+
+def measure(workload: cases.Workload, ceilings: timing.Ceilings, *, compiled: bool) -> dict[str, Any]:
+    torch.compiler.reset()
+    case = cases.build(workload, torch.device("cuda"))
+    calls = {name: call for name, call in case.calls.items() if compiled or name != "compiled"}
+    for name in calls.keys() - {"eager", "compiled"}:
+        case.check(calls[name])
+    floor = (case.read_bytes + case.written_bytes) / (ceilings.copy if case.read_bytes else ceilings.fill)
+    large = floor >= LARGE_FLOOR_US
+    device_us = {name: timing.device_time(call) for name, call in calls.items()}
+    return {
+        "name": workload["name"],
+        "family": workload["family"],
+        "floor_us": round(floor, 3),
+        "large": large,
+        "device_us": _rounded(device_us),
+        "wall_us": _rounded(timing.wall_times(calls, 10 if max(device_us.values()) > 200 else 300)),
+        "extra_bytes": timing.peak_bytes(calls["ours"]) - (0 if case.in_place else case.written_bytes),
+    }
+
+
+def import_seconds() -> float:
+    """What importing the package adds to importing torch and Triton."""
+    runs = (subprocess.check_output([sys.executable, "-c", _TIME_IMPORT]) for _ in range(3))
+    return round(statistics.median(map(float, runs)), 3)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
+    parser.add_argument("--name", nargs="+", default=[], help="run these cases; * and ? are wildcards")
+    parser.add_argument("--family", nargs="+", default=[], help="run these families, such as fill, pad or norm_reshape")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes most of a run")
+    parser.add_argument("--list", action="store_true", help="print the cases and run nothing")
+    parser.add_argument("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
+    options = parser.parse_args(argv)
+
+    chosen = select(options.name, options.family)
+    if not chosen:
+        parser.error("no case matches the filters: see --list")
+    skipped = {w["name"]: reason for w in chosen if (reason := cases.unsupported(w))}
+    if options.list:
+        for workload in chosen:
+            print(f"{workload['name']:30} {workload['family']:14} {skipped.get(workload['name'], '')}".rstrip())
+        return
+    if not torch.cuda.is_available() or fo.backend(torch.empty(0, device="cuda")) != "triton":
+        parser.error("timing needs a GPU and Triton, with TRITON_INTERPRET unset")
+
+    ceilings = timing.measure_ceilings()
+    rows: list[dict[str, Any]] = []
+    results = {
+        "card": torch.cuda.get_device_name(),
+        "date": datetime.date.today().isoformat(),
+        "versions": {
+            "torch_fillops": fo.__version__,
+            "torch": torch.__version__,
+            "triton": importlib.metadata.version("triton"),
+            "python": platform.python_version(),
+        },
+        "ceilings_tb_s": {name: round(rate / 1e6, 3) for name, rate in ceilings._asdict().items()},
+        "import_seconds": import_seconds(),
+        "skipped": skipped,
+        "cases": rows,
+    }
+    print(f"{results['card']}, TB/s: {results['ceilings_tb_s']}. Skipping {len(skipped)} cases: see --list.")
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    runnable = [workload for workload in chosen if workload["name"] not in skipped]
+    for number, workload in enumerate(runnable, 1):
+        print(f"[{number}/{len(runnable)}] {workload['name']:28}", end=" ", flush=True)
+        rows.append(measure(workload, ceilings, compiled=not options.no_compile))
+        print(_progress(rows[-1]), flush=True)
+        options.output.write_text(json.dumps(results, indent=1) + "\n")  # An interrupted run keeps what it has.
+
+
+def _rounded(times: dict[str, float]) -> dict[str, float]:
+    return {name: round(time, 2) for name, time in times.items()}
+
+
+def _progress(row: dict[str, Any]) -> str:
+    cells = (f"{name} {us / row['floor_us']:.2f}x {row['wall_us'][name]:.1f}us" for name, us in row["device_us"].items())
+    return ", ".join(cells)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Clocks and ceilings. Times are medians, in microseconds a call."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+_ROUNDS = 7
+_CYCLES_PER_US = 2000  # No GPU's clock is much faster, so a sleep is at least as long as asked.
+
+
+class Ceilings(NamedTuple):
+    """Bytes a microsecond."""
+
+    fill: float
+    copy: float
+
+
+def device_time(call: Callable[[], Any], calls: int = 10) -> float:
+    """The GPU's time alone: the calls are queued while it sleeps, so it never waits for the host."""
+    call()
+    torch.cuda.synchronize()
+    host_us, times = _host_time(call, calls), []
+    for _ in range(_ROUNDS):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(int((2 * host_us * calls + 500) * _CYCLES_PER_US))
+        call()  # Leaves the cache as every later call finds it.
+        start.record()
+        for _ in range(calls):
+            call()
+        end.record()
+        torch.cuda.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / calls)
+    return statistics.median(times)
+
+
+def wall_times(contenders: dict[str, Callable[[], Any]], calls: int) -> dict[str, float]:
+    """What a loop of calls takes, until the GPU is done. Contenders take turns, so a slow spell hits them all."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(_ROUNDS):
+        for name, call in contenders.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                call()
+            torch.cuda.synchronize()
+            times[name].append((time.perf_counter() - start) * 1e6 / calls)
+    return {name: statistics.median(rounds) for name, rounds in times.items()}
+
+
+def peak_bytes(call: Callable[[], Any]) -> int:
+    """The most memory that the call asks for at once, its result included."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    call()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
+def measure_ceilings() -> Ceilings:
+    """The rates of torch's fp32 fill and elementwise copy, on 1 GiB."""
+    a, b = torch.randn(2**28, device="cuda"), torch.empty(2**28, device="cuda")
+    return Ceilings(b.nbytes / device_time(lambda: b.fill_(1.5)), 2 * b.nbytes / device_time(lambda: torch.neg(a, out=b)))
+
+
+def _host_time(call: Callable[[], Any], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    elapsed = time.perf_counter() - start
+    torch.cuda.synchronize()
+    return elapsed * 1e6 / calls

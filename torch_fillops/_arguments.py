@@ -1,0 +1,48 @@
+"""What the wrappers take beyond the operators' schemas: NumPy scalars, and any sequence of integers."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Number = bool | int | float | complex
+Value = Number | np.number | np.bool_ | Tensor
+
+_PYTHON_NUMBERS = (float, int, bool, complex)
+_SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def as_value(value: Any, name: str = "value") -> Number | Tensor:
+    """A Python number, or a tensor."""
+    if type(value) in _PYTHON_NUMBERS or isinstance(value, (Tensor, *_SYMBOLIC_NUMBERS)):
+        return value
+    if isinstance(value, np.ndarray) and torch.compiler.is_dynamo_compiling():
+        return torch.as_tensor(value)  # This is how Dynamo traces a NumPy scalar.
+    if isinstance(value, (bool, np.bool_)):
+        return bool(value)
+    for kinds, convert in (((int, np.integer), int), ((float, np.floating), float), ((complex, np.number), complex)):
+        if isinstance(value, kinds):
+            return convert(value)
+    raise TypeError(f"{name} must be a number or a tensor of one element, got {type(value).__name__}")
+
+
+def as_int(number: SupportsIndex, name: str) -> int:
+    if isinstance(number, (int, torch.SymInt)):
+        return number  # type: ignore[return-value]
+    if not hasattr(number, "__index__"):
+        raise TypeError(f"{name} takes integers, got {type(number).__name__}")
+    return operator.index(number)
+
+
+def as_ints(numbers: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
+    if not isinstance(numbers, (tuple, list, Iterable)):
+        raise TypeError(f"{name} must be a sequence of integers, got {type(numbers).__name__}")
+    return tuple([number if type(number) is int else as_int(number, name) for number in numbers])
+
+
+def check_tensor(tensor: Any, name: str = "input") -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")

@@ -1,0 +1,196 @@
+"""``fill_``, ``zero_`` and ``full``."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor
+
+from ._arguments import Number, Value, as_ints, as_value, check_tensor
+from ._backend import CACHE_SIZE, HAS_TRITON, uses_kernels
+from ._gradients import ValueGradient
+from ._in_place import define_in_place
+from ._library import check_writable, define
+from ._storage import bits_view, check_aligned, check_storage
+from ._values import check_value, stored_cell, value_pattern
+from .geometry.fill import LINE_BYTES, fill_layout, footprint
+from .geometry.integers import reach
+from .kernels import internals
+
+if HAS_TRITON:
+    from .kernels.fill import fill_launch
+    from .kernels.launch import Launch
+
+
+def fill_(input: Tensor, value: Value) -> Tensor:
+    """Set every element of ``input``, which may be any view, to ``value``. Returns ``input``.
+
+    A number converts as in ``Tensor.fill_``, and raises on overflow. A tensor of one element converts as
+    ``.to(input.dtype)``, is read on the device without a sync, and gets a gradient.
+
+    >>> x = torch.arange(6)
+    >>> _ = fill_(x[1::2], 9)
+    >>> x
+    tensor([0, 9, 2, 9, 4, 9])
+    """
+    value = as_value(value)
+    if not isinstance(value, Tensor) and internals.is_plain(input):
+        written = (input,)
+        check_writable(written)
+        fill_view(input, value)
+        internals.advance_versions(written)
+    else:
+        check_tensor(input)
+        (_FILL_TENSOR if isinstance(value, Tensor) else _FILL)(input, value)
+    return input
+
+
+def zero_(input: Tensor) -> Tensor:
+    """Set every element of ``input`` to zero, NaN and infinities too. Returns ``input``.
+
+    >>> zero_(torch.tensor([float("nan"), 1.0]))
+    tensor([0., 0.])
+    """
+    if internals.is_plain(input):
+        return fill_(input, 0)
+    check_tensor(input)
+    _ZERO(input)
+    return input
+
+
+def full(
+    size: Sequence[SupportsIndex],
+    fill_value: Value,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | int | None = None,
+) -> Tensor:
+    """A new contiguous tensor of shape ``size`` that holds ``fill_value``. Defaults are those of ``torch.full``.
+
+    >>> full((2, 2), 1.5)
+    tensor([[1.5000, 1.5000],
+            [1.5000, 1.5000]])
+    """
+    shape, value = as_ints(size, "size"), as_value(fill_value, "fill_value")
+    if not isinstance(value, Tensor) and internals.thread_is_plain():
+        return _full(shape, value, dtype=dtype, device=device)
+    # `torch.set_default_device` acts on torch's own factories only, so ask one.
+    device = torch.empty(0).device if device is None else torch.device(device)
+    return (_FULL_TENSOR if isinstance(value, Tensor) else _FULL)(shape, value, dtype=dtype, device=device)
+
+
+def fill_view(input: Tensor, value: Number | Tensor = 0) -> None:
+    """The fill itself, below autograd."""
+    if not uses_kernels(input):
+        fill_with_torch(input, stored_cell(value, input))
+        return
+    pattern, _keep_alive = value_pattern(value, input)
+    address = input.data_ptr()
+    start = address % LINE_BYTES
+    launch, cells = _plan(input.shape, input.stride(), input.itemsize, start)
+    if launch is not None:
+        check_storage(input, cells)
+        launch(input.get_device(), address - start, *pattern)
+
+
+def fill_with_torch(input: Tensor, cell: Tensor) -> None:
+    """The plain PyTorch path, given the ``stored_cell``."""
+    if input.numel() and not input.is_meta:
+        check_storage(input, reach(input.shape, input.stride()))
+        shape = [size if stride else 1 for size, stride in zip(input.shape, input.stride(), strict=True)]
+        bits_view(input, shape, input.stride()).fill_(bits_view(cell, (), ()).clone())
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, start: int) -> tuple["Launch | None", int]:
+    if 0 in shape:
+        return None, 0
+    check_aligned(start, itemsize)
+    return fill_launch(fill_layout(footprint(shape, strides, itemsize), start)), reach(shape, strides)
+
+
+def _fill_fake(input: Tensor, value: Number | Tensor = 0) -> None:
+    check_value(value, input)
+
+
+def _full_fake(size: Sequence[int], value: Any, *, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
+    result = torch.empty(size, dtype=dtype or _inferred_dtype(value), device=device)
+    check_value(value, result)
+    return result
+
+
+def _full(size: Sequence[int], value: Any, *, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
+    result = torch.empty(size, dtype=dtype or _inferred_dtype(value), device=device)
+    fill_view(result, value)
+    return result
+
+
+def _inferred_dtype(value: Any) -> torch.dtype:
+    """As in ``torch.full``, only the kind of the value counts."""
+    dtype = value.dtype if isinstance(value, Tensor) else None
+    if dtype == torch.bool or isinstance(value, (bool, torch.SymBool)):
+        return torch.bool
+    if isinstance(value, complex) or (dtype and dtype.is_complex):
+        return torch.complex128 if torch.get_default_dtype() == torch.float64 else torch.complex64
+    if isinstance(value, (float, torch.SymFloat)) or (dtype and dtype.is_floating_point):
+        return torch.get_default_dtype()
+    return torch.int64
+
+
+class _Fill(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, value: Number | Tensor) -> Tensor:
+        fill_(input, value)
+        ctx.mark_dirty(input)
+        ctx.value_gradient = ValueGradient(value) if isinstance(value, Tensor) else None
+        return input
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        for_input, for_value = ctx.needs_input_grad
+        return torch.zeros_like(grad) if for_input else None, ctx.value_gradient(grad) if for_value else None
+
+
+def _differentiate_fill(input: Tensor, value: Number | Tensor = 0) -> None:
+    base = internals.view_base(input)
+    if input.requires_grad and (input if base is None else base).is_leaf:
+        raise RuntimeError("input is a leaf that requires grad, or a view of one: fill it under torch.no_grad()")
+    if base is not None and internals.autograd_forbids_write(input):
+        raise RuntimeError(
+            "input is a view that autograd cannot change in place (one of several outputs, or made with grad mode off): "
+            "take it again by indexing, or clone it"
+        )
+    _Fill.apply(input, value)
+
+
+class _Full(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, size: Sequence[int], value: Tensor, options: dict[str, Any]) -> Tensor:
+        ctx.value_gradient = ValueGradient(value)
+        return _FULL_TENSOR(size, value, **options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        return None, ctx.value_gradient(grad), None
+
+
+def _differentiate_full(size: Sequence[int], value: Tensor, **options: Any) -> Tensor:
+    return _Full.apply(size, value, options)
+
+
+_FILL, _FILL_TENSOR, _ZERO = (
+    define_in_place(schema, fill_view, _fill_fake, _differentiate_fill)
+    for schema in (
+        "fill_(Tensor(a!) input, Scalar value) -> ()",
+        "fill_.Tensor(Tensor(a!) input, Tensor value) -> ()",
+        "zero_(Tensor(a!) input) -> ()",
+    )
+)
+_FULL, _FULL_TENSOR = (
+    define(schema, _full, _full_fake, _differentiate_full)
+    for schema in (
+        "full(SymInt[] size, Scalar fill_value, *, ScalarType? dtype=None, Device? device=None) -> Tensor",
+        "full.Tensor(SymInt[] size, Tensor fill_value, *, ScalarType? dtype=None, Device? device=None) -> Tensor",
+    )
+)

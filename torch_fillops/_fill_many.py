@@ -1,0 +1,193 @@
+"""``fill_many_`` and ``clear_accumulators``."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._arguments import Number, Value, as_value, check_tensor
+from ._backend import CACHE_SIZE, HAS_TRITON, uses_kernels
+from ._fill import fill_with_torch, full
+from ._in_place import define_in_place, refuse_gradients
+from ._storage import check_storage
+from ._values import check_value, stored_cell, value_pattern
+from .geometry.integers import reach
+
+if HAS_TRITON:
+    from . import _table
+
+REDUCTIONS = ("sum", "prod", "max", "min")
+
+_cached_reach = functools.lru_cache(CACHE_SIZE)(reach)
+
+
+def fill_many_(tensors: Iterable[Tensor], values: Value | Sequence[Value] = 0) -> list[Tensor]:
+    """Fill each of ``tensors`` with one value, or with its own, in one launch for each device. Returns the list.
+
+    Dtypes, sizes and views may be mixed. Where tensors overlap, the later value wins. Tensor values are read before
+    anything is written.
+
+    >>> fill_many_([torch.ones(2), torch.ones(3, dtype=torch.int64)], [0.5, -1])
+    [tensor([0.5000, 0.5000]), tensor([-1, -1, -1])]
+    """
+    tensors = _as_list(tensors)
+    if isinstance(values, Sequence) or (isinstance(values, np.ndarray) and values.ndim > 0):
+        each: list[Any] = [as_value(value, "values") for value in values]
+        _check_count(tensors, each)
+        if not any(isinstance(value, Tensor) for value in each):
+            op, argument = _FILL_MANY_SCALARS, each
+        else:
+            op, argument = _FILL_MANY_TENSORS, [_as_tensor(v, t) for v, t in zip(each, tensors, strict=True)]
+    else:
+        argument = as_value(values, "values")
+        op = _FILL_MANY_TENSOR if isinstance(argument, Tensor) else _FILL_MANY
+    if tensors:
+        op(tensors, argument)
+    return tensors
+
+
+def clear_accumulators(tensors: Iterable[Tensor], reduction: str = "sum") -> list[Tensor]:
+    """Reset each of ``tensors`` to the identity of ``reduction`` in its dtype, in one launch. Returns the list.
+
+    That is 0 for ``"sum"`` and 1 for ``"prod"``. For ``"max"`` it is -inf, or the lowest value of a dtype that has no
+    infinity, and ``"min"`` mirrors it.
+
+    >>> clear_accumulators([torch.ones(2), torch.ones(2, dtype=torch.int8)], "max")
+    [tensor([-inf, -inf]), tensor([-128, -128], dtype=torch.int8)]
+    """
+    tensors = _as_list(tensors)
+    _check_reduction(reduction)
+    if tensors:
+        _CLEAR(tensors, reduction)
+    return tensors
+
+
+def _as_list(tensors: Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(tensors, Tensor):
+        raise TypeError("tensors must be a list of tensors, got a tensor: put it in a list")
+    tensors = list(tensors)
+    for tensor in tensors:
+        check_tensor(tensor, "each of tensors")
+    return tensors
+
+
+def _as_tensor(value: Number | Tensor, like: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return full((), value, dtype=torch.float32 if like.is_quantized else like.dtype, device="cpu")
+
+
+def _check_count(tensors: Sequence[Tensor], values: Sequence[Any]) -> None:
+    if len(values) != len(tensors):
+        raise ValueError(f"values must be one value, or one for each of the {len(tensors)} tensors, got {len(values)}")
+
+
+def _check_reduction(reduction: str) -> None:
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"reduction must be one of {', '.join(REDUCTIONS)}, got {reduction!r}")
+
+
+def _each_value(tensors: Sequence[Tensor], values: Any) -> list[Number | Tensor]:
+    if not isinstance(values, list):
+        return [values] * len(tensors)
+    _check_count(tensors, values)
+    return values
+
+
+def _identities(tensors: Sequence[Tensor], reduction: str) -> list[Number]:
+    _check_reduction(reduction)
+    if reduction in ("sum", "prod"):
+        return [int(reduction == "prod")] * len(tensors)
+    return [_extremes(torch.float32 if t.is_quantized else t.dtype)[reduction == "min"] for t in tensors]
+
+
+@functools.cache
+def _extremes(dtype: torch.dtype) -> tuple[Number, Number]:
+    if dtype.is_complex:
+        raise TypeError(f"reduction 'max' or 'min' needs tensors whose values are ordered, got {dtype}")
+    if dtype == torch.bool:
+        return False, True
+    if not dtype.is_floating_point:
+        return torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    if dtype.itemsize > 1 or dtype == torch.float8_e5m2:
+        return -math.inf, math.inf
+    return torch.finfo(dtype).min, torch.finfo(dtype).max
+
+
+def _fill_many(tensors: list[Tensor], values: Any = 0) -> None:
+    """Convert and check everything first, so that a bad entry leaves all the tensors as they were."""
+    values = _each_value(tensors, values)
+    if any(isinstance(value, Tensor) for value in values):
+        values = _snapshot(tensors, values)
+    entries: dict[torch.device, list[Any]] = {}
+    plain, keep_alive = [], []
+    on_kernels = [uses_kernels(tensor) for tensor in tensors]
+    # Two paths on one device would lose the order of the list.
+    plain_devices = {tensor.device for tensor, kernels in zip(tensors, on_kernels, strict=True) if not kernels}
+    for tensor, value in zip(tensors, values, strict=True):
+        shape, strides, device = tensor.shape, tensor.stride(), tensor.device
+        cells = _cached_reach(shape, strides)
+        check_storage(tensor, cells)
+        if device in plain_devices:
+            plain.append((tensor, stored_cell(value, tensor)))
+            continue
+        pattern, cell = value_pattern(value, tensor)
+        keep_alive.append(cell)
+        if cells:
+            entry = _table.Entry(tensor.data_ptr(), shape, strides, tensor.itemsize, pattern)
+            entries.setdefault(device, []).append(entry)
+    launches = [(*wave, device) for device, views in entries.items() for wave in _table.prepare(views, device)]
+
+    for launch in launches:
+        _table.run(*launch)
+    for tensor, cell in plain:
+        fill_with_torch(tensor, cell)
+
+
+def _snapshot(tensors: Sequence[Tensor], values: Sequence[Number | Tensor]) -> list[Number | Tensor]:
+    """Convert each distinct tensor value once for each dtype, and copy those that the fill could overwrite."""
+    written = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+    converted: dict[tuple[int, torch.dtype], Tensor] = {}
+
+    def read(value: Tensor, like: Tensor) -> Tensor:
+        check_value(value, like)
+        dtype = torch.float32 if like.is_quantized else like.dtype
+        if (id(value), dtype) not in converted:
+            converted[id(value), dtype] = value.to(dtype, copy=value.untyped_storage().data_ptr() in written)
+        return converted[id(value), dtype]
+
+    return [read(v, t) if isinstance(v, Tensor) else v for t, v in zip(tensors, values, strict=True)]
+
+
+def _fill_many_fake(tensors: list[Tensor], values: Any = 0) -> None:
+    # One meta tensor sends the whole call here, which would leave the real ones unfilled.
+    if len({tensor.is_meta for tensor in tensors}) > 1:
+        raise ValueError("tensors must not mix meta tensors with real ones")
+    for tensor, value in zip(tensors, _each_value(tensors, values), strict=True):
+        check_value(value, tensor)
+
+
+def _clear(tensors: list[Tensor], reduction: str = "sum") -> None:
+    _fill_many(tensors, _identities(tensors, reduction))
+
+
+def _clear_fake(tensors: list[Tensor], reduction: str = "sum") -> None:
+    _fill_many_fake(tensors, _identities(tensors, reduction))
+
+
+_FILL_MANY, _FILL_MANY_SCALARS, _FILL_MANY_TENSOR, _FILL_MANY_TENSORS = (
+    define_in_place(schema, _fill_many, _fill_many_fake, refuse_gradients)
+    for schema in (
+        "fill_many_(Tensor(a!)[] tensors, Scalar values=0) -> ()",
+        "fill_many_.ScalarList(Tensor(a!)[] tensors, Scalar[] values) -> ()",
+        "fill_many_.Tensor(Tensor(a!)[] tensors, Tensor values) -> ()",
+        "fill_many_.TensorList(Tensor(a!)[] tensors, Tensor[] values) -> ()",
+    )
+)
+_CLEAR = define_in_place(
+    'clear_accumulators(Tensor(a!)[] tensors, str reduction="sum") -> ()', _clear, _clear_fake, refuse_gradients
+)

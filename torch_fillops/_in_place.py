@@ -1,0 +1,89 @@
+"""In-place operators that stay right on views inside ``torch.compile``.
+
+The compiler rebuilds a written view from its base, and with dynamic shapes Inductor can lose the view's offset: zeroing
+``x[3]`` then zeroes row 0. So it is never shown a written view. Each operator has a private twin that takes the bases,
+with each view's place in them as plain integers, and rebuilds the views itself when it runs.
+
+Decomposed exported programs name the twins, so their schemas and the encoding below must stay readable.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._library import LIBRARY, Kernel, define
+from ._storage import storage_view
+from .kernels import internals
+
+
+def define_in_place(schema: str, kernel: Kernel, fake: Kernel, differentiate: Kernel) -> Any:
+    """``define`` for an operator that writes to its first argument, a tensor or a list of them."""
+    op = define(schema, kernel, fake, differentiate)
+    name, _, parameters = schema.removesuffix(") -> ()").partition("(")
+    written, comma, others = parameters.partition(",")
+    is_list = "[]" in written
+
+    def on_bases(bases: list[Tensor], places: list[int], kinds: str, *args: Any) -> None:
+        views = list(_rebuild(bases, places, kinds))
+        kernel(views if is_list else views[0], *args)
+
+    twin_schema = f"_on_bases_{name}(Tensor(a!)[] bases, SymInt[] places, str kinds{comma}{others}) -> ()"
+    twin = define(twin_schema, on_bases, lambda *args: None, refuse_gradients)
+
+    def functionalize(mode: Any, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tensors = args[0] if is_list else [args[0]]
+        if any(internals.view_base(tensor) is not None for tensor in tensors):
+            func, args = twin, (*_describe(tensors), *args[1:])
+        return mode.__torch_dispatch__(func, types, args, kwargs)
+
+    torch.library.register_torch_dispatch(op, internals.FunctionalTensorMode, functionalize, lib=LIBRARY)
+    return op
+
+
+def refuse_gradients(*args: Any) -> None:
+    """The ``differentiate`` of operators that autograd does not follow."""
+    raise RuntimeError(
+        "tensors and values in a list must not require grad while grad mode is on: use torch.no_grad(), or fill_"
+    )
+
+
+def _describe(views: Sequence[Tensor]) -> tuple[list[Tensor], list[int], str]:
+    """The distinct bases, and the encoding of the views.
+
+    ``places`` holds the strides of each base, then for each view the number of its base, its rank, its distance in
+    bytes from the base's first cell, its sizes and its strides. ``kinds`` holds each view's dtype and lazy flags.
+    """
+    numbers: dict[int, int] = {}
+    bases: list[Tensor] = []
+    places: list[Any] = []
+    kinds = []
+    for view in views:
+        base = internals.view_base(view)
+        base = view if base is None else base
+        if numbers.setdefault(id(base), len(bases)) == len(bases):
+            bases.append(base)
+        distance = view.storage_offset() * view.itemsize - base.storage_offset() * base.itemsize
+        places += [numbers[id(base)], view.dim(), distance, *view.shape, *view.stride()]
+        kinds.append(str(view.dtype).removeprefix("torch.") + " conj" * view.is_conj() + " neg" * view.is_neg())
+    return bases, [stride for base in bases for stride in base.stride()] + places, ",".join(kinds)
+
+
+def _rebuild(bases: Sequence[Tensor], places: Sequence[int], kinds: str) -> Iterator[Tensor]:
+    fields = iter(places)
+    for base in bases:
+        traced = tuple(itertools.islice(fields, base.dim()))
+        if base.numel() and any(n > 1 and a != b for n, a, b in zip(base.shape, base.stride(), traced, strict=True)):
+            raise RuntimeError(f"this graph writes to a view of a tensor with strides {traced}, got {base.stride()}")
+    for kind in kinds.split(","):
+        dtype_name, *flags = kind.split()
+        dtype = getattr(torch, dtype_name)
+        number, rank, distance = itertools.islice(fields, 3)
+        shape, strides = tuple(itertools.islice(fields, rank)), tuple(itertools.islice(fields, rank))
+        base = bases[number]
+        offset = (int(base.storage_offset()) * base.itemsize + distance) // dtype.itemsize
+        view = storage_view(base, dtype, shape, strides, offset)
+        view = view.conj() if "conj" in flags else view
+        yield internals.negated_view(view) if "neg" in flags else view

@@ -1,0 +1,41 @@
+"""A tensor as the bits in its storage, whatever they mean."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .errors import ArgumentError
+
+BITS_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+"""For each element size, a dtype that every copy and index operator takes and leaves unchanged."""
+
+
+def storage_view(
+    tensor: Tensor, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> Tensor:
+    """A view of the tensor's storage that is neither conjugated, negated nor quantized."""
+    view = torch.empty(0, dtype=dtype, device=tensor.device)
+    return view.set_(tensor.untyped_storage(), offset, shape, strides)
+
+
+def bits_view(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> Tensor:
+    """The stored bits from ``skip`` cells after the tensor's first."""
+    return storage_view(tensor, BITS_DTYPES[tensor.itemsize], shape, strides, int(tensor.storage_offset()) + skip)
+
+
+def check_strided(tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"tensors must be dense and strided, got a {'nested' if tensor.is_nested else tensor.layout} one")
+
+
+def check_storage(tensor: Tensor, reach: int) -> None:
+    """Refuse a tensor of ``reach`` cells whose storage was freed or shrunk, as sharded training does to parameters."""
+    needed, held = (tensor.storage_offset() + reach) * tensor.itemsize, tensor.untyped_storage().nbytes()
+    if needed > held and reach:
+        raise ArgumentError(f"a tensor of shape {tuple(tensor.shape)} needs {needed} bytes of storage, but has {held}")
+
+
+def check_aligned(address: int, itemsize: int) -> None:
+    if address % itemsize:
+        raise ArgumentError(f"a tensor's address must be a multiple of its element size, {itemsize}")

@@ -1,0 +1,83 @@
+"""The one conversion from a value to the bits that a tensor's storage must hold."""
+
+import functools
+import struct
+
+import torch
+from torch import Tensor
+
+from ._arguments import Number
+from ._backend import CACHE_SIZE
+from ._storage import bits_view
+from .errors import ArgumentError
+from .kernels.records import VECTOR_BYTES, Pattern
+
+_CODE_DTYPES = {"torch.quint8": torch.uint8, "torch.qint8": torch.int8, "torch.qint32": torch.int32}
+
+
+def check_value(value: Number | Tensor | None, like: Tensor) -> None:
+    """The checks that need no data, which fake operators make too."""
+    if not isinstance(value, Tensor):
+        return
+    if value.numel() != 1:
+        raise ArgumentError(f"a tensor value must have one element, got shape {tuple(value.shape)}")
+    if value.is_meta and not like.is_meta:
+        raise ArgumentError(f"a value on the meta device has no data for a tensor on {like.device}")
+
+
+def stored_cell(value: Number | Tensor, like: Tensor) -> Tensor:
+    """A 0-d tensor with the bits that make an element of ``like`` read as ``value``, on its device or on the CPU."""
+    check_value(value, like)
+    dtype = torch.float32 if like.is_quantized else like.dtype
+    if isinstance(value, Tensor):
+        cell = value.detach().reshape(()).to(value.device if value.is_cpu else like.device, dtype)
+    else:
+        cell = _convert(value, dtype)
+    if like.is_quantized:
+        return _quantize(cell, like)
+    cell = cell.conj() if like.is_conj() else cell
+    return (cell.neg() if like.is_neg() else cell).resolve_conj().resolve_neg()
+
+
+def value_pattern(value: Number | Tensor, like: Tensor) -> tuple[Pattern, Tensor | None]:
+    """The pattern for the kernels, and any tensor that it points to, which must outlive the launch."""
+    if isinstance(value, Tensor) or like.is_quantized or like.is_conj() or like.is_neg():
+        cell = stored_cell(value, like)
+        if isinstance(value, Tensor) and cell.device == like.device:
+            return Pattern(cell.data_ptr(), 0, cell.itemsize), cell
+        return _host_pattern(cell), None
+    # 0.0 equals -0.0 and NaN equals nothing, so only bits can tell floats apart.
+    bits = None if isinstance(value, int) else struct.pack("dd", value.real, value.imag)
+    return _number_pattern(value if value == value else None, bits, like.dtype), None
+
+
+@functools.lru_cache(CACHE_SIZE, typed=True)
+def _number_pattern(value: Number | None, bits: bytes | None, dtype: torch.dtype) -> Pattern:
+    if value is None:
+        value = complex(*struct.unpack("dd", bits or b""))
+        value = value.real if value.imag == 0 and not dtype.is_complex else value
+    return _host_pattern(_convert(value, dtype))
+
+
+def _convert(value: Number, dtype: torch.dtype) -> Tensor:
+    try:
+        # With a single element, torch skips the overflow check for some dtypes.
+        return torch.empty(2, dtype=dtype, device="cpu").fill_(value)[0]
+    except (RuntimeError, OverflowError) as error:
+        raise ArgumentError(f"value must fit in {dtype}, got {value!r}: {error}") from None
+
+
+def _host_pattern(cell: Tensor) -> Pattern:
+    stored = bits_view(cell, (), ()).numpy().tobytes()
+    low, high = struct.unpack("qq", stored * (VECTOR_BYTES // len(stored)))
+    return Pattern(low, high, 0)
+
+
+def _quantize(cell: Tensor, like: Tensor) -> Tensor:
+    codes = _CODE_DTYPES.get(str(like.dtype))
+    if codes is None or like.qscheme() != torch.per_tensor_affine:
+        raise TypeError(f"a quantized tensor must be per-tensor quint8, qint8 or qint32, got {like.dtype}, {like.qscheme()}")
+    # torch multiplies by the fp32 reciprocal of the scale, which decides the ties.
+    reciprocal = torch.tensor(like.q_scale(), dtype=torch.float32, device="cpu").reciprocal()
+    code = (cell * reciprocal).round().double().nan_to_num(0.0) + like.q_zero_point()
+    return code.clamp(torch.iinfo(codes).min, torch.iinfo(codes).max).to(codes)

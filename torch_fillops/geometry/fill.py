@@ -1,0 +1,69 @@
+"""The layout of a fill. Order does not matter to a fill, so any view becomes rows in the order of memory."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..kernels.records import VECTOR_BYTES, FillLayout, Rows, Step
+from .integers import alignment, divisor, index_bits
+
+LINE_BYTES = 128
+"""A cache line. A layout depends on the address only through its place in a line, which the kernel's base drops."""
+
+LONG_ROW_BYTES = 2048
+MAX_NARROW_WORDS = 8
+LONG_LINE = 128
+
+
+class Footprint(NamedTuple):
+    """The bytes of a view that is not empty."""
+
+    run: int
+    """Adjacent bytes in a row."""
+    dims: tuple[tuple[int, int], ...]
+    """The ``(size, stride)`` of each dim over the rows, by rising stride."""
+
+    @property
+    def reach(self) -> int:
+        return self.run + sum((size - 1) * stride for size, stride in self.dims)
+
+
+def footprint(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Footprint:
+    """Sort the dims, drop those that repeat cells, and merge those that touch or overlap."""
+    dims = [(itemsize, 1)]
+    for stride, size in sorted((stride * itemsize, size) for size, stride in zip(shape, strides, strict=True)):
+        if size == 1 or stride == 0:
+            continue
+        inner_size, inner_stride = dims[-1]
+        steps, rest = divmod(stride, inner_stride)
+        if rest == 0 and steps <= inner_size:
+            dims[-1] = (inner_size + (size - 1) * steps, inner_stride)
+        else:
+            dims.append((size, stride))
+    return Footprint(dims[0][0], tuple(dims[1:]))
+
+
+def ragged_rows(view: Footprint, start: int, bits: int) -> Rows:
+    """Cut rows of any alignment into vectors. Long rows start on a cache line, so that a warp writes whole lines."""
+    line = LONG_LINE if view.run >= LONG_ROW_BYTES else VECTOR_BYTES
+    step = alignment(line, *(stride for _, stride in view.dims))
+    latest_start = start % step + line - step
+    slots = max((latest_start + view.run) // VECTOR_BYTES, 1)
+    slots += -slots % (line // VECTOR_BYTES)
+    return _rows(view, start, line, slots, bits)
+
+
+def fill_layout(view: Footprint, start: int) -> FillLayout:
+    """The layout for a view that begins ``start`` bytes into a cache line."""
+    stores = math.prod(size for size, _ in view.dims) * (view.run // VECTOR_BYTES + 1 + MAX_NARROW_WORDS * 2)
+    bits = index_bits(start + view.reach, stores)
+    word = alignment(VECTOR_BYTES, start, view.run, *(stride for _, stride in view.dims))
+    if view.run < LONG_ROW_BYTES and view.dims and (word == VECTOR_BYTES or view.run <= word * MAX_NARROW_WORDS):
+        return FillLayout(_rows(view, start, word, view.run // word, bits), word, False, bits)
+    return FillLayout(ragged_rows(view, start, bits), VECTOR_BYTES, True, bits)
+
+
+def _rows(view: Footprint, start: int, line: int, slots: int, bits: int) -> Rows:
+    steps = tuple(Step(divisor(size, bits), stride) for size, stride in view.dims)
+    count = slots * math.prod(size for size, _ in view.dims)
+    return Rows(start, view.run, line, divisor(slots, bits), count, steps)

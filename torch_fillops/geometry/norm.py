@@ -1,0 +1,63 @@
+"""What a norm reshape means: ``[B, C, *F]`` as ``[N1, C1, *F]``, with one statistic for each index of dim 1."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..errors import ArgumentError
+from .dims import Dim, Mapping, merge
+from .integers import dense_strides, reach, row_major, surely
+
+KINDS = ("batch", "group", "layer", "instance")
+
+
+class Grouping(NamedTuple):
+    """Activations of ``shape``, with their channels in ``groups`` groups, or None for batch norm."""
+
+    shape: tuple[int, ...]
+    groups: int | None
+    members: int
+    """Channels in a group."""
+    strided: bool
+
+    @property
+    def reshaped(self) -> tuple[int, ...]:
+        if self.groups is None:
+            return self.shape
+        return (self.members, self.shape[0] * self.groups, *self.shape[2:])
+
+
+def parse_grouping(shape: Sequence[int], kind: str, num_groups: int | None, strided: bool) -> Grouping:
+    """Check a norm's arguments. Sizes may be symbolic."""
+    if kind not in KINDS:
+        raise ValueError(f"kind must be one of {', '.join(KINDS)}, got {kind!r}")
+    if len(shape) < 2 or any(surely(size < 0) for size in shape):
+        raise ArgumentError(f"activations must have a shape [B, C, *F] of rank 2 or more, got {tuple(shape)}")
+    channels = shape[1]
+    if kind == "group":
+        if num_groups is None or surely(num_groups < 1):
+            raise ArgumentError(f"num_groups must be a positive integer for kind 'group', got {num_groups}")
+        if surely(channels % num_groups != 0):
+            raise ArgumentError(f"num_groups must divide the {channels} channels, got {num_groups}")
+        return Grouping(tuple(shape), num_groups, channels // num_groups, strided)
+    groups = {"batch": None, "layer": 1, "instance": channels}[kind]
+    if num_groups is not None and (groups is None or surely(num_groups != groups)):
+        allowed = "None" if groups is None else f"None or {groups}"
+        raise ValueError(f"num_groups must be {allowed} for kind {kind!r}, got {num_groups}")
+    return Grouping(tuple(shape), groups, 1 if kind == "instance" else channels, strided)
+
+
+def norm_mapping(grouping: Grouping, strides: Sequence[int], *, inverse: bool) -> Mapping:
+    """The reshape of an input with these strides, or its inverse. The result is contiguous."""
+    source, shape = (grouping.reshaped, grouping.shape) if inverse else (grouping.shape, grouping.reshaped)
+    targets = dense_strides(shape, row_major(len(shape)))
+    sizes, from_strides, to_strides = grouping.shape, strides, targets
+    if grouping.groups is not None:
+        # Both sides as [B, groups, members, *F].
+        groups, members = grouping.groups, grouping.members
+        (batch, channel, *field), (member, statistic, *rest) = (targets, strides) if inverse else (strides, targets)
+        split = (channel, channel * groups) if grouping.strided else (channel * members, channel)
+        natural, reshaped = (batch, *split, *field), (statistic * groups, statistic, member, *rest)
+        sizes = (sizes[0], groups, members, *sizes[2:])
+        from_strides, to_strides = (reshaped, natural) if inverse else (natural, reshaped)
+    dims = (Dim(size, to, size, stride) for size, to, stride in zip(sizes, to_strides, from_strides, strict=True))
+    return Mapping(shape, targets, 0, merge(sorted(dims, key=lambda dim: dim.target)), reach(source, strides))

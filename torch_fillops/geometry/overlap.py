@@ -1,0 +1,60 @@
+"""Which fills of a list may run together: where two overlap with different values, the later one must come later."""
+
+from collections.abc import Hashable, Sequence
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+
+from .fill import Footprint
+
+# Exact overlap is NP-complete. Slices take a few steps; a pair that takes more is ordered, which is always right.
+_MAX_WORK = 1000
+
+
+class Write(NamedTuple):
+    address: int
+    view: Footprint
+    value: Hashable
+
+
+def waves(writes: Sequence[Write]) -> list[list[int]]:
+    """Group the positions of ``writes`` into waves that run in turn. The order within a wave does not matter."""
+    wave_of = [0] * len(writes)
+    for later, earlier in sorted(_conflicts(writes)):
+        wave_of[later] = max(wave_of[later], wave_of[earlier] + 1)
+    groups: list[list[int]] = [[] for _ in range(max(wave_of, default=-1) + 1)]
+    for position, wave in enumerate(wave_of):
+        groups[wave].append(position)
+    return groups
+
+
+def _conflicts(writes: Sequence[Write]) -> list[tuple[int, int]]:
+    """``(later, earlier)`` pairs, from a sweep over addresses that compares only views whose reaches meet."""
+    if len({write.value for write in writes}) < 2:
+        return []
+    ends = [write.address + write.view.reach for write in writes]
+    cells = [_as_array(write) for write in writes]
+    pairs: list[tuple[int, int]] = []
+    reaching: list[int] = []
+    for i in sorted(range(len(writes)), key=lambda i: writes[i].address):
+        reaching = [j for j in reaching if ends[j] > writes[i].address]
+        for j in reaching:
+            if writes[i].value != writes[j].value and _share_bytes(cells[i], cells[j]):
+                pairs.append((max(i, j), min(i, j)))
+        reaching.append(i)
+    return pairs
+
+
+def _as_array(write: Write) -> np.ndarray:
+    """An array with the addresses of the view, for NumPy's solver. It is never read."""
+    shape, strides = zip((write.view.run, 1), *write.view.dims, strict=True)
+    interface = {"version": 3, "typestr": "|u1", "data": (write.address, True), "shape": shape, "strides": strides}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _share_bytes(a: np.ndarray, b: np.ndarray) -> bool:
+    try:
+        return bool(np.shares_memory(a, b, max_work=_MAX_WORK))
+    except np.exceptions.TooHardError:
+        return True

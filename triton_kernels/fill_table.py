@@ -1,0 +1,75 @@
+"""Fill many views in one launch, from a table on the device.
+
+The table is int64. It starts with the first program of each view, in order, and goes on with one entry for each view:
+its base, its ``Pattern``, its ``Rows``, and a size and stride for as many steps as the deepest view has.
+"""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+
+from .fill import fill_block
+from .launch import Launch
+from .records import Divisor, Pattern, Rows, Step
+from .words import pointer, read_pattern
+
+SLOTS = 1024
+WARPS = 4
+_UNIT_STEP = Step(Divisor(1, 1, 0), 0)
+_HEAD = tl.constexpr(11)
+_PER_STEP = tl.constexpr(4)
+
+
+@triton.jit
+def _find_view(table: tl.tensor, views: tl.tensor, program: tl.tensor) -> tl.tensor:
+    """The last view whose first program is not after this one."""
+    found = tl.cast(0, tl.int64)
+    beyond = tl.cast(views, tl.int64)
+    while beyond - found > 1:
+        middle = (found + beyond) >> 1
+        started = tl.load(table + middle) <= program
+        found = tl.where(started, middle, found)
+        beyond = tl.where(started, beyond, middle)
+    return found
+
+
+@triton.jit
+def _read_divisor(fields: tl.tensor) -> Divisor:
+    return Divisor(tl.load(fields), tl.load(fields + 1), tl.load(fields + 2))
+
+
+@triton.jit
+def fill_table_kernel(
+    table: tl.tensor, views: tl.tensor, RANK: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr
+) -> None:
+    """One program fills one block of slots of one view, so the work is balanced by bytes."""
+    table = pointer(table, 8)
+    program = tl.program_id(0).to(INDEX)
+    view = _find_view(table, views, program)
+    entry = table + views + view * (_HEAD + _PER_STEP * RANK)
+    steps = ()
+    for d in tl.static_range(RANK):
+        fields = entry + (_HEAD + _PER_STEP * d)
+        step = Step(_read_divisor(fields), tl.load(fields + 3))  # Unless assigned first, it loses its field names.
+        steps = steps + (step,)
+    start, run, line = tl.load(entry + 4), tl.load(entry + 5), tl.load(entry + 6)
+    rows = Rows(start, run, line, _read_divisor(entry + 7), tl.load(entry + 10), steps)
+    low, high = read_pattern(tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3))
+    fill_block(tl.load(entry), rows, program - tl.load(table + view), low, high, 16, True, BLOCK)
+
+
+def fill_table_launch(views: Sequence[tuple[int, Pattern, Rows]]) -> tuple[Launch, list[int]]:
+    """The launch and table for ``(base, pattern, rows)`` views, whose rows are ragged with 64-bit divisors.
+
+    Call the launch with ``(device, address of the table)``.
+    """
+    rank = max(len(rows.steps) for _, _, rows in views)
+    firsts, entries, programs = [], [], 0
+    for base, pattern, rows in views:
+        firsts.append(programs)
+        programs += -(-rows.total // SLOTS)
+        entries += [base, *pattern, rows.start, rows.run, rows.line, *rows.slots, rows.total]
+        for step in rows.steps + (_UNIT_STEP,) * (rank - len(rows.steps)):
+            entries += [*step.size, step.stride]
+    return Launch(fill_table_kernel, programs, len(views), 64, warps=WARPS, RANK=rank, BLOCK=SLOTS), firsts + entries

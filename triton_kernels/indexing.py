@@ -1,0 +1,98 @@
+"""From a flat index to memory: division, step-back, and the pad modes' mapping with its inverse."""
+
+import triton
+import triton.language as tl
+
+from .records import Axis, Divisor, Rule, Step
+
+KEEP, CONSTANT, CLAMP, PERIODIC = (tl.constexpr(rule.value) for rule in Rule)
+
+
+@triton.jit
+def divide(index: tl.tensor, divisor: Divisor) -> tuple[tl.tensor, tl.tensor]:
+    """Quotient and remainder of a non-negative index, in three instructions."""
+    if index.dtype == tl.int64:
+        unsigned = index.to(tl.uint64)
+    else:
+        unsigned = index.to(tl.uint32)
+    magic = tl.cast(divisor.magic, index.dtype).to(unsigned.dtype)
+    quotient = ((tl.umulhi(unsigned, magic) + unsigned) >> tl.cast(divisor.shift, unsigned.dtype)).to(index.dtype)
+    return quotient, index - quotient * divisor.value
+
+
+@triton.jit
+def step_back(block: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The indices of a block, all below ``count``, so that nothing needs a mask.
+
+    The last block moves back to end at ``count``, and a lone short block repeats its last index. Some indices so come
+    up twice, which is sound only where writing twice is harmless.
+    """
+    count = tl.cast(count, block.dtype)
+    first = tl.maximum(tl.minimum(block * BLOCK, count - BLOCK), 0)
+    return tl.minimum(first + tl.arange(0, BLOCK), count - 1)
+
+
+@triton.jit
+def offset_of(index: tl.tensor, steps: "tuple[Step, ...]") -> tl.tensor:
+    """The offset of a flat index into a view."""
+    offset = tl.full(index.shape, 0, index.dtype)
+    for d in tl.static_range(len(steps)):
+        position = index
+        if d < len(steps) - 1:
+            index, position = divide(index, steps[d].size)
+        offset += position * steps[d].stride
+    return offset
+
+
+@triton.jit
+def locate(index: tl.tensor, axes: "tuple[Axis, ...]") -> tuple[tl.tensor, tl.tensor]:
+    """The offset of the cell that a flat index over ``axes`` reads, and whether there is one."""
+    offset = tl.full(index.shape, 0, index.dtype)
+    inside = tl.full(index.shape, 1, tl.int1)
+    for d in tl.static_range(len(axes)):
+        position = index
+        if d < len(axes) - 1:
+            index, position = divide(index, axes[d].size)
+        if axes[d].rule == CONSTANT:
+            position += axes[d].shift
+            inside &= (position >= 0) & (position <= axes[d].limit)
+        elif axes[d].rule == CLAMP:
+            position = tl.minimum(tl.maximum(position + axes[d].shift, 0), axes[d].limit)
+        elif axes[d].rule == PERIODIC:
+            _, phase = divide(position + axes[d].shift, axes[d].period)
+            position = tl.minimum(phase, axes[d].limit - phase)
+        offset += position * axes[d].stride
+    return offset, inside
+
+
+@triton.jit
+def _repeats(phase: tl.tensor, axis: Axis) -> tuple[tl.tensor, tl.tensor]:
+    """The first position of a periodic axis that has this phase, and how many have it."""
+    first = phase - axis.shift
+    first = tl.where(first < 0, first + axis.period.value, first)
+    count, _ = divide(axis.size.value - 1 - first + axis.period.value, axis.period)
+    return first, count
+
+
+@triton.jit
+def readers(cell: tl.tensor, extent: tl.tensor, axis: Axis) -> tuple[tl.tensor, ...]:
+    """The inverse of ``locate`` along one axis: the positions that read ``cell``.
+
+    Returns ``(first, direct, mirrored, count, step)``. Of the ``count`` positions, ``direct`` go up from ``first`` and
+    the rest from ``mirrored``, ``step`` apart.
+    """
+    if axis.rule == PERIODIC:
+        first, direct = _repeats(cell, axis)
+        image = axis.limit - cell
+        has_image = (image >= extent) & (image < axis.period.value)
+        mirrored, echoes = _repeats(tl.where(has_image, image, cell), axis)
+        return first, direct, mirrored, direct + tl.where(has_image, echoes, 0), axis.period.value
+    else:
+        first = cell - axis.shift
+        end = first + 1
+        if axis.rule == CLAMP:
+            first = tl.where(cell == 0, 0, first)
+            end = tl.where(cell == axis.limit, axis.size.value, end)
+        first = tl.maximum(first, 0)
+        count = tl.maximum(tl.minimum(end, axis.size.value) - first, 0)
+        return first, count, first, count, 1

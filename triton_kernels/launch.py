@@ -1,0 +1,99 @@
+"""The one launch path, and the cache of compiled kernels.
+
+``kernel[grid]`` inspects every argument at every call, and compiles anew when an integer becomes 1 or a multiple of
+16. Here the signature is stated instead, so a new size or value never compiles.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.compiler import ASTSource
+
+from . import internals
+from .records import Rule
+
+INTERPRETING: bool = triton.knobs.runtime.interpret
+
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+class Launch:
+    """A kernel with everything fixed but its leading arguments, which are int64 addresses and patterns.
+
+    The kernel's parameters are those, then ``layout``, then ``constants`` in their order, then ``INDEX``: the integer
+    type of the layout's fields.
+    """
+
+    __slots__ = ("_runners", "_tail", "constants", "index_bits", "kernel", "layout", "programs", "warps")
+
+    def __init__(
+        self, kernel: Any, programs: int, layout: Any, index_bits: int, *, warps: int = 4, **constants: Any
+    ) -> None:
+        self.kernel = kernel
+        self.programs = programs
+        self.layout = layout
+        self.index_bits = index_bits
+        self.warps = warps
+        self.constants = {**constants, "INDEX": tl.int64 if index_bits == 64 else tl.int32}
+        self._tail = (layout, *self.constants.values())
+        self._runners: dict[int, Callable[..., None]] = {}
+
+    def __call__(self, device: int, *leading: int) -> None:
+        """Run on the current stream of GPU number ``device``, or on the CPU under the interpreter."""
+        if INTERPRETING:
+            layout = _map_fields(self.layout, lambda f: tl.constexpr(f.value) if isinstance(f, Rule) else f)
+            with internals.quick_interpreter():
+                self.kernel[(self.programs,)](*leading, layout, **self.constants)
+        elif device == internals.current_device():
+            runner = self._runners.get(device) or self._bind(device)
+            runner(internals.current_stream(device), *leading, *self._tail)
+        else:
+            with torch.cuda.device(device):
+                self(device, *leading)
+
+    def variant(self) -> tuple[Any, ...]:
+        """Launches of the same variant share one compiled kernel."""
+        return self.kernel.__name__, self.warps, _map_fields(self.layout, _kind), *self.constants.values()
+
+    def compile(self, target: Any = None) -> Any:
+        """Compile for the current GPU, or for a ``GPUTarget``, which needs no GPU."""
+        names, index = self.kernel.arg_names, f"i{self.index_bits}"
+        layout_at = len(names) - len(self._tail)
+        signature = {
+            **dict.fromkeys(names[:layout_at], "i64"),
+            names[layout_at]: _map_fields(self.layout, lambda f: index if isinstance(f, int) else "constexpr"),
+            **dict.fromkeys(self.constants, "constexpr"),
+        }
+        constants = {**dict(_compiled_in(self.layout, (layout_at,))), **self.constants}
+        return triton.compile(ASTSource(self.kernel, signature, constants), target, {"num_warps": self.warps})
+
+    def _bind(self, device: int) -> Callable[..., None]:
+        key = (device, self.variant())
+        if key not in _compiled:
+            _compiled[key] = self.compile()
+        public = _compiled[key][self.programs, 1, 1]
+        direct = internals.direct_launcher(_compiled[key], self.programs)
+        runner = self._runners[device] = direct or (lambda stream, *args: public(*args, stream=stream))
+        return runner
+
+
+def _map_fields(record: Any, function: Callable[[Any], Any]) -> Any:
+    if not isinstance(record, tuple):
+        return function(record)
+    fields = [_map_fields(field, function) for field in record]
+    return tuple(fields) if type(record) is tuple else type(record)(*fields)
+
+
+def _kind(field: Any) -> Any:
+    return int if isinstance(field, int) else field
+
+
+def _compiled_in(field: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(field, tuple):
+        for position, item in enumerate(field):
+            yield from _compiled_in(item, (*path, position))
+    elif not isinstance(field, int):
+        yield path, field.value if isinstance(field, Rule) else 0  # In a tuple, Triton compiles in numbers only.

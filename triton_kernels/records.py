@@ -1,0 +1,163 @@
+"""The arguments of the kernels. The host builds these tuples and a kernel reads the same fields by name.
+
+Integer fields are run-time arguments, while each ``Rule`` and the length of each tuple is compiled in.
+Tuples of axes list the innermost axis first.
+"""
+
+import enum
+from typing import NamedTuple
+
+VECTOR_BYTES = 16
+"""The widest load or store. It must be aligned."""
+
+
+class Rule(enum.Enum):
+    """How an ``Axis`` maps a position to a cell, with ``p = position + shift``."""
+
+    KEEP = 0
+    """The position itself."""
+    CONSTANT = 1
+    """``p`` where ``0 <= p <= limit``, and no cell elsewhere."""
+    CLAMP = 2
+    """``p`` clamped to ``[0, limit]``."""
+    PERIODIC = 3
+    """``min(r, limit - r)`` with ``r = p % period``, which wraps, reflects or mirrors."""
+
+
+class Pattern(NamedTuple):
+    """The 16 bytes that a fill repeats."""
+
+    low: int
+    """Bytes 0 to 7 as an int64, or the address of the value if ``width`` is not 0."""
+    high: int
+    """Bytes 8 to 15."""
+    width: int
+    """The size of a value that is read on the device, or 0."""
+
+
+class Divisor(NamedTuple):
+    """``n // value`` is ``(umulhi(n, magic) + n) >> shift`` for every non-negative index ``n``."""
+
+    value: int
+    magic: int
+    shift: int
+
+
+class Step(NamedTuple):
+    """One dim of a view."""
+
+    size: Divisor
+    stride: int
+
+
+class Axis(NamedTuple):
+    """One dim of a result, and the cells of a source that it reads. Fields that the rule does not use are None."""
+
+    size: Divisor
+    stride: int
+    rule: Rule = Rule.KEEP
+    shift: int | None = None
+    limit: int | None = None
+    period: Divisor | None = None
+
+
+class Rows(NamedTuple):
+    """A view as rows of adjacent bytes, each cut into slots of one store. Offsets and strides are in bytes."""
+
+    start: int
+    run: int
+    """The length of a row."""
+    line: int
+    """Slot 0 of a ragged row lies at its start, rounded down to a multiple of this."""
+    slots: Divisor
+    """Slots in a row."""
+    total: int
+    """Slots in all rows."""
+    steps: tuple[Step, ...]
+
+
+class FillLayout(NamedTuple):
+    """A fill of one view."""
+
+    rows: Rows
+    word: int
+    """Bytes in a slot."""
+    ragged: bool
+    """Whether rows may begin or end inside a slot."""
+    index_bits: int
+
+
+class Cells(NamedTuple):
+    """A dense result as rows of words. Strides are in words."""
+
+    total: int
+    width: Divisor
+    """Words in a row: the product of the ``inner`` sizes."""
+    last_row: int
+    inner: tuple[Axis, ...]
+    outer: tuple[Axis, ...]
+
+
+class GatherLayout(NamedTuple):
+    """A gather in the order of the result."""
+
+    cells: Cells
+    word: int
+    lanes: int
+    """Words that a thread gathers for one store. A row has at least as many."""
+    index_bits: int
+
+
+class Matrix(NamedTuple):
+    """A result whose columns are adjacent in its own memory, while its rows are adjacent in the source's."""
+
+    row_vectors: int
+    """Rows over ``load_lanes``."""
+    column_vectors: int
+    """Columns over ``store_lanes``."""
+    row_tiles: Divisor
+    column: Axis
+    rows: tuple[Axis, ...]
+    targets: tuple[Step, ...]
+    """``rows`` with the strides of the result."""
+
+
+class TransposeLayout(NamedTuple):
+    """A gather in tiles."""
+
+    matrix: Matrix
+    word: int
+    tile: tuple[int, int]
+    load_lanes: int
+    store_lanes: int
+    index_bits: int
+
+
+class BorderAxis(NamedTuple):
+    """The input cells that a slab takes along one dim: ``cells`` of them, skipping ``gap`` at ``gap_at``."""
+
+    cells: Divisor
+    gap_at: int
+    gap: int
+    extent: int
+    """The size of the input."""
+    stride: int
+    """The stride of the input's gradient."""
+    padded: Axis
+    """The forward mapping, with the stride of the result's gradient."""
+
+
+class Slab(NamedTuple):
+    """A box of input cells that a pad reads more than once."""
+
+    total: int
+    axes: tuple[BorderAxis, ...]
+
+
+class FoldLayout(NamedTuple):
+    """The sums for one slab."""
+
+    slab: Slab
+    fan_in: int
+    """No cell has more terms than this."""
+    index_bits: int
