@@ -51,8 +51,7 @@ def fill_table_kernel(
     steps = ()
     for d in tl.static_range(RANK):
         fields = entry + (_HEAD + _PER_STEP * d)
-        step = Step(_read_divisor(fields), tl.load(fields + 3))  # Unless assigned first, it loses its field names.
-        steps = steps + (step,)
+        steps = steps + (Step(_read_divisor(fields), tl.load(fields + 3)),)
     start, run, line = tl.load(entry + 4), tl.load(entry + 5), tl.load(entry + 6)
     rows = Rows(start, run, line, _read_divisor(entry + 7), tl.load(entry + 10), steps)
     low, high = read_pattern(tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3))

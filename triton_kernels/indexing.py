@@ -11,13 +11,14 @@ KEEP, CONSTANT, CLAMP, PERIODIC = (tl.constexpr(rule.value) for rule in Rule)
 @triton.jit
 def divide(index: tl.tensor, divisor: Divisor) -> tuple[tl.tensor, tl.tensor]:
     """Quotient and remainder of a non-negative index, in three instructions."""
+    value, magic, shift = divisor
     if index.dtype == tl.int64:
         unsigned = index.to(tl.uint64)
     else:
         unsigned = index.to(tl.uint32)
-    magic = tl.cast(divisor.magic, index.dtype).to(unsigned.dtype)
-    quotient = ((tl.umulhi(unsigned, magic) + unsigned) >> tl.cast(divisor.shift, unsigned.dtype)).to(index.dtype)
-    return quotient, index - quotient * divisor.value
+    high = tl.umulhi(unsigned, tl.cast(magic, index.dtype).to(unsigned.dtype))
+    quotient = ((high + unsigned) >> tl.cast(shift, unsigned.dtype)).to(index.dtype)
+    return quotient, index - quotient * value
 
 
 @triton.jit
@@ -37,10 +38,11 @@ def offset_of(index: tl.tensor, steps: "tuple[Step, ...]") -> tl.tensor:
     """The offset of a flat index into a view."""
     offset = tl.full(index.shape, 0, index.dtype)
     for d in tl.static_range(len(steps)):
+        size, stride = steps[d]  # Triton 3.6 drops the field names of tuples that a kernel has joined.
         position = index
         if d < len(steps) - 1:
-            index, position = divide(index, steps[d].size)
-        offset += position * steps[d].stride
+            index, position = divide(index, size)
+        offset += position * stride
     return offset
 
 
