@@ -11,13 +11,14 @@ from torch import Tensor
 Number = bool | int | float | complex
 Value = Number | np.number | np.bool_ | Tensor
 
-_PYTHON_NUMBERS = (float, int, bool, complex)
+NUMBER_TYPES = (float, int, bool, complex)
+_SEQUENCES = (tuple, list, Iterable)  # The first two only for speed.
 _SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def as_value(value: Any, name: str = "value") -> Number | Tensor:
     """A Python number, or a tensor."""
-    if type(value) in _PYTHON_NUMBERS or isinstance(value, (Tensor, *_SYMBOLIC_NUMBERS)):
+    if type(value) in NUMBER_TYPES or isinstance(value, (Tensor, *_SYMBOLIC_NUMBERS)):
         return value
     if isinstance(value, np.ndarray) and torch.compiler.is_dynamo_compiling():
         return torch.as_tensor(value)  # This is how Dynamo traces a NumPy scalar.
@@ -38,9 +39,13 @@ def as_int(number: SupportsIndex, name: str) -> int:
 
 
 def as_ints(numbers: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
-    if not isinstance(numbers, (tuple, list, Iterable)):
+    if not isinstance(numbers, _SEQUENCES):
         raise TypeError(f"{name} must be a sequence of integers, got {type(numbers).__name__}")
-    return tuple([number if type(number) is int else as_int(number, name) for number in numbers])
+    integers: tuple[Any, ...] = tuple(numbers)
+    for number in integers:
+        if type(number) is not int:
+            return tuple(as_int(number, name) for number in integers)
+    return integers
 
 
 def check_tensor(tensor: Any, name: str = "input") -> None:

@@ -1,8 +1,9 @@
 """Which path a tensor takes: the Triton kernels on a GPU, the same kernels under the interpreter, or plain PyTorch."""
 
 import importlib.util
-from typing import Literal
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -15,12 +16,27 @@ else:
 CACHE_SIZE = 4096
 """Entries in each cache of layouts, launches and values."""
 
+_ON_GPU = HAS_TRITON and not INTERPRETING
+_PARAMETER, _STRIDED = torch.nn.Parameter, torch.strided
+
 
 def uses_kernels(tensor: Tensor) -> bool:
-    if INTERPRETING:
-        # Only a foreign buffer can put elements off their natural alignment, which the kernels rely on.
-        return tensor.is_cpu and tensor.data_ptr() % tensor.itemsize == 0
-    return HAS_TRITON and tensor.is_cuda
+    return tensor.is_cuda if _ON_GPU else INTERPRETING and tensor.is_cpu
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """Whether this is a tensor for the kernels that needs nothing from the dispatcher: no subclass, gradient or flag.
+
+    A trip through the dispatcher costs as much host time as all of ``Tensor.fill_``. So the wrappers launch directly
+    where this holds and the thread is plain. They keep the version counter and every check.
+    """
+    return (
+        (type(tensor) is Tensor or type(tensor) is _PARAMETER)
+        and (tensor.is_cuda if _ON_GPU else uses_kernels(tensor))
+        and tensor.layout is _STRIDED
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+    )
 
 
 def backend(input: Tensor) -> Literal["triton", "interpreter", "torch"]:
@@ -34,6 +50,6 @@ def backend(input: Tensor) -> Literal["triton", "interpreter", "torch"]:
     """
     if not isinstance(input, Tensor):
         raise TypeError(f"input must be a tensor, got {type(input).__name__}")
-    if INTERPRETING:
-        return "interpreter" if input.is_cpu else "torch"
-    return "triton" if uses_kernels(input) else "torch"
+    if not uses_kernels(input):
+        return "torch"
+    return "interpreter" if INTERPRETING else "triton"

@@ -1,22 +1,25 @@
 """``fill_``, ``zero_`` and ``full``."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from math import copysign
 from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
 
-from ._arguments import Number, Value, as_ints, as_value, check_tensor
-from ._backend import CACHE_SIZE, HAS_TRITON, uses_kernels
+from ._arguments import NUMBER_TYPES, Number, Value, as_ints, as_value, check_tensor
+from ._backend import CACHE_SIZE, HAS_TRITON, is_ordinary, uses_kernels
 from ._gradients import ValueGradient
 from ._in_place import define_in_place
 from ._library import check_writable, define
 from ._storage import bits_view, check_aligned, check_storage
-from ._values import check_value, stored_cell, value_pattern
+from ._values import check_value, number_pattern, stored_cell, value_pattern
+from .errors import ArgumentError
 from .geometry.fill import LINE_BYTES, fill_layout, footprint
-from .geometry.integers import reach
+from .geometry.integers import dense_strides, reach, row_major
 from .kernels import internals
+from .kernels.internals import advance_versions, thread_is_plain
 
 if HAS_TRITON:
     from .kernels.fill import fill_launch
@@ -34,14 +37,22 @@ def fill_(input: Tensor, value: Value) -> Tensor:
     >>> x
     tensor([0, 9, 2, 9, 4, 9])
     """
-    value = as_value(value)
-    if not isinstance(value, Tensor) and internals.is_plain(input):
-        written = (input,)
-        check_writable(written)
-        fill_view(input, value)
-        internals.advance_versions(written)
+    if thread_is_plain() and (type(value) is int or type(value) is float) and is_ordinary(input):
+        # This is `fill_view`, flattened: at a few microseconds a call, each Python frame and cache shows.
+        if input.is_inference():
+            check_writable(input)
+        address = input.data_ptr()
+        start, zero_sign = address % LINE_BYTES, not value and copysign(1, value)
+        run, low, high, cells, itemsize = _prepare(
+            input.shape, input.stride(), input.dtype, start, input.get_device(), value, zero_sign
+        )
+        if (input.storage_offset() + cells) * itemsize > input.untyped_storage().nbytes():
+            check_storage(input, cells)
+        run(address - start, low, high, 0)
+        advance_versions((input,))
     else:
         check_tensor(input)
+        value = as_value(value)
         (_FILL_TENSOR if isinstance(value, Tensor) else _FILL)(input, value)
     return input
 
@@ -52,7 +63,7 @@ def zero_(input: Tensor) -> Tensor:
     >>> zero_(torch.tensor([float("nan"), 1.0]))
     tensor([0., 0.])
     """
-    if internals.is_plain(input):
+    if thread_is_plain():
         return fill_(input, 0)
     check_tensor(input)
     _ZERO(input)
@@ -72,9 +83,10 @@ def full(
     tensor([[1.5000, 1.5000],
             [1.5000, 1.5000]])
     """
-    shape, value = as_ints(size, "size"), as_value(fill_value, "fill_value")
-    if not isinstance(value, Tensor) and internals.thread_is_plain():
-        return _full(shape, value, dtype=dtype, device=device)
+    shape = as_ints(size, "size")
+    if thread_is_plain() and type(fill_value) in NUMBER_TYPES:
+        return _full(shape, fill_value, dtype=dtype, device=device)
+    value = as_value(fill_value, "fill_value")
     # `torch.set_default_device` acts on torch's own factories only, so ask one.
     device = torch.empty(0).device if device is None else torch.device(device)
     return (_FULL_TENSOR if isinstance(value, Tensor) else _FULL)(shape, value, dtype=dtype, device=device)
@@ -91,7 +103,7 @@ def fill_view(input: Tensor, value: Number | Tensor = 0) -> None:
     launch, cells = _plan(input.shape, input.stride(), input.itemsize, start)
     if launch is not None:
         check_storage(input, cells)
-        launch(input.get_device(), address - start, *pattern)
+        launch[input.get_device()](address - start, *pattern)
 
 
 def fill_with_torch(input: Tensor, cell: Tensor) -> None:
@@ -110,6 +122,22 @@ def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, start
     return fill_launch(fill_layout(footprint(shape, strides, itemsize), start)), reach(shape, strides)
 
 
+@functools.lru_cache(CACHE_SIZE, typed=True)
+def _prepare(
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    start: int,
+    device: int,
+    value: float,
+    zero_sign: float,
+) -> tuple[Callable[..., None], int, int, int, int]:
+    """All that a fill with a number needs. ``zero_sign`` is for the cache, to which 0.0 equals -0.0."""
+    low, high, _ = number_pattern(value, dtype)
+    launch, cells = _plan(shape, strides, dtype.itemsize, start)
+    return (lambda *leading: None) if launch is None else launch[device], low, high, cells, dtype.itemsize
+
+
 def _fill_fake(input: Tensor, value: Number | Tensor = 0) -> None:
     check_value(value, input)
 
@@ -121,9 +149,25 @@ def _full_fake(size: Sequence[int], value: Any, *, dtype: torch.dtype | None = N
 
 
 def _full(size: Sequence[int], value: Any, *, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
-    result = torch.empty(size, dtype=dtype or _inferred_dtype(value), device=device)
-    fill_view(result, value)
+    shape, dtype = tuple(size), dtype or _inferred_dtype(value)
+    strides, launch = _plan_full(shape, dtype)
+    result = torch.empty_strided(shape, strides, dtype=dtype, device=device)  # Half the host time of `torch.empty`.
+    if launch is not None and type(value) in NUMBER_TYPES and uses_kernels(result):
+        launch[result.get_device()](result.data_ptr(), *number_pattern(value, dtype))
+    else:
+        fill_view(result, value)
     return result
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _plan_full(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[tuple[int, ...], "Launch | None"]:
+    """Every allocator aligns to a vector, which is all that the kernel needs of its base."""
+    if any(size < 0 for size in shape):
+        raise ArgumentError(f"size must not be negative, got {shape}")
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype, got {type(dtype).__name__}")
+    strides = dense_strides(shape, row_major(len(shape)))
+    return strides, _plan(shape, strides, dtype.itemsize, 0)[0] if HAS_TRITON else None
 
 
 def _inferred_dtype(value: Any) -> torch.dtype:

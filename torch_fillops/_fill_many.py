@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._arguments import Number, Value, as_value, check_tensor
-from ._backend import CACHE_SIZE, HAS_TRITON, uses_kernels
+from ._arguments import NUMBER_TYPES, Number, Value, as_value, check_tensor
+from ._backend import HAS_TRITON, is_ordinary, uses_kernels
 from ._fill import fill_with_torch, full
 from ._in_place import define_in_place, refuse_gradients
+from ._library import check_writable
 from ._storage import check_storage
-from ._values import check_value, stored_cell, value_pattern
+from ._values import check_value, number_pattern, stored_cell, value_pattern
 from .geometry.integers import reach
+from .kernels.internals import advance_versions, thread_is_plain
 
 if HAS_TRITON:
-    from . import _table
+    from ._table import fill_through_tables
 
 REDUCTIONS = ("sum", "prod", "max", "min")
-
-_cached_reach = functools.lru_cache(CACHE_SIZE)(reach)
 
 
 def fill_many_(tensors: Iterable[Tensor], values: Value | Sequence[Value] = 0) -> list[Tensor]:
@@ -35,18 +35,20 @@ def fill_many_(tensors: Iterable[Tensor], values: Value | Sequence[Value] = 0) -
     [tensor([0.5000, 0.5000]), tensor([-1, -1, -1])]
     """
     tensors = _as_list(tensors)
+    each: Any
     if isinstance(values, Sequence) or (isinstance(values, np.ndarray) and values.ndim > 0):
-        each: list[Any] = [as_value(value, "values") for value in values]
+        each = [as_value(value, "values") for value in values]
         _check_count(tensors, each)
-        if not any(isinstance(value, Tensor) for value in each):
-            op, argument = _FILL_MANY_SCALARS, each
-        else:
-            op, argument = _FILL_MANY_TENSORS, [_as_tensor(v, t) for v, t in zip(each, tensors, strict=True)]
+        op = _FILL_MANY_SCALARS
+        if any(type(value) not in NUMBER_TYPES and isinstance(value, Tensor) for value in each):
+            op, each = _FILL_MANY_TENSORS, [_as_tensor(v, t) for v, t in zip(each, tensors, strict=True)]
     else:
-        argument = as_value(values, "values")
-        op = _FILL_MANY_TENSOR if isinstance(argument, Tensor) else _FILL_MANY
-    if tensors:
-        op(tensors, argument)
+        each = as_value(values, "values")
+        op = _FILL_MANY_TENSOR if isinstance(each, Tensor) else _FILL_MANY
+    if _all_ordinary(tensors) and op in (_FILL_MANY, _FILL_MANY_SCALARS):
+        _fill_ordinary(tensors, _each_value(tensors, each))
+    elif tensors:
+        op(tensors, each)
     return tensors
 
 
@@ -61,9 +63,22 @@ def clear_accumulators(tensors: Iterable[Tensor], reduction: str = "sum") -> lis
     """
     tensors = _as_list(tensors)
     _check_reduction(reduction)
-    if tensors:
+    if _all_ordinary(tensors):
+        _fill_ordinary(tensors, _identities(tensors, reduction))
+    elif tensors:
         _CLEAR(tensors, reduction)
     return tensors
+
+
+def _all_ordinary(tensors: list[Tensor]) -> bool:
+    return thread_is_plain() and len(tensors) > 0 and all(map(is_ordinary, tensors))
+
+
+def _fill_ordinary(tensors: list[Tensor], values: Sequence[Any]) -> None:
+    for tensor in tensors:
+        check_writable(tensor)
+    fill_through_tables(tensors, [number_pattern(v, t.dtype) for t, v in zip(tensors, values, strict=True)])
+    advance_versions(tensors)
 
 
 def _as_list(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -123,27 +138,18 @@ def _fill_many(tensors: list[Tensor], values: Any = 0) -> None:
     values = _each_value(tensors, values)
     if any(isinstance(value, Tensor) for value in values):
         values = _snapshot(tensors, values)
-    entries: dict[torch.device, list[Any]] = {}
-    plain, keep_alive = [], []
-    on_kernels = [uses_kernels(tensor) for tensor in tensors]
-    # Two paths on one device would lose the order of the list.
-    plain_devices = {tensor.device for tensor, kernels in zip(tensors, on_kernels, strict=True) if not kernels}
+    # A device takes one path for all its tensors, or the list would lose its order.
+    plain_devices = {tensor.device for tensor in tensors if not uses_kernels(tensor)}
+    plain, listed, patterns = [], [], []
     for tensor, value in zip(tensors, values, strict=True):
-        shape, strides, device = tensor.shape, tensor.stride(), tensor.device
-        cells = _cached_reach(shape, strides)
-        check_storage(tensor, cells)
-        if device in plain_devices:
+        if plain_devices and tensor.device in plain_devices:
+            check_storage(tensor, reach(tensor.shape, tensor.stride()))
             plain.append((tensor, stored_cell(value, tensor)))
-            continue
-        pattern, cell = value_pattern(value, tensor)
-        keep_alive.append(cell)
-        if cells:
-            entry = _table.Entry(tensor.data_ptr(), shape, strides, tensor.itemsize, pattern)
-            entries.setdefault(device, []).append(entry)
-    launches = [(*wave, device) for device, views in entries.items() for wave in _table.prepare(views, device)]
-
-    for launch in launches:
-        _table.run(*launch)
+        else:
+            listed.append(tensor)
+            patterns.append(value_pattern(value, tensor))
+    if listed:
+        fill_through_tables(listed, [pattern for pattern, _keep_alive in patterns])
     for tensor, cell in plain:
         fill_with_torch(tensor, cell)
 

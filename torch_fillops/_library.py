@@ -34,7 +34,8 @@ def define(schema: str, kernel: Kernel, fake: Kernel, differentiate: Kernel) -> 
 
     def in_place_kernel(keyset: Any, *args: Any) -> None:
         written = [args[0]] if isinstance(args[0], Tensor) else args[0]
-        check_writable(written)
+        for tensor in written:
+            check_writable(tensor)
         if internals.only_backend_left(keyset):
             kernel(*args)
         else:
@@ -65,10 +66,9 @@ def define(schema: str, kernel: Kernel, fake: Kernel, differentiate: Kernel) -> 
     return op
 
 
-def check_writable(tensors: Sequence[Tensor]) -> None:
-    for tensor in tensors:
-        if tensor.is_inference() and not torch.is_inference_mode_enabled():
-            raise RuntimeError("an inference tensor cannot be changed in place outside inference mode: clone it first")
+def check_writable(tensor: Tensor) -> None:
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError("an inference tensor cannot be changed in place outside inference mode: clone it first")
 
 
 def _tensors(args: Sequence[Any]) -> Iterator[Tensor]:

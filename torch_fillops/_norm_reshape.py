@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ._arguments import as_int, as_ints, check_tensor
-from ._backend import CACHE_SIZE
+from ._backend import CACHE_SIZE, is_ordinary
 from ._gather import gather
 from ._library import define
 from .geometry.dims import Mapping
 from .geometry.integers import dense_strides, row_major, surely
 from .geometry.norm import Grouping, norm_mapping, parse_grouping
-from .kernels import internals
+from .kernels.internals import thread_is_plain
 
 NORM_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -34,7 +34,7 @@ def norm_reshape(input: Tensor, kind: str, num_groups: SupportsIndex | None = No
     """
     check_tensor(input)
     groups = None if num_groups is None else as_int(num_groups, "num_groups")
-    return (_reshape if internals.is_plain(input) else _RESHAPE)(input, kind, groups, strided=strided)
+    return (_reshape if thread_is_plain() and is_ordinary(input) else _RESHAPE)(input, kind, groups, strided=strided)
 
 
 def norm_unreshape(
@@ -52,7 +52,7 @@ def norm_unreshape(
     """
     check_tensor(input)
     sizes, groups = as_ints(shape, "shape"), None if num_groups is None else as_int(num_groups, "num_groups")
-    return (_unreshape if internals.is_plain(input) else _UNRESHAPE)(input, kind, sizes, groups, strided=strided)
+    return (_unreshape if thread_is_plain() and is_ordinary(input) else _UNRESHAPE)(input, kind, sizes, groups, strided=strided)
 
 
 def add_field_dim(input: Tensor) -> Tensor:
@@ -162,8 +162,8 @@ class _Permute(torch.autograd.Function):
 
 def _permute(input: Tensor, kind: str, shape: Sequence[int] | None, num_groups: int | None, strided: bool) -> Tensor:
     if shape is None:
-        return norm_reshape(input, kind, num_groups, strided=strided)
-    return norm_unreshape(input, kind, shape, num_groups, strided=strided)
+        return _RESHAPE(input, kind, num_groups, strided=strided)
+    return _UNRESHAPE(input, kind, shape, num_groups, strided=strided)
 
 
 _RESHAPE = define(

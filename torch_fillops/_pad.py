@@ -7,9 +7,9 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
-from ._arguments import Number, Value, as_int, as_ints, as_value, check_tensor
-from ._backend import CACHE_SIZE
-from ._gather import gather
+from ._arguments import NUMBER_TYPES, Number, Value, as_int, as_ints, as_value, check_tensor
+from ._backend import CACHE_SIZE, is_ordinary
+from ._gather import gather, gather_ordinary
 from ._gradients import ValueGradient
 from ._library import define
 from ._pad_backward import filled_parts, pad_backward
@@ -18,7 +18,7 @@ from .errors import ArgumentError
 from .geometry.dims import Mapping
 from .geometry.integers import dense_strides, suggested_order, surely
 from .geometry.pad import pad_mapping, padded_shape, parse_borders, parse_modes, unpadded_shape
-from .kernels import internals
+from .kernels.internals import thread_is_plain
 
 
 def pad(
@@ -36,10 +36,11 @@ def pad(
             [9, 9, 9, 9, 9]])
     """
     widths, modes = as_ints(pad, "pad"), mode if type(mode) is str else ",".join(_as_names(mode))
-    filler = None if value is None else as_value(value)
-    if not isinstance(filler, Tensor) and internals.is_plain(input):
-        return _pad(input, widths, modes, filler)
+    usual_value = value is None or (modes == "constant" and type(value) in NUMBER_TYPES)
+    if thread_is_plain() and usual_value and is_ordinary(input):
+        return gather_ordinary(input, _mapping(input.shape, input.stride(), widths, modes), value)
     check_tensor(input)
+    filler = None if value is None else as_value(value)
     return (_PAD_TENSOR if isinstance(filler, Tensor) else _PAD)(input, widths, modes, filler)
 
 
@@ -96,7 +97,7 @@ def _as_names(mode: str | Sequence[str]) -> list[str]:
         return mode.split(",")
     if not isinstance(mode, Sequence) or not all(isinstance(name, str) for name in mode):
         raise TypeError(f"mode must be a name or a sequence of names, got {mode!r}")
-    return list(mode) or ["constant"]
+    return list(mode)
 
 
 @functools.lru_cache(CACHE_SIZE)

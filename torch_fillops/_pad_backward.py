@@ -40,7 +40,7 @@ def pad_backward(grad: Tensor, pad: Sequence[int], mode: str) -> Tensor:
     real = grad.dtype.to_real()
     if uses_kernels(grad):
         for launch in _launches(plan.dims, real):
-            launch(grad.get_device(), result.data_ptr() + plan.offset * grad.itemsize, grad.data_ptr())
+            launch[grad.get_device()](result.data_ptr() + plan.offset * grad.itemsize, grad.data_ptr())
     else:
         parts, dims = grad.itemsize // real.itemsize, plan.dims[::-1]
         start = int(grad.storage_offset()) * parts

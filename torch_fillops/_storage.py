@@ -33,7 +33,12 @@ def check_storage(tensor: Tensor, reach: int) -> None:
     """Refuse a tensor of ``reach`` cells whose storage was freed or shrunk, as sharded training does to parameters."""
     needed, held = (tensor.storage_offset() + reach) * tensor.itemsize, tensor.untyped_storage().nbytes()
     if needed > held and reach:
-        raise ArgumentError(f"a tensor of shape {tuple(tensor.shape)} needs {needed} bytes of storage, but has {held}")
+        check_room(tensor.shape, needed, held)
+
+
+def check_room(shape: Sequence[int], needed: int, held: int) -> None:
+    if needed > held:
+        raise ArgumentError(f"a tensor of shape {tuple(shape)} needs {needed} bytes of storage, but has {held}")
 
 
 def check_aligned(address: int, itemsize: int) -> None:

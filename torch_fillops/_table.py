@@ -1,7 +1,7 @@
-"""Fill the views of a list on one device, through tables that are built once and sent with each launch.
+"""Fill the views of a list through tables that are built once, and sent with each launch.
 
 Tables are cached in pinned host memory and never changed, so no stream can see one half written. Nothing is kept on
-the device, where a cached table could land in the private pool of a CUDA graph that does not know of it.
+the device, where a cached table could land in a memory pool that its owner discards or a CUDA graph reuses.
 """
 
 import functools
@@ -11,12 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._storage import check_aligned
+from ._storage import check_aligned, check_room
 from .geometry.fill import LINE_BYTES, footprint, ragged_rows
 from .geometry.overlap import Write, waves
 from .kernels.fill_table import fill_table_launch
 from .kernels.launch import Launch
-from .kernels.records import Pattern
+from .kernels.records import Pattern, Rows
 
 _CACHED_LISTS = 64
 
@@ -24,37 +24,51 @@ _CACHED_LISTS = 64
 _captured: set[Tensor] = set()
 
 
-class Entry(NamedTuple):
-    """All that a table holds of one view. A cached table serves only an equal list, so it is never stale."""
-
-    address: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    itemsize: int
-    pattern: Pattern
+class _Wave(NamedTuple):
+    device: int
+    launch: Launch
+    table: Tensor
 
 
-def prepare(entries: Sequence[Entry], device: torch.device) -> list[tuple[Launch, Tensor]]:
-    """A launch and a host table for each wave of the views, none of which is empty."""
-    return _prepare(tuple(entries), device.type != "cpu")
+def fill_through_tables(tensors: Sequence[Tensor], patterns: Sequence[Pattern]) -> None:
+    # The key holds all that a table does, so a cached table is never stale.
+    views = tuple(
+        [
+            (t.get_device(), t.data_ptr(), t.shape, t.stride(), t.itemsize, t.storage_offset(), t.untyped_storage().nbytes())
+            for t in tensors
+        ]
+    )
+    for device, launch, table in _prepare(views, tuple(patterns)):
+        sent = table if device < 0 else _send(table, device)
+        launch[device](sent.data_ptr())
 
 
-def run(launch: Launch, table: Tensor, device: torch.device) -> None:
-    if device.type != "cpu":
+def _send(table: Tensor, device: int) -> Tensor:
+    if device != torch.cuda.current_device():
         with torch.cuda.device(device):
-            if torch.cuda.is_current_stream_capturing():
-                _captured.add(table)
-        table = table.to(device, non_blocking=True)
-    launch(table.get_device(), table.data_ptr())
+            return _send(table, device)
+    if torch.cuda.is_current_stream_capturing():
+        _captured.add(table)
+    return table.cuda(device, non_blocking=True)
 
 
 @functools.lru_cache(_CACHED_LISTS)
-def _prepare(entries: tuple[Entry, ...], pinned: bool) -> list[tuple[Launch, Tensor]]:
-    writes, views = [], []
-    for address, shape, strides, itemsize, pattern in entries:
-        check_aligned(address, itemsize)
-        view, start = footprint(shape, strides, itemsize), address % LINE_BYTES
-        writes.append(Write(address, view, pattern))
-        views.append((address - start, pattern, ragged_rows(view, start, 64)))
-    tables = (fill_table_launch([views[i] for i in wave]) for wave in waves(writes))
-    return [(launch, torch.tensor(table, dtype=torch.int64, device="cpu", pin_memory=pinned)) for launch, table in tables]
+def _prepare(views: tuple[tuple, ...], patterns: tuple[Pattern, ...]) -> list[_Wave]:
+    writes: dict[int, list[Write]] = {}
+    for (device, address, shape, strides, itemsize, offset, held), pattern in zip(views, patterns, strict=True):
+        if 0 not in shape:
+            view = footprint(shape, strides, itemsize)
+            check_aligned(address, itemsize)
+            check_room(shape, offset * itemsize + view.reach, held)
+            writes.setdefault(device, []).append(Write(address, view, pattern))
+    return [_wave(device, wave) for device, listed in writes.items() for wave in waves(listed)]
+
+
+def _wave(device: int, writes: Sequence[Write]) -> _Wave:
+    launch, table = fill_table_launch([_entry(write) for write in writes])
+    return _Wave(device, launch, torch.tensor(table, dtype=torch.int64, device="cpu", pin_memory=device >= 0))
+
+
+def _entry(write: Write) -> tuple[int, Pattern, Rows]:
+    start = write.address % LINE_BYTES
+    return write.address - start, write.pattern, ragged_rows(write.view, start, 64)

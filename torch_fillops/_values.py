@@ -46,16 +46,18 @@ def value_pattern(value: Number | Tensor, like: Tensor) -> tuple[Pattern, Tensor
         if isinstance(value, Tensor) and cell.device == like.device:
             return Pattern(cell.data_ptr(), 0, cell.itemsize), cell
         return _host_pattern(cell), None
-    # 0.0 equals -0.0 and NaN equals nothing, so only bits can tell floats apart.
-    bits = None if isinstance(value, int) else struct.pack("dd", value.real, value.imag)
-    return _number_pattern(value if value == value else None, bits, like.dtype), None
+    return number_pattern(value, like.dtype), None
+
+
+def number_pattern(value: Number, dtype: torch.dtype) -> Pattern:
+    if type(value) is int or (value and type(value) is float):
+        return _cached_pattern(value, dtype)
+    return _cached_pattern(value, dtype, struct.pack("dd", value.real, value.imag))
 
 
 @functools.lru_cache(CACHE_SIZE, typed=True)
-def _number_pattern(value: Number | None, bits: bytes | None, dtype: torch.dtype) -> Pattern:
-    if value is None:
-        value = complex(*struct.unpack("dd", bits or b""))
-        value = value.real if value.imag == 0 and not dtype.is_complex else value
+def _cached_pattern(value: Number, dtype: torch.dtype, bits: bytes = b"") -> Pattern:
+    """``bits`` is there for the cache, to which 0.0 would otherwise equal -0.0."""
     return _host_pattern(_convert(value, dtype))
 
 

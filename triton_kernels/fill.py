@@ -5,10 +5,12 @@ import triton.language as tl
 
 from .indexing import divide, offset_of, step_back
 from .launch import Launch
-from .records import FillLayout, Rows
+from .records import SECTOR_BYTES, FillLayout, Rows
 from .words import pointer, read_pattern
 
-SLOTS = 512
+_SECTOR = tl.constexpr(SECTOR_BYTES)
+BYTES = 4096
+MAXS = 2048
 WARPS = 4
 
 
@@ -76,6 +78,27 @@ def fill_block(
 
 
 @triton.jit
+def _load_split_sectors(base: tl.tensor, rows: Rows, block: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Bring the sectors that this block will write in part into the cache. Returns 0, once they are there.
+
+    A store to part of an absent sector holds up the cache while it fetches the rest; loads overlap instead.
+    """
+    begin, end = block * BLOCK, tl.minimum(block * BLOCK + BLOCK, rows.total)
+    first, _ = divide(begin, rows.slots)
+    last, _ = divide(end - 1, rows.slots)
+    is_tail = tl.arange(0, 128) & 1
+    seen = tl.full([128], 0, tl.int32)
+    while first <= last:
+        row = first + (tl.arange(0, 128) >> 1)
+        edge = offset_of(row, rows.steps) + rows.start + is_tail * rows.run
+        slot = row * rows.slots.value + is_tail * (rows.slots.value - 1)
+        split = (row <= last) & (slot >= begin) & (slot < end) & (edge & (_SECTOR - 1) != 0)
+        seen |= tl.load(pointer(base + (edge - is_tail), 1), split, 0, cache_modifier=".cg")
+        first += 64
+    return tl.max(seen) & tl.cast(rows.line >> 30, tl.int32)  # A zero that the compiler cannot foresee.
+
+
+@triton.jit
 def fill_kernel(
     base: tl.tensor,
     low: tl.tensor,
@@ -84,16 +107,23 @@ def fill_kernel(
     rows: Rows,
     WORD: tl.constexpr,
     RAGGED: tl.constexpr,
+    SPLIT_SECTORS: tl.constexpr,
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """One program fills one block of slots."""
     low, high = read_pattern(low, high, width)
-    fill_block(tl.cast(base, tl.int64), rows, tl.program_id(0).to(INDEX), low, high, WORD, RAGGED, BLOCK)
+    base, block = tl.cast(base, tl.int64), tl.program_id(0).to(INDEX)
+    if SPLIT_SECTORS:
+        base += _load_split_sectors(base, rows, block, BLOCK)
+    fill_block(base, rows, block, low, high, WORD, RAGGED, BLOCK)
 
 
 def fill_launch(layout: FillLayout) -> Launch:
-    """Call the result with ``(device, base, *pattern)``."""
-    rows, word, ragged, index_bits = layout
-    programs = triton.cdiv(rows.total, SLOTS)
-    return Launch(fill_kernel, programs, rows, index_bits, warps=WARPS, WORD=word, RAGGED=ragged, BLOCK=SLOTS)
+    """The leading arguments are ``(base, *pattern)``."""
+    rows, word, ragged, split_sectors, index_bits = layout
+    slots = min(BYTES // word, MAXS)
+    programs = triton.cdiv(rows.total, slots)
+    return Launch(
+        fill_kernel, programs, rows, index_bits, warps=WARPS, WORD=word, RAGGED=ragged, SPLIT_SECTORS=split_sectors, BLOCK=slots
+    )

@@ -14,8 +14,7 @@ from .launch import Launch
 from .records import Divisor, Pattern, Rows, Step
 from .words import pointer, read_pattern
 
-SLOTS = 1024
-WARPS = 4
+_SLOTS = 1024
 _UNIT_STEP = Step(Divisor(1, 1, 0), 0)
 _HEAD = tl.constexpr(11)
 _PER_STEP = tl.constexpr(4)
@@ -61,14 +60,14 @@ def fill_table_kernel(
 def fill_table_launch(views: Sequence[tuple[int, Pattern, Rows]]) -> tuple[Launch, list[int]]:
     """The launch and table for ``(base, pattern, rows)`` views, whose rows are ragged with 64-bit divisors.
 
-    Call the launch with ``(device, address of the table)``.
+    The one leading argument is the table's address.
     """
     rank = max(len(rows.steps) for _, _, rows in views)
     firsts, entries, programs = [], [], 0
     for base, pattern, rows in views:
         firsts.append(programs)
-        programs += -(-rows.total // SLOTS)
+        programs += -(-rows.total // _SLOTS)
         entries += [base, *pattern, rows.start, rows.run, rows.line, *rows.slots, rows.total]
         for step in rows.steps + (_UNIT_STEP,) * (rank - len(rows.steps)):
             entries += [*step.size, step.stride]
-    return Launch(fill_table_kernel, programs, len(views), 64, warps=WARPS, RANK=rank, BLOCK=SLOTS), firsts + entries
+    return Launch(fill_table_kernel, programs, len(views), 64, RANK=rank, BLOCK=_SLOTS), firsts + entries

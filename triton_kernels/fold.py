@@ -86,7 +86,7 @@ def fold_kernel(
 
 
 def fold_launch(layout: FoldLayout, dtype: torch.dtype) -> Launch:
-    """Call the result with ``(device, result address, gradient address)``."""
+    """The leading arguments are ``(result address, gradient address)``."""
     slab, fan_in, index_bits = layout
     # A cell under a wide border has thousands of terms, so threads share its sum.
     cells, terms = (128, 1) if fan_in <= 64 else (16, 32) if fan_in <= 16384 else (1, 1024)

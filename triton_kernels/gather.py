@@ -3,13 +3,12 @@
 import triton
 import triton.language as tl
 
-from .indexing import divide, locate, step_back
+from .indexing import CONSTANT, divide, locate, step_back
 from .launch import Launch
 from .records import Cells, GatherLayout
 from .words import pointer, read_pattern
 
-VECTORS = 256
-WARPS = 4
+_VECTORS = 256
 
 
 @triton.jit
@@ -25,17 +24,21 @@ def locate_vectors(first: tl.tensor, cells: Cells, LANES: tl.constexpr) -> tuple
         offset, inside = locate(row, cells.outer)
         if LANES > 1:
             next_offset, next_inside = locate(tl.minimum(row + 1, cells.last_row), cells.outer)
-            column += tl.arange(0, LANES)[None, :]
-            wrapped = column >= cells.width.value
-            column = tl.where(wrapped, column - cells.width.value, column)
+            # A thread has few predicate registers, so a row that is all border is marked by a negative offset.
+            offset, next_offset = tl.where(inside, offset, -1), tl.where(next_inside, next_offset, -1)
+            lane = tl.arange(0, LANES)[None, :]
+            wrapped = lane >= cells.width.value - column
+            column = tl.where(wrapped, column - cells.width.value, column) + lane
             offset = tl.where(wrapped, next_offset, offset)
-            inside = tl.where(wrapped, next_inside, inside)
+            for d in tl.static_range(len(cells.outer)):
+                if cells.outer[d].rule == CONSTANT:
+                    inside = offset >= 0
         inner_offset, inner_inside = locate(column, cells.inner)
         return offset + inner_offset, inside & inner_inside
 
 
 @triton.jit
-def _move(
+def move(
     result: tl.tensor,
     source: tl.tensor,
     low: tl.tensor,
@@ -70,19 +73,19 @@ def gather_kernel(
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One program writes ``BLOCK`` aligned vectors of the result. The first also writes the words after the last."""
+    """One program writes ``BLOCK`` aligned vectors of the result. The first also writes any words left over."""
     low, high = read_pattern(low, high, width)
     result = pointer(result, WORD, 16)
     source = pointer(source, WORD, WORD)
     block = tl.program_id(0).to(INDEX)
-    _move(result, source, low, high, step_back(block, cells.total // LANES, BLOCK) * LANES, cells, WORD, LANES)
+    move(result, source, low, high, step_back(block, cells.total // LANES, BLOCK) * LANES, cells, WORD, LANES)
     if LANES > 1:
         if block == 0:
-            _move(result, source, low, high, cells.total - 1 - tl.arange(0, LANES).to(INDEX), cells, WORD, 1)
+            move(result, source, low, high, cells.total - 1 - tl.arange(0, LANES).to(INDEX), cells, WORD, 1)
 
 
 def gather_launch(layout: GatherLayout) -> Launch:
-    """Call the result with ``(device, result address, source address, *pattern)``."""
+    """The leading arguments are ``(result address, source address, *pattern)``."""
     cells, word, lanes, index_bits = layout
-    programs = triton.cdiv(cells.total // lanes, VECTORS)
-    return Launch(gather_kernel, programs, cells, index_bits, warps=WARPS, WORD=word, LANES=lanes, BLOCK=VECTORS)
+    programs = triton.cdiv(cells.total // lanes, _VECTORS)
+    return Launch(gather_kernel, programs, cells, index_bits, WORD=word, LANES=lanes, BLOCK=_VECTORS)

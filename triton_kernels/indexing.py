@@ -9,13 +9,16 @@ KEEP, CONSTANT, CLAMP, PERIODIC = (tl.constexpr(rule.value) for rule in Rule)
 
 
 @triton.jit
+def as_unsigned(index: tl.tensor) -> tl.tensor:
+    """Unsigned, a negative index is above every other, so one comparison tests both ends of a range."""
+    return index.to(tl.uint64 if index.dtype == tl.int64 else tl.uint32)
+
+
+@triton.jit
 def divide(index: tl.tensor, divisor: Divisor) -> tuple[tl.tensor, tl.tensor]:
     """Quotient and remainder of a non-negative index, in three instructions."""
     value, magic, shift = divisor
-    if index.dtype == tl.int64:
-        unsigned = index.to(tl.uint64)
-    else:
-        unsigned = index.to(tl.uint32)
+    unsigned = as_unsigned(index)
     high = tl.umulhi(unsigned, tl.cast(magic, index.dtype).to(unsigned.dtype))
     quotient = ((high + unsigned) >> tl.cast(shift, unsigned.dtype)).to(index.dtype)
     return quotient, index - quotient * value
@@ -57,7 +60,7 @@ def locate(index: tl.tensor, axes: "tuple[Axis, ...]") -> tuple[tl.tensor, tl.te
             index, position = divide(index, axes[d].size)
         if axes[d].rule == CONSTANT:
             position += axes[d].shift
-            inside &= (position >= 0) & (position <= axes[d].limit)
+            inside &= as_unsigned(position) <= as_unsigned(tl.cast(axes[d].limit, index.dtype))
         elif axes[d].rule == CLAMP:
             position = tl.minimum(tl.maximum(position + axes[d].shift, 0), axes[d].limit)
         elif axes[d].rule == PERIODIC:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 __all__ = ["FunctionalTensorMode"]  # The mode in which torch.compile turns writes into pure functions.
 
@@ -28,9 +28,7 @@ any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
 advance_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
 
-# The public forms build a Stream object and initialise CUDA, which costs more than a launch. CPU builds have neither.
-current_device: Any = getattr(_C, "_cuda_getDevice", None)
-current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+DIRECT_TRITON = "3.6."
 
 
 def _key_bits(*keys: Any) -> int:
@@ -51,12 +49,10 @@ _OTHER_KEYS = ~_key_bits(
     _Key.ADInplaceOrView,
     _Key.BackendSelect,
 )
-_thread_keys = _C._dispatch_tls_local_include_set
-_tensor_keys = _C._dispatch_keys
+_dispatch_modes = _C._len_torch_dispatch_stack
 _function_mode_enabled = _C._is_torch_function_mode_enabled
-_profiling = _C._autograd._profiler_enabled
-_is_compiling = torch.compiler.is_compiling
-_UNWRAPPED_TYPES = (Tensor, torch.nn.Parameter)
+_jit_tracing = _C._is_tracing
+_is_compiling = torch.compiler.is_dynamo_compiling
 
 
 def only_backend_left(keyset: Any) -> bool:
@@ -68,23 +64,12 @@ def thread_is_plain() -> bool:
     """Whether no compiler, mode, transform, tracer or profiler is watching this thread's operators."""
     return not (
         _is_compiling()
-        or _thread_keys().raw_repr() & _OTHER_KEYS
+        or _dispatch_modes()
         or _function_mode_enabled()
-        or _profiling()
+        or under_torch_func()
+        or _jit_tracing()
+        or profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
-    )
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether the dispatcher would hand this tensor straight to our kernel.
-
-    The trip through it costs as much host time as all of ``Tensor.fill_``, so the wrappers skip it in that case.
-    """
-    return (
-        thread_is_plain()
-        and type(tensor) in _UNWRAPPED_TYPES
-        and not _tensor_keys(tensor).raw_repr() & _OTHER_KEYS
-        and not (tensor.requires_grad and torch.is_grad_enabled())
     )
 
 
@@ -130,26 +115,30 @@ def quick_interpreter() -> Iterator[None]:
         builder.options = options
 
 
-def direct_launcher(compiled: Any, programs: int) -> Callable[..., None] | None:
-    """``launch(stream, *args)`` through Triton's C launcher, which saves the Python layers of ``compiled[grid]``.
+def direct_launcher(
+    compiled: Any, programs: int, device: int, trailing: tuple[Any, ...], public: Callable[..., None]
+) -> Callable[..., None]:
+    """``public``, but through Triton's C launcher where it can be, which saves the Python layers of ``compiled[grid]``.
 
-    Its arguments change between releases, so this is None but for the release and backend where it has been run.
+    The C launcher's arguments change between releases, so only the release and backend where it has run use it.
     """
     triton = sys.modules["triton"]
-    if not triton.__version__.startswith("3.6.") or compiled.metadata.target.backend != "cuda":
-        return None
-    launcher = compiled.run
-    if launcher.global_scratch_size or launcher.profile_scratch_size:
-        return None
-    c_launch, public, runtime = launcher.launch, compiled[programs, 1, 1], triton.knobs.runtime
+    if not triton.__version__.startswith(DIRECT_TRITON) or compiled.metadata.target.backend != "cuda":
+        return public
+    if compiled.run.global_scratch_size or compiled.run.profile_scratch_size:
+        return public
+    c_launch, runtime = compiled.run.launch, triton.knobs.runtime
+    # The public forms of these two build objects, which costs as much as the launch.
+    current_device, current_stream = _C._cuda_getDevice, _C._cuda_getCurrentRawStream
+    several_devices = torch.cuda.device_count() > 1
     # Function, cooperative, PDL, two scratch buffers, kernel metadata, launch metadata, two hooks.
     fixed = (compiled.function, False, False, None, None, compiled.packed_metadata, None, None, None)
 
-    def launch(stream: int, *args: Any) -> None:
-        hook = runtime.launch_enter_hook
-        if getattr(hook, "calls", hook):  # Triton's own profiler is listening.
-            public(*args, stream=stream)
+    def run(*leading: int) -> None:
+        hook = runtime.launch_enter_hook  # Set while Triton's own profiler listens.
+        if getattr(hook, "calls", hook) or (several_devices and current_device() != device):
+            public(*leading)
         else:
-            c_launch(programs, 1, 1, stream, *fixed, *args)
+            c_launch(programs, 1, 1, current_stream(device), *fixed, *leading, *trailing)
 
-    return launch
+    return run

@@ -20,14 +20,13 @@ INTERPRETING: bool = triton.knobs.runtime.interpret
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
-class Launch:
+class Launch(dict[int, Callable[..., None]]):
     """A kernel with everything fixed but its leading arguments, which are int64 addresses and patterns.
 
-    The kernel's parameters are those, then ``layout``, then ``constants`` in their order, then ``INDEX``: the integer
-    type of the layout's fields.
+    ``launch[device](*leading)`` runs it on the current stream of that GPU, or on the CPU under the interpreter.
+    The kernel's parameters are the leading ones, then ``layout``, then ``constants`` in their order, then ``INDEX``:
+    the integer type of the layout's fields.
     """
-
-    __slots__ = ("_runners", "_tail", "constants", "index_bits", "kernel", "layout", "programs", "warps")
 
     def __init__(
         self, kernel: Any, programs: int, layout: Any, index_bits: int, *, warps: int = 4, **constants: Any
@@ -38,21 +37,10 @@ class Launch:
         self.index_bits = index_bits
         self.warps = warps
         self.constants = {**constants, "INDEX": tl.int64 if index_bits == 64 else tl.int32}
-        self._tail = (layout, *self.constants.values())
-        self._runners: dict[int, Callable[..., None]] = {}
 
-    def __call__(self, device: int, *leading: int) -> None:
-        """Run on the current stream of GPU number ``device``, or on the CPU under the interpreter."""
-        if INTERPRETING:
-            layout = _map_fields(self.layout, lambda f: tl.constexpr(f.value) if isinstance(f, Rule) else f)
-            with internals.quick_interpreter():
-                self.kernel[(self.programs,)](*leading, layout, **self.constants)
-        elif device == internals.current_device():
-            runner = self._runners.get(device) or self._bind(device)
-            runner(internals.current_stream(device), *leading, *self._tail)
-        else:
-            with torch.cuda.device(device):
-                self(device, *leading)
+    def __missing__(self, device: int) -> Callable[..., None]:
+        runner = self[device] = self._interpreted() if INTERPRETING else self._compiled_for(device)
+        return runner
 
     def variant(self) -> tuple[Any, ...]:
         """Launches of the same variant share one compiled kernel."""
@@ -61,7 +49,7 @@ class Launch:
     def compile(self, target: Any = None) -> Any:
         """Compile for the current GPU, or for a ``GPUTarget``, which needs no GPU."""
         names, index = self.kernel.arg_names, f"i{self.index_bits}"
-        layout_at = len(names) - len(self._tail)
+        layout_at = len(names) - len(self.constants) - 1
         signature = {
             **dict.fromkeys(names[:layout_at], "i64"),
             names[layout_at]: _map_fields(self.layout, lambda f: index if isinstance(f, int) else "constexpr"),
@@ -70,14 +58,28 @@ class Launch:
         constants = {**dict(_compiled_in(self.layout, (layout_at,))), **self.constants}
         return triton.compile(ASTSource(self.kernel, signature, constants), target, {"num_warps": self.warps})
 
-    def _bind(self, device: int) -> Callable[..., None]:
-        key = (device, self.variant())
-        if key not in _compiled:
-            _compiled[key] = self.compile()
-        public = _compiled[key][self.programs, 1, 1]
-        direct = internals.direct_launcher(_compiled[key], self.programs)
-        runner = self._runners[device] = direct or (lambda stream, *args: public(*args, stream=stream))
-        return runner
+    def _interpreted(self) -> Callable[..., None]:
+        layout = _map_fields(self.layout, lambda field: tl.constexpr(field.value) if isinstance(field, Rule) else field)
+        kernel, constants = self.kernel[(self.programs,)], self.constants
+
+        def run(*leading: int) -> None:
+            with internals.quick_interpreter():
+                kernel(*leading, layout, **constants)
+
+        return run
+
+    def _compiled_for(self, device: int) -> Callable[..., None]:
+        key, trailing = (device, self.variant()), (self.layout, *self.constants.values())
+        with torch.cuda.device(device):
+            if key not in _compiled:
+                _compiled[key] = self.compile()
+            public = _compiled[key][self.programs, 1, 1]
+
+        def run(*leading: int) -> None:
+            with torch.cuda.device(device):
+                public(*leading, *trailing)
+
+        return internals.direct_launcher(_compiled[key], self.programs, device, trailing, run)
 
 
 def _map_fields(record: Any, function: Callable[[Any], Any]) -> Any:

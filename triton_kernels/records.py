@@ -10,6 +10,9 @@ from typing import NamedTuple
 VECTOR_BYTES = 16
 """The widest load or store. It must be aligned."""
 
+SECTOR_BYTES = 32
+"""The least that a GPU's cache writes to memory. Writing part of a sector makes it read the rest."""
+
 
 class Rule(enum.Enum):
     """How an ``Axis`` maps a position to a cell, with ``p = position + shift``."""
@@ -84,6 +87,8 @@ class FillLayout(NamedTuple):
     """Bytes in a slot."""
     ragged: bool
     """Whether rows may begin or end inside a slot."""
+    split_sectors: bool
+    """Whether to load the sectors that rows end in before writing them."""
     index_bits: int
 
 
@@ -108,6 +113,29 @@ class GatherLayout(NamedTuple):
     index_bits: int
 
 
+class Seams(NamedTuple):
+    """Long rows that are adjacent words of the source, but for a seam: the borders between one row and the next."""
+
+    cells: Cells
+    before: int
+    """Words at the start of a row that belong to the seam."""
+    after: int
+    """And at its end."""
+    skip: int
+    """From a column between the seams to its source."""
+    span: Divisor
+    """No seam, rounded out to whole vectors, has more words."""
+
+
+class SeamLayout(NamedTuple):
+    """A gather of long rows."""
+
+    seams: Seams
+    word: int
+    lanes: int
+    index_bits: int
+
+
 class Matrix(NamedTuple):
     """A result whose columns are adjacent in its own memory, while its rows are adjacent in the source's."""
 
@@ -115,7 +143,7 @@ class Matrix(NamedTuple):
     """Rows over ``load_lanes``."""
     column_vectors: int
     """Columns over ``store_lanes``."""
-    row_tiles: Divisor
+    column_tiles: Divisor
     column: Axis
     rows: tuple[Axis, ...]
     targets: tuple[Step, ...]

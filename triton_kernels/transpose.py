@@ -8,8 +8,6 @@ from .launch import Launch
 from .records import Matrix, TransposeLayout
 from .words import pointer, read_pattern
 
-WARPS = 4
-
 
 @triton.jit
 def transpose_kernel(
@@ -30,7 +28,7 @@ def transpose_kernel(
     low, high = read_pattern(low, high, width)
     result = pointer(result, WORD, 16)
     source = pointer(source, WORD, WORD * LOAD_LANES)
-    column_tile, row_tile = divide(tl.program_id(0).to(INDEX), matrix.row_tiles)
+    row_tile, column_tile = divide(tl.program_id(0).to(INDEX), matrix.column_tiles)
     row = row_tile * ROWS + tl.arange(0, ROWS)
     column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     has_row = row < tl.cast(matrix.row_vectors, INDEX) * LOAD_LANES
@@ -49,14 +47,14 @@ def transpose_kernel(
 
 
 def transpose_launch(layout: TransposeLayout) -> Launch:
-    """Call the result with ``(device, result address, source address, *pattern)``."""
+    """The leading arguments are ``(result address, source address, *pattern)``."""
     matrix, (rows, columns) = layout.matrix, layout.tile
     return Launch(
         transpose_kernel,
-        matrix.row_tiles.value * triton.cdiv(matrix.column.size.value, columns),
+        triton.cdiv(matrix.row_vectors * layout.load_lanes, rows) * matrix.column_tiles.value,
         matrix,
         layout.index_bits,
-        warps=WARPS,
+        warps=4 if layout.word <= 2 else 8,
         WORD=layout.word,
         ROWS=rows,
         COLUMNS=columns,

@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..kernels.records import VECTOR_BYTES, FillLayout, Rows, Step
+from ..kernels.records import SECTOR_BYTES, VECTOR_BYTES, FillLayout, Rows, Step
 from .integers import alignment, divisor, index_bits
 
 LINE_BYTES = 128
 """A cache line. A layout depends on the address only through its place in a line, which the kernel's base drops."""
 
 LONG_ROW_BYTES = 2048
-MAX_NARROW_WORDS = 8
-LONG_LINE = 128
+NARROW_ROW_BYTES = 256
+MAXW = 16
 
 
 class Footprint(NamedTuple):
@@ -45,7 +45,7 @@ def footprint(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Fo
 
 def ragged_rows(view: Footprint, start: int, bits: int) -> Rows:
     """Cut rows of any alignment into vectors. Long rows start on a cache line, so that a warp writes whole lines."""
-    line = LONG_LINE if view.run >= LONG_ROW_BYTES else VECTOR_BYTES
+    line = LINE_BYTES if view.run >= LONG_ROW_BYTES else VECTOR_BYTES
     step = alignment(line, *(stride for _, stride in view.dims))
     latest_start = start % step + line - step
     slots = max((latest_start + view.run) // VECTOR_BYTES, 1)
@@ -55,12 +55,17 @@ def ragged_rows(view: Footprint, start: int, bits: int) -> Rows:
 
 def fill_layout(view: Footprint, start: int) -> FillLayout:
     """The layout for a view that begins ``start`` bytes into a cache line."""
-    stores = math.prod(size for size, _ in view.dims) * (view.run // VECTOR_BYTES + 1 + MAX_NARROW_WORDS * 2)
-    bits = index_bits(start + view.reach, stores)
-    word = alignment(VECTOR_BYTES, start, view.run, *(stride for _, stride in view.dims))
-    if view.run < LONG_ROW_BYTES and view.dims and (word == VECTOR_BYTES or view.run <= word * MAX_NARROW_WORDS):
-        return FillLayout(_rows(view, start, word, view.run // word, bits), word, False, bits)
-    return FillLayout(ragged_rows(view, start, bits), VECTOR_BYTES, True, bits)
+    strides = [stride for _, stride in view.dims]
+    word = alignment(MAXW, start, view.run, *strides)
+    longest = LONG_ROW_BYTES if word == VECTOR_BYTES else NARROW_ROW_BYTES
+    ragged = not view.dims or view.run >= longest
+    slots = view.run // VECTOR_BYTES + 2 * LINE_BYTES // VECTOR_BYTES if ragged else view.run // word
+    bits = index_bits(start + view.reach, slots * math.prod(size for size, _ in view.dims))
+    split = bool(view.dims) and alignment(SECTOR_BYTES, start, view.run, *strides) < SECTOR_BYTES
+    split = split and view.run > word  # Rows of one store are quicker without the loads.
+    if ragged:
+        return FillLayout(ragged_rows(view, start, bits), VECTOR_BYTES, True, split, bits)
+    return FillLayout(_rows(view, start, word, slots, bits), word, False, split, bits)
 
 
 def _rows(view: Footprint, start: int, line: int, slots: int, bits: int) -> Rows:

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Sequence
 
-from ..kernels.records import VECTOR_BYTES, Cells, GatherLayout, Matrix, Step, TransposeLayout
+from ..kernels.records import VECTOR_BYTES, Cells, GatherLayout, Matrix, SeamLayout, Seams, Step, TransposeLayout
 from .dims import SCALABLE_MODES, Dim, merge
 from .integers import alignment, divisor, index_bits, reach
 
-MAX_LANES = 16
-MIN_TILED_COLUMNS = 8
-TILE = (64, 64)
+Layout = GatherLayout | SeamLayout | TransposeLayout
+
+_MIN_TILED_COLUMNS = 8
+_TILE_WORDS = {1: 8192, 2: 8192, 4: 4096, 8: 2048}
 
 
-def gather_layout(dims: Sequence[Dim], itemsize: int, start: int) -> GatherLayout | TransposeLayout:
+def gather_layout(dims: Sequence[Dim], itemsize: int, start: int) -> Layout:
     """The layout for a result that is not empty, from a source that begins ``start`` bytes into a vector."""
     dims, word = _widen(dims, itemsize, start)
     count = math.prod(dim.size for dim in dims)
@@ -21,7 +22,7 @@ def gather_layout(dims: Sequence[Dim], itemsize: int, start: int) -> GatherLayou
     bits = index_bits(count * halves, source * halves, *(max(dim.largest_index, dim.stride) for dim in dims))
     column, *rows = dims
     transposed = any(row.extent > 1 and 0 < row.stride < column.stride for row in rows)
-    if transposed and word < VECTOR_BYTES and min(column.size, column.extent) >= MIN_TILED_COLUMNS:
+    if transposed and word < VECTOR_BYTES and min(column.size, column.extent) >= _MIN_TILED_COLUMNS:
         return _in_tiles(column, rows, word, start, bits)
     return _in_order(dims, word, bits)
 
@@ -40,23 +41,32 @@ def _widen(dims: Sequence[Dim], itemsize: int, start: int) -> tuple[Sequence[Dim
     return merge([inner, *(dim._replace(stride=dim.stride // n, target=dim.target // n) for dim in outer)]), word
 
 
-def _in_order(dims: Sequence[Dim], word: int, bits: int) -> GatherLayout:
+def _in_order(dims: Sequence[Dim], word: int, bits: int) -> GatherLayout | SeamLayout:
     count = math.prod(dim.size for dim in dims)
-    lanes = min(VECTOR_BYTES // word, MAX_LANES)
-    if count < lanes:
-        lanes = 1
+    lanes = VECTOR_BYTES // word if count * word >= VECTOR_BYTES else 1
     width, inner = dims[0].size, 1
     while width < lanes:
         width, inner = width * dims[inner].size, inner + 1
     axes = tuple(dim.axis(bits) for dim in dims)
     cells = Cells(count, divisor(width, bits), count // width - 1, axes[:inner], axes[inner:])
+
+    row = dims[0]
+    if word <= 2 and lanes > 1 and row.stride == 1:
+        # A straight vector is read as aligned 64-bit words. The margin keeps those inside the row.
+        margin = 8 // word - 1
+        before, after = max(row.lower, 0) + margin, max(row.upper, 0) + margin
+        span = (before + after + 2 * lanes - 2) // lanes * lanes
+        # Seams cost more for each word than the general gather, so they may take a quarter of a row, or an eighth.
+        if span * 4 * word <= row.size:
+            return SeamLayout(Seams(cells, before, after, -row.lower, divisor(span, bits)), word, lanes, bits)
     return GatherLayout(cells, word, lanes, bits)
 
 
 def _in_tiles(column: Dim, rows: Sequence[Dim], word: int, start: int, bits: int) -> TransposeLayout:
     rows = sorted(rows, key=lambda dim: dim.stride if dim.stride and dim.extent > 1 else math.inf)
     count = math.prod(dim.size for dim in rows)
-    tile_rows = 256 if column.size <= 16 else TILE[0]
+    words = _TILE_WORDS[word]
+    tile_rows = words // 16 if column.size <= 16 else words // 64 if column.size <= 64 else 64
     while tile_rows > 4 and count <= tile_rows // 4:
         tile_rows //= 4
     lanes = VECTOR_BYTES // word
@@ -74,9 +84,9 @@ def _in_tiles(column: Dim, rows: Sequence[Dim], word: int, start: int, bits: int
     matrix = Matrix(
         row_vectors=count // load_lanes,
         column_vectors=column.size // store_lanes,
-        row_tiles=divisor(-(-count // tile_rows), bits),
+        column_tiles=divisor(-(-column.size // (words // tile_rows)), bits),
         column=column.axis(bits),
         rows=tuple(dim.axis(bits) for dim in rows),
         targets=tuple(Step(divisor(dim.size, bits), dim.target) for dim in rows),
     )
-    return TransposeLayout(matrix, word, (tile_rows, TILE[0] * TILE[1] // tile_rows), load_lanes, store_lanes, bits)
+    return TransposeLayout(matrix, word, (tile_rows, words // tile_rows), load_lanes, store_lanes, bits)

@@ -1,11 +1,12 @@
 """Which fills of a list may run together: where two overlap with different values, the later one must come later."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
+from ..kernels.records import Pattern
 from .fill import Footprint
 
 # Exact overlap is NP-complete. Slices take a few steps; a pair that takes more is ordered, which is always right.
@@ -15,23 +16,23 @@ _MAX_WORK = 1000
 class Write(NamedTuple):
     address: int
     view: Footprint
-    value: Hashable
+    pattern: Pattern
 
 
-def waves(writes: Sequence[Write]) -> list[list[int]]:
-    """Group the positions of ``writes`` into waves that run in turn. The order within a wave does not matter."""
+def waves(writes: Sequence[Write]) -> list[list[Write]]:
+    """Group ``writes`` into waves that run in turn. The order within a wave does not matter."""
     wave_of = [0] * len(writes)
     for later, earlier in sorted(_conflicts(writes)):
         wave_of[later] = max(wave_of[later], wave_of[earlier] + 1)
-    groups: list[list[int]] = [[] for _ in range(max(wave_of, default=-1) + 1)]
-    for position, wave in enumerate(wave_of):
-        groups[wave].append(position)
+    groups: list[list[Write]] = [[] for _ in range(max(wave_of, default=-1) + 1)]
+    for write, wave in zip(writes, wave_of, strict=True):
+        groups[wave].append(write)
     return groups
 
 
 def _conflicts(writes: Sequence[Write]) -> list[tuple[int, int]]:
     """``(later, earlier)`` pairs, from a sweep over addresses that compares only views whose reaches meet."""
-    if len({write.value for write in writes}) < 2:
+    if len({write.pattern for write in writes}) < 2:
         return []
     ends = [write.address + write.view.reach for write in writes]
     cells = [_as_array(write) for write in writes]
@@ -40,7 +41,7 @@ def _conflicts(writes: Sequence[Write]) -> list[tuple[int, int]]:
     for i in sorted(range(len(writes)), key=lambda i: writes[i].address):
         reaching = [j for j in reaching if ends[j] > writes[i].address]
         for j in reaching:
-            if writes[i].value != writes[j].value and _share_bytes(cells[i], cells[j]):
+            if writes[i].pattern != writes[j].pattern and _share_bytes(cells[i], cells[j]):
                 pairs.append((max(i, j), min(i, j)))
         reaching.append(i)
     return pairs

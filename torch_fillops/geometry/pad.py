@@ -30,7 +30,7 @@ class Border(NamedTuple):
 
 def parse_modes(mode: str) -> list[str]:
     """The names in a comma-separated ``mode``, without aliases."""
-    names = [name.strip() for name in mode.split(",")]
+    names = [name.strip() for name in mode.split(",")] if mode else []
     for name in names:
         if name not in MODES:
             raise ArgumentError(f"mode must be one of {', '.join(MODES)}, got {name!r}")

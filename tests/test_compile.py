@@ -1,0 +1,248 @@
+"""The operators under opcheck, torch.compile, torch.export and the transforms."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+
+import torch_fillops as fo
+
+from .helpers import ANY_GATHER, DEVICE, assert_same_bits, randn, runs, tensor
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+ops = torch.ops.fillops
+static_and_dynamic = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+
+
+def channels_last(*shape, **options):
+    return randn(shape[0], *shape[2:], shape[1]).movedim(-1, 1).requires_grad_(options.get("requires_grad", False))
+
+
+SAMPLES = {
+    "fill_.default": lambda: (randn(4, 5)[1:, ::2], 1.5),
+    "fill_.Tensor": lambda: (randn(4, 5), tensor(2)),
+    "zero_.default": lambda: (randn(4, 5).t(),),
+    "full.default": lambda: ([2, 3], 7),
+    "full.Tensor": lambda: ([2, 3], torch.tensor(7.0, requires_grad=True)),
+    "fill_many_.default": lambda: ([randn(3), randn(2, 2)], 1),
+    "fill_many_.ScalarList": lambda: ([randn(3), tensor([1, 2])], [0.5, -1]),
+    "fill_many_.Tensor": lambda: ([randn(3), tensor([1, 2])], tensor(3)),
+    "fill_many_.TensorList": lambda: ([randn(3), tensor([1, 2])], [tensor(3), tensor(4)]),
+    "clear_accumulators.default": lambda: ([randn(3), tensor([1, 2])], "prod"),
+    "pad.default": lambda: (channels_last(2, 3, 4, 5, requires_grad=True), [1, 2, 1, -1], "reflect,circular"),
+    "pad.Tensor": lambda: (randn(3, 4, requires_grad=True), [1, 2], "constant", randn(1, requires_grad=True)),
+    "_pad_backward.default": lambda: (channels_last(1, 3, 3, 4, 5, requires_grad=True), [1, 1], "replicate"),
+    "norm_reshape.default": lambda: (channels_last(2, 4, 3, 3, requires_grad=True), "group", 2),
+    "norm_unreshape.default": lambda: (randn(4, 2, 3, requires_grad=True), "layer", [2, 4, 3]),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_opcheck(name):
+    packet, overload = name.split(".")
+    assert set(torch.library.opcheck(getattr(getattr(ops, packet), overload), SAMPLES[name]()).values()) == {"SUCCESS"}
+
+
+VIEWS = {
+    "row": lambda x: x[3],
+    "box": lambda x: x[2:4, 1:5],
+    "last rows": lambda x: x[-2:],
+    "column of transpose": lambda x: x.t()[1:, 2],
+    "diagonal": lambda x: x.diagonal(1),
+    "expanded": lambda x: x[1].expand(2, -1),
+    "detached": lambda x: x[3].detach(),
+    "detached then sliced": lambda x: x[1:].detach()[2, 1:],
+    "as integers": lambda x: x.view(torch.int32)[2],
+    "row as integers": lambda x: x[2].view(torch.int32),
+    "as complex": lambda x: torch.view_as_complex(x.view(-1, 2))[3:5],
+}
+
+
+def written(select, x, value=0):
+    x = x.clone()
+    select(x).fill_(value)
+    return x
+
+
+@pytest.mark.parametrize("select", VIEWS.values(), ids=VIEWS)
+def test_compiled_writes_to_a_view_hit_its_cells(select):
+    """Of an input, of an input with an offset of its own, and of a tensor made in the graph."""
+
+    @torch.compile(fullgraph=True, dynamic=True)
+    def function(x, offset):
+        made = x + 1
+        ops.zero_(select(x))
+        fo.fill_(select(offset), 5)
+        fo.fill_many_([select(made)], 7)
+        return made
+
+    for rows in (6, 9):
+        x, storage = randn(rows, 8), randn(rows + 2, 8)
+        expected = [written(select, x), written(lambda s: select(s[2:]), storage, 5), written(select, x + 1, 7)]
+        with runs("fill", "fill", "fill"):
+            made = function(x, storage[2:])
+        for actual, wanted in zip((x, storage, made), expected, strict=True):
+            assert_same_bits(actual, wanted)
+
+
+@static_and_dynamic
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_compiled_list_of_views_with_shared_bases(dynamic, mode):
+    def function(x, y, value):
+        fo.fill_many_([x[3], y[1:, 2], x[:, 1], y[0]], [1, -math.inf, 2.5, 3])
+        fo.fill_many_([x[4, 2:], y[2, 3:]], [value, 6])
+        fo.clear_accumulators([x[5, 3:], y[3:, 0]], "prod")
+        fo.fill_(x[0, 2:], value)
+        return x[3] + 1
+
+    with mode():
+        x, y = randn(6, 8), randn(5, 7).t()
+        a, b = x.clone(), y.clone()
+        a[3], b[1:, 2], a[:, 1], b[0] = 1, -math.inf, 2.5, 3
+        a[4, 2:], b[2, 3:], a[5, 3:], b[3:, 0], a[0, 2:] = 9, 6, 1, 1, 9
+        result = torch.compile(function, fullgraph=True, dynamic=dynamic)(x, y, tensor(9.0))
+    for actual, expected in ((x, a), (y, b), (result, a[3] + 1)):
+        assert_same_bits(actual, expected)
+
+
+@static_and_dynamic
+def test_compiled_fill_of_an_expanded_tensor(dynamic):
+    x = torch.arange(3, device=DEVICE)
+    torch.compile(lambda x: fo.fill_(x.expand(2, 3), 5), fullgraph=True, dynamic=dynamic)(x)
+    assert x.tolist() == [5, 5, 5]
+
+
+def test_compiled_fill_keeps_earlier_reads_and_other_layouts():
+    @torch.compile(fullgraph=True, dynamic=True)
+    def function(x):
+        y = x.permute(0, 2, 3, 1).sin()
+        before = y.clone()
+        fo.zero_(y[1, 1:, 2])
+        return before, y
+
+    x = randn(2, 3, 4, 5)
+    before, after = function(x)
+    torch.testing.assert_close(before, x.permute(0, 2, 3, 1).sin())
+    assert_same_bits(after, written(lambda y: y[1, 1:, 2], before))
+
+
+@static_and_dynamic
+def test_compiled_training_matches_torch(dynamic):
+    def ours(x, value):
+        y = fo.pad(x * 2, (1, 2, 1, 0), ("reflect", "constant"), value)
+        fo.fill_(y[1, 2:], value)
+        fo.zero_(y[:, 1, 2])
+        z = fo.norm_reshape(y, "group", 2).cumsum(0)
+        return fo.norm_unreshape(z, "group", y.shape, 2) * fo.full(y.shape[-1:], value, device=x.device)
+
+    def reference(x, value):
+        y = F.pad(F.pad(x * 2, (1, 2, 0, 0), "reflect"), (0, 0, 1, 0))
+        y[:, :, 0] = y[1, 2:] = value
+        y[:, 1, 2] = 0
+        return y.unflatten(1, (2, -1)).cumsum(2).flatten(1, 2) * value
+
+    compiled = torch.compile(ours, fullgraph=True, dynamic=dynamic)
+    for width in (5, 7)[: 1 + dynamic]:
+        inputs = (randn(2, 4, 3, width, requires_grad=True), tensor(0.5, requires_grad=True))
+        actual, expected = compiled(*inputs), reference(*inputs)
+        grad = torch.randn_like(expected)
+        torch.testing.assert_close(actual, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(y, inputs, grad) for y in (actual, expected)))
+
+
+def test_new_sizes_and_widths_reuse_a_dynamic_graph():
+    @torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    def function(x, width):
+        return fo.pad_dim(fo.pad_dims(x, (0, width), (1, 0), "replicate"), 0, -x.shape[1] % 4, 1)
+
+    function(randn(3, 5), 2)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        x = randn(4, 10)
+        assert_same_bits(function(x, 3), F.pad(F.pad(x[None], (3, 0, 0, 1), "replicate")[0], (0, 2)))
+
+
+@static_and_dynamic
+def test_compiled_values_keep_their_bits(dynamic):
+    def function(x, n, z, number, scalar):
+        fo.fill_(x[0], -0.0)
+        fo.fill_(x[1], math.nan)
+        fo.fill_(x[2], number)
+        fo.fill_(x[3], scalar)
+        fo.fill_(z[1:], 1 + 2j)
+        return fo.pad(n, (1, 0), value=2**53 + 1), fo.full((2,), -math.inf, device=x.device)
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic)
+    for number in (0.1, 0.7):
+        x, z = randn(4, 2, dtype=torch.float64), torch.zeros(2, dtype=torch.complex64, device=DEVICE)
+        padded, made = compiled(x, tensor([1, 2]), z, number, np.float32(2.5))
+        assert_same_bits(x[:, 0], tensor([-0.0, math.nan, number, 2.5], torch.float64))
+        assert (padded.tolist(), made.tolist(), z.tolist()) == ([2**53 + 1, 1, 2], [-math.inf] * 2, [0, 1 + 2j])
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 3, 4, 5, 6)])
+def test_eager_fake_and_compiled_strides_agree(shape):
+    def function(x):
+        return [fo.pad(x[:, :, 1:], (1, 2, 1, 0), mode) for mode in ("constant", "reflect", "edge", "wrap", "symmetric")]
+
+    x, layout = channels_last(*shape), torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    with runs(*[ANY_GATHER] * 5):
+        compiled = torch.compile(function, fullgraph=True)(x)
+    for results in zip(function(x), function(x.to("meta")), compiled, strict=True):
+        assert {y.stride() for y in results} == {torch.empty(results[0].shape, memory_format=layout).stride()}
+
+
+def test_sizes_that_depend_on_data():
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def function(x):
+        return fo.pad(x[x > 0], (2, -1), "reflect")
+
+    assert function(tensor([1, -1, 2, 3])).tolist() == [3, 2, 1, 2]
+
+
+@pytest.mark.parametrize("decompose", [False, True])
+def test_export_saves_and_loads(tmp_path, decompose):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            y = fo.norm_reshape(fo.pad(x, (1, 2), "reflect"), "group", 2)
+            fo.zero_(y[1, 1])
+            fo.fill_many_([y[0, :, 1], y[0, :, 2]], [3, 0.5])
+            fo.fill_many_([y[0, :, 3]], 4)
+            fo.clear_accumulators([y[1, :, 0]], "prod")
+            return y + fo.full((1,), 1.5, device=x.device)
+
+    program = torch.export.export(Model(), (randn(2, 4, 6),), dynamic_shapes=({2: torch.export.Dim.DYNAMIC},))
+    torch.export.save(program.run_decompositions() if decompose else program, tmp_path / "model.pt2")
+    x = randn(2, 4, 9)
+    y = F.pad(x, (1, 2), "reflect").view(4, 2, 12).transpose(0, 1)
+    y[1, 1], y[0, :, 1], y[0, :, 2], y[0, :, 3], y[1, :, 0] = 0, 3, 0.5, 4, 1
+    assert_same_bits(torch.export.load(tmp_path / "model.pt2").module()(x), y + 1.5)
+
+
+DIFFERENTIABLE = {
+    "pad": lambda x: fo.pad(x, (1, 1), "reflect"),
+    "fill_": lambda x: fo.fill_(x * 2, 1),
+    "full": lambda x: fo.full((2,), x[0, 0]),
+    "norm_reshape": lambda x: fo.norm_reshape(x, "layer"),
+    "fill_many_": lambda x: fo.fill_many_([x * 2])[0],
+}
+
+
+@pytest.mark.parametrize("function", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
+def test_unsupported_transforms_raise_and_never_give_zeros(function):
+    x = randn(2, 3)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(function, (x,), (x,))
+    with pytest.raises(NotImplementedError, match="forward-mode"), forward_ad.dual_level():
+        function(forward_ad.make_dual(x, x))
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.func.grad(lambda x: function(x).sum())(x)
+
+
+def test_vmap_loops_over_a_pad_and_refuses_a_fill():
+    x = randn(2, 3, 4)
+    assert_same_bits(torch.vmap(lambda x: fo.pad(x, (1, 1), "reflect"))(x), F.pad(x, (1, 1), "reflect"))
+    with pytest.raises(RuntimeError, match="fillops::zero_"):
+        torch.vmap(fo.zero_)(x)
