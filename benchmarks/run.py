@@ -22,7 +22,9 @@ from . import cases, timing
 WORKLOAD_FILES = [Path(__file__).with_name(name) for name in ("workloads.json", "more_workloads.json")]
 LARGE_FLOOR_US = 25
 
-_TIME_IMPORT = "import time, torch, triton; t = time.perf_counter(); import torch_fillops; print(time.perf_counter() - t)"
+_TIME_IMPORT = (
+    "import time, torch, triton; t = time.perf_counter(); import torch_fillops; print(time.perf_counter() - t)"
+)
 
 
 def select(names: Sequence[str], families: Sequence[str]) -> list[cases.Workload]:
@@ -113,7 +115,9 @@ def _rounded(times: dict[str, float]) -> dict[str, float]:
 
 
 def _progress(row: dict[str, Any]) -> str:
-    cells = (f"{name} {us / row['floor_us']:.2f}x {row['wall_us'][name]:.1f}us" for name, us in row["device_us"].items())
+    cells = (
+        f"{name} {us / row['floor_us']:.2f}x {row['wall_us'][name]:.1f}us" for name, us in row["device_us"].items()
+    )
     return ", ".join(cells)
 
 

@@ -61,7 +61,9 @@ def peak_bytes(call: Callable[[], Any]) -> int:
 def measure_ceilings() -> Ceilings:
     """The rates of torch's fp32 fill and elementwise copy, on 1 GiB."""
     a, b = torch.randn(2**28, device="cuda"), torch.empty(2**28, device="cuda")
-    return Ceilings(b.nbytes / device_time(lambda: b.fill_(1.5)), 2 * b.nbytes / device_time(lambda: torch.neg(a, out=b)))
+    return Ceilings(
+        b.nbytes / device_time(lambda: b.fill_(1.5)), 2 * b.nbytes / device_time(lambda: torch.neg(a, out=b))
+    )
 
 
 def _host_time(call: Callable[[], Any], calls: int) -> float:

@@ -53,6 +53,7 @@ VIEWS = {
     "column of transpose": lambda x: x.t()[1:, 2],
     "diagonal": lambda x: x.diagonal(1),
     "expanded": lambda x: x[1].expand(2, -1),
+    "data": lambda x: x.data[3, 1:],
     "detached": lambda x: x[3].detach(),
     "detached then sliced": lambda x: x[1:].detach()[2, 1:],
     "as integers": lambda x: x.view(torch.int32)[2],
@@ -113,6 +114,32 @@ def test_compiled_fill_of_an_expanded_tensor(dynamic):
     x = torch.arange(3, device=DEVICE)
     torch.compile(lambda x: fo.fill_(x.expand(2, 3), 5), fullgraph=True, dynamic=dynamic)(x)
     assert x.tolist() == [5, 5, 5]
+
+
+def test_compiled_fill_of_an_expanded_view_without_a_base_raises():
+    with pytest.raises(RuntimeError, match="fill what it expands"):
+        torch.compile(lambda x: fo.zero_(x.expand(2, 3).detach()), fullgraph=True)(randn(3))
+
+
+@static_and_dynamic
+def test_compiled_list_of_aliases_without_a_common_base(dynamic):
+    x = torch.zeros(9, device=DEVICE)
+    function = lambda x: fo.fill_many_([x.detach()[1:4], x.detach()[5:7], x[3:5]], [1, 2, 3])[0] + 1  # noqa: E731
+    assert torch.compile(function, fullgraph=True, dynamic=dynamic)(x).tolist() == [2, 2, 4]
+    assert x.tolist() == [0, 1, 1, 3, 3, 2, 2, 0, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e4m3fn, torch.bool], ids=str)
+def test_compiled_fills_of_other_dtypes(dtype):
+    def function(x, y):
+        fo.fill_(x[3], 2)
+        fo.clear_accumulators([y], "prod")
+
+    x, y = (torch.full((5, 4), 4.0, device=DEVICE).to(dtype) for _ in range(2))
+    expected = written(lambda x: x[3], x, 2), written(lambda y: y, y, 1)
+    torch.compile(function, fullgraph=True, dynamic=True)(x, y)
+    assert_same_bits(x, expected[0])
+    assert_same_bits(y, expected[1])
 
 
 def test_compiled_fill_keeps_earlier_reads_and_other_layouts():
@@ -185,7 +212,9 @@ def test_compiled_values_keep_their_bits(dynamic):
 @pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 3, 4, 5, 6)])
 def test_eager_fake_and_compiled_strides_agree(shape):
     def function(x):
-        return [fo.pad(x[:, :, 1:], (1, 2, 1, 0), mode) for mode in ("constant", "reflect", "edge", "wrap", "symmetric")]
+        return [
+            fo.pad(x[:, :, 1:], (1, 2, 1, 0), mode) for mode in ("constant", "reflect", "edge", "wrap", "symmetric")
+        ]
 
     x, layout = channels_last(*shape), torch.channels_last if len(shape) == 4 else torch.channels_last_3d
     with runs(*[ANY_GATHER] * 5):

@@ -25,7 +25,10 @@ from .helpers import (
 )
 
 entries = st.tuples(
-    views(shapes(max_rank=4), overlap=True), st.sampled_from(ONE_OF_EACH_WIDTH), st.sampled_from([0, 1, 77]), st.booleans()
+    views(shapes(max_rank=4), overlap=True),
+    st.sampled_from(ONE_OF_EACH_WIDTH),
+    st.sampled_from([0, 1, 77]),
+    st.booleans(),
 )
 
 
@@ -40,7 +43,9 @@ def test_a_mixed_list_is_one_launch(listed):
     for cells, (view, dtype, value, _) in zip(expected, listed, strict=True):
         cells[view.cells()] = bytes_of(value, dtype)
     with recorded_launches() as seen:
-        fo.fill_many_([view.of(storage) for storage, (view, *_) in zip(storages, listed, strict=True)], values_of(listed))
+        fo.fill_many_(
+            [view.of(storage) for storage, (view, *_) in zip(storages, listed, strict=True)], values_of(listed)
+        )
     assert all(map(torch.equal, map(as_bytes, storages), expected))
     launched = fo.backend(tensor(0)) != "torch" and any(0 not in view.shape for view, *_ in listed)
     assert sum(launch.kernel.__name__ == "fill_table_kernel" for launch in seen) == launched

@@ -103,7 +103,10 @@ def test_every_dtype(dtype):
     ],
 )
 def test_matches_torch_and_keeps_the_layout(mode, shape, layout):
-    x, pad = randn(shape, dtype=torch.bfloat16).contiguous(memory_format=layout), (1, 2, 3, 0, -1, 1)[: 2 * len(shape) - 4]
+    x, pad = (
+        randn(shape, dtype=torch.bfloat16).contiguous(memory_format=layout),
+        (1, 2, 3, 0, -1, 1)[: 2 * len(shape) - 4],
+    )
     result = fo.pad(x, pad, mode)
     assert_same_bits(result, F.pad(x, pad, mode))
     assert result.stride() == torch.empty(result.shape, memory_format=layout).stride()
@@ -232,7 +235,12 @@ def test_an_unused_tensor_value_and_an_overflow_raise():
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH[:3], ids=str)
 @pytest.mark.parametrize(
     ("rows", "pad", "mode"),
-    [((), (0, 1), "constant"), ((3,), (2, 2), "reflect"), ((2, 3), (16, 0), "circular"), ((2, 3), (4, 0, 1, 1), "constant")],
+    [
+        ((), (0, 1), "constant"),
+        ((3,), (2, 2), "reflect"),
+        ((2, 3), (16, 0), "circular"),
+        ((2, 3), (4, 0, 1, 1), "constant"),
+    ],
 )
 def test_200_lengths_compile_at_most_8_kernels(monkeypatch, dtype, rows, pad, mode):
     from torch_fillops.kernels.launch import Launch

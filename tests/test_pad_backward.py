@@ -60,7 +60,11 @@ def test_crops_past_the_whole_input(mode, pad):
 
 @pytest.mark.parametrize(
     ("pad", "mode", "expected"),
-    [((2, 2), "reflect", [1, 2, 3, 2, 1]), ((2, 2), "replicate", [3, 1, 1, 1, 3]), ((-1, 3), "reflect", [0, 2, 2, 2, 1])],
+    [
+        ((2, 2), "reflect", [1, 2, 3, 2, 1]),
+        ((2, 2), "replicate", [3, 1, 1, 1, 3]),
+        ((-1, 3), "reflect", [0, 2, 2, 2, 1]),
+    ],
 )
 def test_known_gradients(pad, mode, expected):
     x = randn(5, requires_grad=True)

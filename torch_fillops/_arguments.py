@@ -24,9 +24,12 @@ def as_value(value: Any, name: str = "value") -> Number | Tensor:
         return torch.as_tensor(value)  # This is how Dynamo traces a NumPy scalar.
     if isinstance(value, (bool, np.bool_)):
         return bool(value)
-    for kinds, convert in (((int, np.integer), int), ((float, np.floating), float), ((complex, np.number), complex)):
-        if isinstance(value, kinds):
-            return convert(value)
+    if isinstance(value, (int, np.integer)):
+        return int(value)
+    if isinstance(value, (float, np.floating)):
+        return float(value)
+    if isinstance(value, (complex, np.complexfloating)):
+        return complex(value)
     raise TypeError(f"{name} must be a number or a tensor of one element, got {type(value).__name__}")
 
 

@@ -17,7 +17,7 @@ from ._storage import bits_view, check_aligned, check_storage
 from ._values import check_value, number_pattern, stored_cell, value_pattern
 from .errors import ArgumentError
 from .geometry.fill import LINE_BYTES, fill_layout, footprint
-from .geometry.integers import dense_strides, reach, row_major
+from .geometry.integers import dense_strides, reach, row_major, surely
 from .kernels import internals
 from .kernels.internals import advance_versions, thread_is_plain
 
@@ -138,6 +138,19 @@ def _prepare(
     return (lambda *leading: None) if launch is None else launch[device], low, high, cells, dtype.itemsize
 
 
+def fill_by_copies(tensors: Sequence[Tensor], values: Sequence[Number | Tensor]) -> None:
+    """The fills as ``copy_``, for the views and dtypes that the compiler cannot hand to our in-place operators."""
+    cells = [full((), value, dtype=t.dtype, device=t.device) for t, value in zip(tensors, values, strict=True)]
+    for tensor, cell in zip(tensors, cells, strict=True):
+        if any(surely(stride == 0) and surely(n > 1) for n, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+            raise NotImplementedError("torch.compile would fill this expanded view wrongly: fill what it expands")
+        tensor.copy_(cell)
+
+
+def _fill_by_copy(input: Tensor, value: Number | Tensor = 0) -> None:
+    fill_by_copies([input], [value])
+
+
 def _fill_fake(input: Tensor, value: Number | Tensor = 0) -> None:
     check_value(value, input)
 
@@ -224,7 +237,7 @@ def _differentiate_full(size: Sequence[int], value: Tensor, **options: Any) -> T
 
 
 _FILL, _FILL_TENSOR, _ZERO = (
-    define_in_place(schema, fill_view, _fill_fake, _differentiate_fill)
+    define_in_place(schema, fill_view, _fill_fake, _differentiate_fill, _fill_by_copy)
     for schema in (
         "fill_(Tensor(a!) input, Scalar value) -> ()",
         "fill_.Tensor(Tensor(a!) input, Tensor value) -> ()",

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ._arguments import NUMBER_TYPES, Number, Value, as_value, check_tensor
 from ._backend import HAS_TRITON, is_ordinary, uses_kernels
-from ._fill import fill_with_torch, full
+from ._fill import fill_by_copies, fill_with_torch, full
 from ._in_place import define_in_place, refuse_gradients
 from ._library import check_writable
 from ._storage import check_storage
@@ -40,7 +40,9 @@ def fill_many_(tensors: Iterable[Tensor], values: Value | Sequence[Value] = 0) -
         each = [as_value(value, "values") for value in values]
         _check_count(tensors, each)
         op = _FILL_MANY_SCALARS
-        if any(type(value) not in NUMBER_TYPES and isinstance(value, Tensor) for value in each):
+        has_tensor = any(type(value) not in NUMBER_TYPES and isinstance(value, Tensor) for value in each)
+        # An exported program cannot be saved with a list of numbers of several types.
+        if has_tensor or (torch.compiler.is_exporting() and len({type(value) for value in each}) > 1):
             op, each = _FILL_MANY_TENSORS, [_as_tensor(v, t) for v, t in zip(each, tensors, strict=True)]
     else:
         each = as_value(values, "values")
@@ -177,6 +179,15 @@ def _fill_many_fake(tensors: list[Tensor], values: Any = 0) -> None:
         check_value(value, tensor)
 
 
+def _fill_many_by_copies(tensors: list[Tensor], values: Any = 0) -> None:
+    _fill_many_fake(tensors, values)
+    fill_by_copies(tensors, _each_value(tensors, values))
+
+
+def _clear_by_copies(tensors: list[Tensor], reduction: str = "sum") -> None:
+    _fill_many_by_copies(tensors, _identities(tensors, reduction))
+
+
 def _clear(tensors: list[Tensor], reduction: str = "sum") -> None:
     _fill_many(tensors, _identities(tensors, reduction))
 
@@ -186,7 +197,7 @@ def _clear_fake(tensors: list[Tensor], reduction: str = "sum") -> None:
 
 
 _FILL_MANY, _FILL_MANY_SCALARS, _FILL_MANY_TENSOR, _FILL_MANY_TENSORS = (
-    define_in_place(schema, _fill_many, _fill_many_fake, refuse_gradients)
+    define_in_place(schema, _fill_many, _fill_many_fake, refuse_gradients, _fill_many_by_copies)
     for schema in (
         "fill_many_(Tensor(a!)[] tensors, Scalar values=0) -> ()",
         "fill_many_.ScalarList(Tensor(a!)[] tensors, Scalar[] values) -> ()",
@@ -195,5 +206,9 @@ _FILL_MANY, _FILL_MANY_SCALARS, _FILL_MANY_TENSOR, _FILL_MANY_TENSORS = (
     )
 )
 _CLEAR = define_in_place(
-    'clear_accumulators(Tensor(a!)[] tensors, str reduction="sum") -> ()', _clear, _clear_fake, refuse_gradients
+    'clear_accumulators(Tensor(a!)[] tensors, str reduction="sum") -> ()',
+    _clear,
+    _clear_fake,
+    refuse_gradients,
+    _clear_by_copies,
 )

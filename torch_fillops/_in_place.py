@@ -4,6 +4,8 @@ The compiler rebuilds a written view from its base, and with dynamic shapes Indu
 ``x[3]`` then zeroes row 0. So it is never shown a written view. Each operator has a private twin that takes the bases,
 with each view's place in them as plain integers, and rebuilds the views itself when it runs.
 
+Where the bases cannot be found, or Inductor cannot pass them to an operator that writes, the fill becomes ``copy_``.
+
 Decomposed exported programs name the twins, so their schemas and the encoding below must stay readable.
 """
 
@@ -14,13 +16,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._library import LIBRARY, Kernel, define
+from ._library import LIBRARY, Kernel, define, tensors_in
 from ._storage import storage_view
 from .kernels import internals
 
 
-def define_in_place(schema: str, kernel: Kernel, fake: Kernel, differentiate: Kernel) -> Any:
-    """``define`` for an operator that writes to its first argument, a tensor or a list of them."""
+def define_in_place(schema: str, kernel: Kernel, fake: Kernel, differentiate: Kernel, by_copies: Kernel) -> Any:
+    """``define`` for an operator that writes to its first argument, a tensor or a list of them.
+
+    ``by_copies`` does the same with functional operators and ``copy_``.
+    """
     op = define(schema, kernel, fake, differentiate)
     name, _, parameters = schema.removesuffix(") -> ()").partition("(")
     written, comma, others = parameters.partition(",")
@@ -35,8 +40,13 @@ def define_in_place(schema: str, kernel: Kernel, fake: Kernel, differentiate: Ke
 
     def functionalize(mode: Any, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         tensors = args[0] if is_list else [args[0]]
+        bases = list({id(base): base for base in map(_base_of, tensors)}.values())
+        hidden = any(map(internals.is_hidden_view, bases)) or internals.share_storage(bases)
+        if hidden or not all(map(_inductor_takes, tensors_in([bases, *args[1:]]))):
+            with mode:
+                return by_copies(*args)
         if any(internals.view_base(tensor) is not None for tensor in tensors):
-            func, args = twin, (*_describe(tensors), *args[1:])
+            func, args = twin, (bases, *_describe(tensors, bases), *args[1:])
         return mode.__torch_dispatch__(func, types, args, kwargs)
 
     torch.library.register_torch_dispatch(op, internals.FunctionalTensorMode, functionalize, lib=LIBRARY)
@@ -50,25 +60,31 @@ def refuse_gradients(*args: Any) -> None:
     )
 
 
-def _describe(views: Sequence[Tensor]) -> tuple[list[Tensor], list[int], str]:
-    """The distinct bases, and the encoding of the views.
+def _base_of(tensor: Tensor) -> Tensor:
+    base = internals.view_base(tensor)
+    return tensor if base is None else base
+
+
+def _inductor_takes(tensor: Tensor) -> bool:
+    """It fails on a writing operator with an argument that it generates no code for. Which float8 those are varies."""
+    return not (tensor.is_meta or tensor.is_complex() or (tensor.is_floating_point() and tensor.itemsize == 1))
+
+
+def _describe(views: Sequence[Tensor], bases: Sequence[Tensor]) -> tuple[list[int], str]:
+    """The ``places`` and ``kinds`` of the views.
 
     ``places`` holds the strides of each base, then for each view the number of its base, its rank, its distance in
     bytes from the base's first cell, its sizes and its strides. ``kinds`` holds each view's dtype and lazy flags.
     """
-    numbers: dict[int, int] = {}
-    bases: list[Tensor] = []
-    places: list[Any] = []
+    numbers = {id(base): number for number, base in enumerate(bases)}
+    places: list[Any] = [stride for base in bases for stride in base.stride()]
     kinds = []
     for view in views:
-        base = internals.view_base(view)
-        base = view if base is None else base
-        if numbers.setdefault(id(base), len(bases)) == len(bases):
-            bases.append(base)
+        base = _base_of(view)
         distance = view.storage_offset() * view.itemsize - base.storage_offset() * base.itemsize
         places += [numbers[id(base)], view.dim(), distance, *view.shape, *view.stride()]
         kinds.append(str(view.dtype).removeprefix("torch.") + " conj" * view.is_conj() + " neg" * view.is_neg())
-    return bases, [stride for base in bases for stride in base.stride()] + places, ",".join(kinds)
+    return places, ",".join(kinds)
 
 
 def _rebuild(bases: Sequence[Tensor], places: Sequence[int], kinds: str) -> Iterator[Tensor]:

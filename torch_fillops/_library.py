@@ -28,7 +28,7 @@ def define(schema: str, kernel: Kernel, fake: Kernel, differentiate: Kernel) -> 
     in_place = "(a!)" in schema
 
     def backend_kernel(*args: Any, **kwargs: Any) -> Any:
-        for tensor in _tensors(args):
+        for tensor in tensors_in(args):
             check_strided(tensor)
         return kernel(*args, **kwargs)
 
@@ -44,7 +44,7 @@ def define(schema: str, kernel: Kernel, fake: Kernel, differentiate: Kernel) -> 
         internals.advance_versions(written)
 
     def autograd_kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        if internals.in_forward_mode() and any(forward_ad.unpack_dual(t).tangent is not None for t in _tensors(args)):
+        if internals.in_forward_mode() and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors_in(args)):
             raise NotImplementedError(f"{op} does not support forward-mode differentiation")
         if torch.is_grad_enabled() and internals.any_requires_grad(*args):
             if internals.under_torch_func():
@@ -71,9 +71,9 @@ def check_writable(tensor: Tensor) -> None:
         raise RuntimeError("an inference tensor cannot be changed in place outside inference mode: clone it first")
 
 
-def _tensors(args: Sequence[Any]) -> Iterator[Tensor]:
+def tensors_in(args: Sequence[Any]) -> Iterator[Tensor]:
     for arg in args:
         if isinstance(arg, Tensor):
             yield arg
         elif isinstance(arg, list):
-            yield from _tensors(arg)
+            yield from tensors_in(arg)

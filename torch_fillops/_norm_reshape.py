@@ -52,7 +52,9 @@ def norm_unreshape(
     """
     check_tensor(input)
     sizes, groups = as_ints(shape, "shape"), None if num_groups is None else as_int(num_groups, "num_groups")
-    return (_unreshape if thread_is_plain() and is_ordinary(input) else _UNRESHAPE)(input, kind, sizes, groups, strided=strided)
+    return (_unreshape if thread_is_plain() and is_ordinary(input) else _UNRESHAPE)(
+        input, kind, sizes, groups, strided=strided
+    )
 
 
 def add_field_dim(input: Tensor) -> Tensor:
@@ -94,7 +96,9 @@ def resolve_partials_dtype(input_dtype: torch.dtype, partials_dtype: torch.dtype
             raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {dtype}")
     resolved = torch.promote_types(input_dtype, requested)
     if partials_dtype not in (None, resolved):
-        warnings.warn(f"partials_dtype {requested} is narrower than the input's {input_dtype}: using {resolved}", stacklevel=2)
+        warnings.warn(
+            f"partials_dtype {requested} is narrower than the input's {input_dtype}: using {resolved}", stacklevel=2
+        )
     return resolved
 
 
@@ -176,5 +180,7 @@ _UNRESHAPE = define(
     "norm_unreshape(Tensor input, str kind, SymInt[] shape, SymInt? num_groups=None, *, bool strided=False) -> Tensor",
     _unreshape,
     _unreshape_fake,
-    lambda input, kind, shape, num_groups=None, *, strided=False: _Permute.apply(input, kind, shape, num_groups, strided),
+    lambda input, kind, shape, num_groups=None, *, strided=False: _Permute.apply(
+        input, kind, shape, num_groups, strided
+    ),
 )

@@ -26,14 +26,16 @@ def bits_view(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], skip
 
 def check_strided(tensor: Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(f"tensors must be dense and strided, got a {'nested' if tensor.is_nested else tensor.layout} one")
+        raise TypeError(
+            f"tensors must be dense and strided, got a {'nested' if tensor.is_nested else tensor.layout} one"
+        )
 
 
 def check_storage(tensor: Tensor, reach: int) -> None:
     """Refuse a tensor of ``reach`` cells whose storage was freed or shrunk, as sharded training does to parameters."""
     needed, held = (tensor.storage_offset() + reach) * tensor.itemsize, tensor.untyped_storage().nbytes()
     if needed > held and reach:
-        check_room(tensor.shape, needed, held)
+        check_room(tensor.shape, int(needed), held)
 
 
 def check_room(shape: Sequence[int], needed: int, held: int) -> None:

@@ -34,7 +34,15 @@ def fill_through_tables(tensors: Sequence[Tensor], patterns: Sequence[Pattern]) 
     # The key holds all that a table does, so a cached table is never stale.
     views = tuple(
         [
-            (t.get_device(), t.data_ptr(), t.shape, t.stride(), t.itemsize, t.storage_offset(), t.untyped_storage().nbytes())
+            (
+                t.get_device(),
+                t.data_ptr(),
+                t.shape,
+                t.stride(),
+                t.itemsize,
+                t.storage_offset(),
+                t.untyped_storage().nbytes(),
+            )
             for t in tensors
         ]
     )

@@ -12,7 +12,7 @@ from ._storage import bits_view
 from .errors import ArgumentError
 from .kernels.records import VECTOR_BYTES, Pattern
 
-_CODE_DTYPES = {"torch.quint8": torch.uint8, "torch.qint8": torch.int8, "torch.qint32": torch.int32}
+_QUANTIZED_DTYPES = ("torch.quint8", "torch.qint8", "torch.qint32")  # By name, since torch plans to remove them.
 
 
 def check_value(value: Number | Tensor | None, like: Tensor) -> None:
@@ -76,10 +76,11 @@ def _host_pattern(cell: Tensor) -> Pattern:
 
 
 def _quantize(cell: Tensor, like: Tensor) -> Tensor:
-    codes = _CODE_DTYPES.get(str(like.dtype))
-    if codes is None or like.qscheme() != torch.per_tensor_affine:
-        raise TypeError(f"a quantized tensor must be per-tensor quint8, qint8 or qint32, got {like.dtype}, {like.qscheme()}")
-    # torch multiplies by the fp32 reciprocal of the scale, which decides the ties.
-    reciprocal = torch.tensor(like.q_scale(), dtype=torch.float32, device="cpu").reciprocal()
-    code = (cell * reciprocal).round().double().nan_to_num(0.0) + like.q_zero_point()
-    return code.clamp(torch.iinfo(codes).min, torch.iinfo(codes).max).to(codes)
+    if str(like.dtype) not in _QUANTIZED_DTYPES or like.qscheme() != torch.per_tensor_affine:
+        raise TypeError(
+            f"a quantized tensor must be per-tensor quint8, qint8 or qint32, got {like.dtype}, {like.qscheme()}"
+        )
+    scale, zero_point, codes = like.q_scale(), like.q_zero_point(), torch.iinfo(like.dtype)
+    # Beyond the range of an integer, torch's own saturation is undefined.
+    cell = cell.clamp((codes.min - zero_point) * scale, (codes.max - zero_point) * scale)
+    return torch.quantize_per_tensor(cell, scale, zero_point, like.dtype).int_repr()

@@ -35,7 +35,7 @@ def _fill_row_ends(base: tl.tensor, rows: Rows, block: tl.tensor, low: tl.tensor
     stop, _ = divide(tl.minimum(block * BLOCK + BLOCK, rows.total) + rows.slots.value - 1, rows.slots)
     while first < stop:
         row = first + tl.arange(0, 128)
-        at = offset_of(row, rows.steps) + rows.start
+        at = offset_of(tl.minimum(row, stop - 1), rows.steps) + rows.start
         end = tl.where(row < stop, at + rows.run, at)
         for bit in tl.static_range(4):
             fits = (at & (1 << bit) != 0) & (at + (1 << bit) <= end)
@@ -125,5 +125,13 @@ def fill_launch(layout: FillLayout) -> Launch:
     slots = min(BYTES // word, MAXS)
     programs = triton.cdiv(rows.total, slots)
     return Launch(
-        fill_kernel, programs, rows, index_bits, warps=WARPS, WORD=word, RAGGED=ragged, SPLIT_SECTORS=split_sectors, BLOCK=slots
+        fill_kernel,
+        programs,
+        rows,
+        index_bits,
+        warps=WARPS,
+        WORD=word,
+        RAGGED=ragged,
+        SPLIT_SECTORS=split_sectors,
+        BLOCK=slots,
     )

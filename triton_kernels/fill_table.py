@@ -47,7 +47,7 @@ def fill_table_kernel(
     program = tl.program_id(0).to(INDEX)
     view = _find_view(table, views, program)
     entry = table + views + view * (_HEAD + _PER_STEP * RANK)
-    steps = ()
+    steps = ()  # type: tuple
     for d in tl.static_range(RANK):
         fields = entry + (_HEAD + _PER_STEP * d)
         steps = steps + (Step(_read_divisor(fields), tl.load(fields + 3)),)

@@ -24,7 +24,7 @@ def _widen(stored: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _narrow(total: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
-    if STORED == tl.int16:
+    if tl.int16 == STORED:
         bits = total.to(tl.int32, bitcast=True)
         return tl.where(total == total, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0).to(tl.int16)
     else:
@@ -64,7 +64,7 @@ def fold_kernel(
     grad = tl.cast(grad, tl.int64).to(tl.pointer_type(STORED))
     index = step_back(tl.program_id(0).to(INDEX), slab.total, CELLS)[:, None]
     terms = tl.full([CELLS, 1], 1, INDEX)
-    found = ()
+    found = ()  # type: tuple
     for d in tl.static_range(len(slab.axes)):
         index, cell = divide(index, slab.axes[d].cells)
         cell = tl.where(cell < slab.axes[d].gap_at, cell, cell + slab.axes[d].gap)

@@ -85,6 +85,20 @@ def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def is_hidden_view(traced: Tensor) -> bool:
+    """Whether a tensor in functionalization that has no ``view_base`` is still a view with its own offset or dtype.
+
+    ``x[3].detach()`` and ``x.view(dtype)`` are: autograd does not track them as views.
+    """
+    steps = _C._functionalization.get_view_meta_sequence(traced.elem)  # type: ignore[attr-defined]
+    return any(not type(step).__name__.startswith(("detach", "alias")) for step in steps)
+
+
+def share_storage(tensors: Sequence[Tensor]) -> bool:
+    """Whether any two are aliases. It works on traced tensors, which have no addresses."""
+    return len({tensor.untyped_storage()._cdata for tensor in tensors}) < len(tensors)
+
+
 def autograd_forbids_write(view: Tensor) -> bool:
     """Whether autograd cannot record a write to this view. ``mark_dirty`` finds out only after the write."""
     return bool(_C._autograd._get_creation_meta(view) != _C._autograd.CreationMeta.DEFAULT)

@@ -55,7 +55,7 @@ class Launch(dict[int, Callable[..., None]]):
             names[layout_at]: _map_fields(self.layout, lambda f: index if isinstance(f, int) else "constexpr"),
             **dict.fromkeys(self.constants, "constexpr"),
         }
-        constants = {**dict(_compiled_in(self.layout, (layout_at,))), **self.constants}
+        constants = dict([*_compiled_in(self.layout, (layout_at,)), *self.constants.items()])
         return triton.compile(ASTSource(self.kernel, signature, constants), target, {"num_warps": self.warps})
 
     def _interpreted(self) -> Callable[..., None]:

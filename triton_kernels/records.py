@@ -5,7 +5,7 @@ Tuples of axes list the innermost axis first.
 """
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 VECTOR_BYTES = 16
 """The widest load or store. It must be aligned."""
@@ -59,9 +59,10 @@ class Axis(NamedTuple):
     size: Divisor
     stride: int
     rule: Rule = Rule.KEEP
-    shift: int | None = None
-    limit: int | None = None
-    period: Divisor | None = None
+    shift: Any = None
+    limit: Any = None
+    period: Any = None
+    """A ``Divisor``."""
 
 
 class Rows(NamedTuple):

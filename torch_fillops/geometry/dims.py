@@ -44,7 +44,7 @@ class Dim(NamedTuple):
     @property
     def largest_index(self) -> int:
         """A bound on the integers that mapping this dim takes."""
-        return self.size + abs(self.lower) + (0 if self.mode is None else 2 * self.extent)
+        return self.size + abs(self.lower) + (0 if self.mode in (None, "constant", "replicate") else 2 * self.extent)
 
     def axis(self, bits: int) -> Axis:
         """This dim as the kernels take it. Each mode's mapping is defined here, and nowhere else."""
@@ -85,7 +85,9 @@ def merge(dims: Iterable[Dim]) -> tuple[Dim, ...]:
             continue
         if merged and _continues(merged[-1], dim):
             n = merged[-1].size
-            merged[-1] = merged[-1]._replace(size=dim.size * n, extent=dim.extent * n, lower=dim.lower * n, mode=dim.mode)
+            merged[-1] = merged[-1]._replace(
+                size=dim.size * n, extent=dim.extent * n, lower=dim.lower * n, mode=dim.mode
+            )
         else:
             merged.append(dim)
     return tuple(merged) or (Dim(1, 1, 1, 1),)

@@ -60,7 +60,7 @@ def fill_layout(view: Footprint, start: int) -> FillLayout:
     longest = LONG_ROW_BYTES if word == VECTOR_BYTES else NARROW_ROW_BYTES
     ragged = not view.dims or view.run >= longest
     slots = view.run // VECTOR_BYTES + 2 * LINE_BYTES // VECTOR_BYTES if ragged else view.run // word
-    bits = index_bits(start + view.reach, slots * math.prod(size for size, _ in view.dims))
+    bits = index_bits(start + view.reach, slots * (math.prod(size for size, _ in view.dims) + 1))
     split = bool(view.dims) and alignment(SECTOR_BYTES, start, view.run, *strides) < SECTOR_BYTES
     split = split and view.run > word  # Rows of one store are quicker without the loads.
     if ragged:

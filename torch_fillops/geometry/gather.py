@@ -19,7 +19,10 @@ def gather_layout(dims: Sequence[Dim], itemsize: int, start: int) -> Layout:
     count = math.prod(dim.size for dim in dims)
     source = reach([dim.extent for dim in dims], [dim.stride for dim in dims])
     halves = 2 if word == VECTOR_BYTES else 1
-    bits = index_bits(count * halves, source * halves, *(max(dim.largest_index, dim.stride) for dim in dims))
+    # Finding the seams of a block rounds an index up to a whole row.
+    bits = index_bits(
+        count * halves + dims[0].size, source * halves, *(max(dim.largest_index, dim.stride) for dim in dims)
+    )
     column, *rows = dims
     transposed = any(row.extent > 1 and 0 < row.stride < column.stride for row in rows)
     if transposed and word < VECTOR_BYTES and min(column.size, column.extent) >= _MIN_TILED_COLUMNS:

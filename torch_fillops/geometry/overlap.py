@@ -56,6 +56,6 @@ def _as_array(write: Write) -> np.ndarray:
 
 def _share_bytes(a: np.ndarray, b: np.ndarray) -> bool:
     try:
-        return bool(np.shares_memory(a, b, max_work=_MAX_WORK))
+        return bool(np.shares_memory(a, b, max_work=_MAX_WORK))  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:
         return True

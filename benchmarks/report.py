@@ -1,0 +1,131 @@
+"""Turn the benchmark's JSON into the tables and the chart of the docs."""
+
+import argparse
+import json
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+Row = dict[str, Any]
+
+BEGIN, END = "<!-- results begin -->", "<!-- results end -->"
+LABELS = {"ours": "torch-fillops", "eager": "torch eager", "compiled": "torch.compile"}
+CHARTED_FAMILIES = ("fill", "pad", "norm_reshape")
+_COLOURS = {"ours": "#0b7285", "eager": "#adb5bd", "compiled": "#f08c00"}
+
+
+def over_floor(row: Row, contender: str) -> float | None:
+    return row["device_us"][contender] / row["floor_us"] if contender in row["device_us"] else None
+
+
+def tables(results: Row) -> str:
+    rows, versions, ceilings = results["cases"], results["versions"], results["ceilings_tb_s"]
+    large = [row for row in rows if row["large"]]
+    families = {row["family"]: [r for r in large if r["family"] == row["family"]] for row in large}
+    dense = [row for row in large if "masked" in row["device_us"]]
+    sections = [
+        f"Measured on one {results['card']} on {results['date']}, with torch {versions['torch']} and Triton "
+        f"{versions['triton']}. The ceilings were {ceilings['fill']:.2f} TB/s for a fill and {ceilings['copy']:.2f} "
+        f"TB/s for a copy.\n"
+        f"Importing the package added {results['import_seconds']:.2f} s to importing torch and Triton. "
+        f"The most that a call allocated beyond its result was {max(row['extra_bytes'] for row in rows):,} bytes.",
+        "### Families\n\nLarge cases, as time over floor: the geometric mean, and the worst case in brackets.",
+        _table(
+            ["Family", "Cases", *LABELS.values()],
+            ([f"`{name}`", str(len(group)), *(_summary(group, c) for c in LABELS)] for name, group in families.items()),
+        ),
+        "### Large cases\n\nDevice time over floor.",
+        _table(
+            ["Case", "Family", "Floor, µs", *LABELS.values(), "Our wall time, µs", "Eager wall time, µs"],
+            (
+                [
+                    *(f"`{row['name']}`", row["family"], _number(row["floor_us"], 0)),
+                    *(_number(over_floor(row, contender), 2) for contender in LABELS),
+                    *(_number(row["wall_us"][contender], 0) for contender in ("ours", "eager")),
+                ]
+                for group in families.values()
+                for row in group
+            ),
+        ),
+        "### Step-back beside a masked tail\n\nDense fills, as time over floor.",
+        _table(
+            ["Case", "Step-back", "Masked tail"],
+            ([f"`{row['name']}`", *(_number(over_floor(row, c), 2) for c in ("ours", "masked"))] for row in dense),
+        ),
+        "### Small cases\n\nWall time a call, in µs. The ratio is that of the function to torch eager.",
+        _table(
+            ["Case", "Family", "Function", "Through `torch.ops`", "torch eager", "torch.compile", "Ratio"],
+            (
+                [
+                    *(f"`{row['name']}`", row["family"]),
+                    *(_number(row["wall_us"].get(c), 1) for c in ("ours", "operator", "eager", "compiled")),
+                    _number(row["wall_us"]["ours"] / row["wall_us"]["eager"], 2),
+                ]
+                for row in rows
+                if not row["large"]
+            ),
+        ),
+    ]
+    return "\n\n".join(sections)
+
+
+def chart(results: Row, path: Path) -> None:
+    large = [row for row in results["cases"] if row["large"]]
+    rows = [row for family in CHARTED_FAMILIES for row in large if row["family"] == family] or large
+    figure = Figure(figsize=(8, 1.2 + 0.36 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for place, (contender, label) in enumerate(LABELS.items()):
+        bars = {i + 0.29 * (place - 1): ratio for i, row in enumerate(rows) if (ratio := over_floor(row, contender))}
+        if bars:
+            drawn = axes.barh(list(bars), list(bars.values()), 0.29, label=label, color=_COLOURS[contender])
+            axes.bar_label(drawn, fmt="%.2f", padding=2, fontsize=6.5)
+    axes.axvline(1, color="black", linewidth=0.7, linestyle=":")
+    axes.set_yticks(range(len(rows)), [f"{row['name']} ({row['family']})" for row in rows], fontsize=8)
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+    axes.set_xlabel(f"Time over the memory floor on an {results['card']} (lower is better)")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="upper right", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("results", type=Path, help="the JSON that benchmarks.run saved")
+    parser.add_argument(
+        "--page",
+        type=Path,
+        default=Path(__file__).parent.parent / "docs" / "performance.md",
+        help="the page to update or create; the chart goes beside it (default: docs/performance.md)",
+    )
+    options = parser.parse_args(argv)
+    if not options.results.is_file():
+        parser.error(f"{options.results} does not exist: run python -m benchmarks.run first")
+    page = options.page.read_text(encoding="utf-8") if options.page.exists() else f"{BEGIN}\n{END}\n"
+    if BEGIN not in page or END not in page:
+        parser.error(f"{options.page} must mark the place of the tables with {BEGIN} and {END}")
+
+    results, picture = json.loads(options.results.read_text()), options.page.with_suffix(".png")
+    body = f"{BEGIN}\n![Time over floor for each large case]({picture.name})\n\n{tables(results)}\n{END}"
+    chart(results, picture)
+    options.page.write_text(page.partition(BEGIN)[0] + body + page.partition(END)[2], encoding="utf-8")
+    print(f"Wrote {options.page} and {picture}")
+
+
+def _summary(rows: Sequence[Row], contender: str) -> str:
+    ratios = [ratio for row in rows if (ratio := over_floor(row, contender))]
+    return f"{statistics.geometric_mean(ratios):.2f} ({max(ratios):.2f})" if ratios else ""
+
+
+def _number(value: float | None, digits: int) -> str:
+    return "" if value is None else f"{value:.{digits}f}"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Programs that show the package in use. The tests run each of them."""

@@ -1,0 +1,93 @@
+"""Every kernel compiles for each GPU target, with 128-bit stores on its fast paths. This needs no GPU."""
+
+import importlib
+import pkgutil
+import re
+
+import pytest
+import torch
+
+from torch_fillops import _fill, _gather, _norm_reshape, _pad, _pad_backward, kernels
+from torch_fillops.geometry.fill import footprint, ragged_rows
+from torch_fillops.kernels.records import Pattern
+
+from .helpers import BACKEND
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(BACKEND == "interpreter", reason="Triton cannot compile under TRITON_INTERPRET=1")
+
+TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+WIDE_STORE = {"ptx": r"st\.global(\.v4\.b32|\.v2\.b64)", "amdgcn": r"(global|buffer)_store_dwordx4"}
+WIDE_LOAD = {"ptx": r"ld\.global(\.v4\.b32|\.v2\.b64)", "amdgcn": r"(global|buffer)_load_dwordx4"}
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def fill(x):
+    return _fill._plan(x.shape, x.stride(), x.itemsize, x.storage_offset() * x.itemsize)[0]
+
+
+def table(x):
+    from torch_fillops.kernels.fill_table import fill_table_launch
+
+    return fill_table_launch([(0, Pattern(0, 0, 0), ragged_rows(footprint(x.shape, x.stride(), x.itemsize), 0, 64))])[0]
+
+
+def pad(x, widths, mode):
+    return _gather._plan(_pad._mapping(x.shape, x.stride(), widths, mode), x.itemsize, 0)
+
+
+def reshape(x):
+    return _gather._plan(_norm_reshape._mapping(x.shape, x.stride(), "group", None, 4, False), x.itemsize, 0)
+
+
+def fold(grad, widths, mode):
+    return _pad_backward._launches(
+        _pad_backward._plan(grad.shape, grad.stride(), False, widths, mode).dims, grad.dtype
+    )[0]
+
+
+# The launch, and whether its stores and its loads must be 128 bits wide.
+VARIANTS = {
+    "fill, odd offset": (lambda: fill(meta(9999)[1:]), True, False),
+    "fill, 64-bit": (lambda: fill(meta(2**32)), True, False),
+    "fill, aligned rows": (lambda: fill(meta(99, 128)[:, :64]), True, False),
+    "fill, ragged rows": (lambda: fill(meta(9, 9, 4096)[:, :8, 1:]), True, False),
+    "fill, every second": (lambda: fill(meta(9999)[::2]), False, False),
+    "table, dense": (lambda: table(meta(9999)), True, False),
+    "table, views": (lambda: table(meta(9, 9, 99)[:, :8, 1:]), True, False),
+    "pad, wide words": (lambda: pad(meta(99, 128), (0, 64), "constant"), True, True),
+    "pad, fp32": (lambda: pad(meta(9, 9, 99, dtype=torch.float32), (1, 1, 2, 0), "reflect,constant"), True, False),
+    "pad, short rows": (lambda: pad(meta(99, 3, 3, dtype=torch.uint8), (1, 1, 1, 1), "replicate"), True, False),
+    "pad, long rows": (lambda: pad(meta(9, 9, 999), (1, 1, 1, 1), "circular,constant"), True, False),
+    "pad, long rows, 64-bit": (lambda: pad(meta(2**22, 999, dtype=torch.uint8), (1, 1), "symmetric"), True, False),
+    "pad, transposed": (lambda: pad(meta(9, 99, 128).mT, (3, 0), "constant"), False, True),
+    "reshape": (lambda: reshape(meta(2, 64, 256)), True, True),
+    "reshape, channels-last": (lambda: reshape(meta(2, 256, 64).mT), True, True),
+    "fold, bf16": (lambda: fold(meta(9, 9, 9), (1, 1, 1, 1), "reflect,replicate"), False, False),
+    "fold, wide fp64": (lambda: fold(meta(9, 999, dtype=torch.float64), (900, 0), "replicate"), False, False),
+    "fold, corner fp16": (lambda: fold(meta(999, 999, dtype=torch.float16), (900, 0) * 2, "replicate"), False, False),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_compiles_with_wide_accesses(variant, target):
+    from triton.backends.compiler import GPUTarget
+
+    make_launch, wide_stores, wide_loads = VARIANTS[variant]
+    assembly = make_launch().compile(GPUTarget(*TARGETS[target])).asm
+    language, binary = ("amdgcn", "hsaco") if target == "gfx942" else ("ptx", "cubin")
+    assert assembly[binary]
+    assert bool(re.search(WIDE_STORE[language], assembly[language])) == wide_stores
+    assert not wide_loads or re.search(WIDE_LOAD[language], assembly[language])
+
+
+def test_the_variants_cover_every_kernel():
+    modules = (
+        importlib.import_module(f"{kernels.__name__}.{found.name}") for found in pkgutil.iter_modules(kernels.__path__)
+    )
+    defined = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
+    assert {make_launch().kernel.__name__ for make_launch, *_ in VARIANTS.values()} == defined

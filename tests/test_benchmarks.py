@@ -1,0 +1,72 @@
+import json
+
+import pytest
+import torch
+
+import torch_fillops as fo
+from benchmarks import cases, report, run
+
+from .helpers import DEVICE
+
+LIST = [{"shape": [9], "dtype": "int64", "value": -1, "region": "x[2:5]", "count": 2}]
+SMALL = {
+    "fill_": ("fill", {"op": "fill_", "value": "-inf"}, 0, 192),
+    "full": ("fill", {"op": "full", "value": 2}, 0, 192),
+    "fill_many_": ("clear", {"op": "fill_many", "tensors": LIST}, 0, 48),
+    "pad": ("pad", {"op": "pad", "pad": [1, 1, -1, 0], "mode": ["reflect", "replicate"]}, 128, 192),
+    "norm_reshape": ("norm_reshape", {"op": "reshape", "groups": 2, "strided": True}, 192, 192),
+    "pad backward": ("pad_backward", {"op": "pad", "pad": [1, 1, 0, 0], "mode": "circular"}, 288, 192),
+}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_case_counts_its_traffic_and_catches_a_wrong_result(name):
+    family, args, read, written = SMALL[name]
+    case = cases.build(
+        {"family": family, "shape": [1, 4, 3, 4], "dtype": "float32", "args": args}, torch.device(DEVICE)
+    )
+    assert (case.read_bytes, case.written_bytes) == (read, written)
+    case.check(case.calls["ours"])
+    with pytest.raises(AssertionError):
+        case.check(lambda: None if case.in_place else case.calls["ours"]() + 1)
+
+
+def test_filters_by_name_and_family(capsys):
+    run.main(["--list", "--family", "pad", "--name", "wan21_cat_pad", "stem_*"])
+    assert capsys.readouterr().out.split() == [
+        "wan21_cat_pad",
+        "pad",
+        *["pad", "takes", "no", "prefix"],
+        "stem_reflect_bf16",
+        "pad",
+    ]
+    with pytest.raises(SystemExit):
+        run.main(["--name", "nothing"])
+
+
+def test_the_report_replaces_only_its_part_of_the_page(tmp_path):
+    def row(name, ours, large=True):
+        times = {"ours": ours, "eager": 400}
+        return dict(name=name, family="fill", floor_us=100, large=large, device_us=times, wall_us=times, extra_bytes=0)
+
+    results = {
+        **{"card": "Card", "date": "2026-01-01", "versions": {"torch": "2", "triton": "3"}, "import_seconds": 0.1},
+        **{"ceilings_tb_s": {"fill": 1, "copy": 1}, "cases": [row("a", 100), row("b", 400), row("c", 200, False)]},
+    }
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    page = tmp_path / "page.md"
+    page.write_text(f"before\n{report.BEGIN}\nstale\n{report.END}\nafter\n")
+    report.main([str(tmp_path / "results.json"), "--page", str(page)])
+    text = page.read_text("utf-8")
+    assert (text[:7], text[-6:], "stale" in text) == ("before\n", "after\n", False)
+    assert "| `fill` | 2 | 2.00 (4.00) | 4.00 (4.00) |  |" in text
+    assert "| `c` | fill | 200.0 |  | 400.0 |  | 0.50 |" in text
+    assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_a_run_saves_the_card_versions_and_times(tmp_path):
+    run.main(["--name", "mrope*", "--no-compile", "--output", str(tmp_path / "results.json")])
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert (results["card"], results["versions"]["torch_fillops"]) == (torch.cuda.get_device_name(), fo.__version__)
+    assert [set(row["wall_us"]) for row in results["cases"]] == [{"ours", "operator", "eager"}]

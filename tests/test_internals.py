@@ -1,0 +1,156 @@
+"""The private names of torch and Triton still mean what we rely on, and the short cuts built on them are safe."""
+
+import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torch_fillops as fo
+from torch_fillops.kernels import internals
+
+from .helpers import BACKEND, DEVICE, randn, recorded_launches, runs
+
+CALLS = {
+    "fill_": lambda x: fo.fill_(x, 1),
+    "zero_": fo.zero_,
+    "full": lambda x: fo.full((2,), 1, device=DEVICE),
+    "fill_many_": lambda x: fo.fill_many_([x]),
+    "clear_accumulators": lambda x: fo.clear_accumulators([x]),
+    "pad": lambda x: fo.pad(x, (1, 1)),
+    "norm_reshape": lambda x: fo.norm_reshape(x, "batch"),
+    "norm_unreshape": lambda x: fo.norm_unreshape(x, "batch", (2, 3)),
+}
+every_call = pytest.mark.parametrize("name", CALLS)
+
+
+@every_call
+@pytest.mark.parametrize(
+    ("base", "hook"), [(TorchDispatchMode, "__torch_dispatch__"), (TorchFunctionMode, "__torch_function__")]
+)
+def test_modes_see_the_operator(name, base, hook):
+    seen, x = [], randn(2, 3)
+
+    def record(self, func, types, args=(), kwargs=None):
+        seen.append(str(func))
+        return func(*args, **(kwargs or {}))
+
+    with type("Recorder", (base,), {hook: record})():
+        CALLS[name](x)
+    assert f"fillops.{name}.default" in seen
+
+
+@every_call
+def test_the_profiler_and_tracers_see_the_operator(name):
+    x = randn(2, 3)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        CALLS[name](x)
+    assert f"fillops::{name}" in {event.name for event in profile.events()}
+    assert f"fillops.{name}" in make_fx(lambda x: CALLS[name](x))(x).code
+
+
+@pytest.mark.filterwarnings("ignore:.*jit")
+def test_the_jit_tracer_sees_the_operator():
+    assert "fillops::pad" in str(torch.jit.trace(CALLS["pad"], randn(2, 3)).graph)
+
+
+@every_call
+def test_fake_tensors_launch_nothing(name):
+    with runs(), FakeTensorMode():
+        assert CALLS[name](torch.empty(2, 3, device=DEVICE)) is not None
+
+
+def test_a_subclass_sees_the_operator():
+    pair = fo.pad(TwoTensor(torch.ones(2, device=DEVICE), torch.zeros(2, device=DEVICE)), (1, 0), value=5)
+    assert (pair.a.tolist(), pair.b.tolist()) == ([5, 1, 1], [5, 0, 0])
+
+
+@pytest.mark.kernels
+@every_call
+def test_plain_calls_skip_the_dispatcher(name, monkeypatch):
+    x = torch.nn.Parameter(randn(2, 3))
+    monkeypatch.setattr(torch._ops.OpOverload, "__call__", lambda *args, **kwargs: pytest.fail("dispatched"))
+    with torch.no_grad(), recorded_launches() as seen:
+        CALLS[name](x)
+    assert len(seen) == 1
+
+
+def test_only_plain_tensors_leave_nothing_to_redispatch():
+    x = randn(2, dtype=torch.complex64)
+    assert internals.only_backend_left(torch._C._dispatch_keys(x))
+    for other in (x.conj(), x.to("meta"), x.to_sparse(), TwoTensor(x, x)):
+        assert not internals.only_backend_left(torch._C._dispatch_keys(other))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("select", "operator"),
+    [
+        (lambda x: x, "fillops.zero_"),
+        (lambda x: x[3], "fillops._on_bases_zero_"),
+        (lambda x: x.detach()[3], "fillops._on_bases_zero_"),
+        (lambda x: x[3].detach(), "fillops.full"),
+    ],
+    ids=["base", "view", "view of alias", "hidden view"],
+)
+def test_the_compiler_is_never_shown_a_written_view(select, operator, mode):
+    graphs = []
+    backend = aot_autograd(fw_compiler=lambda graph, inputs: graphs.append(graph.code) or graph)
+    with mode():
+        torch.compile(lambda x: fo.zero_(select(x)).sum(), backend=backend, fullgraph=True)(randn(5, 4))
+    assert operator in graphs[0]
+
+
+def test_stored_programs_can_rebuild_their_views():
+    """The encoding is in exported programs: x[1, 1:3] of a 3 x 4 base, as int32."""
+    x = torch.ones(3, 4, device=DEVICE)
+    torch.ops.fillops._on_bases_zero_([x], [4, 1, 0, 1, 20, 2, 1], "int32")
+    assert x.tolist() == [[1] * 4, [1, 0, 0, 1], [1] * 4]
+    with pytest.raises(RuntimeError, match="strides"):
+        torch.ops.fillops._on_bases_zero_([x.t()], [4, 1, 0, 1, 20, 2, 1], "int32")
+
+
+@pytest.mark.skipif(BACKEND != "interpreter", reason="needs the interpreter")
+def test_the_interpreter_keeps_its_options():
+    from triton.runtime.interpreter import interpreter_builder
+
+    with internals.quick_interpreter():
+        assert not interpreter_builder.options.sanitize_overflow
+    assert interpreter_builder.options.sanitize_overflow
+
+
+@pytest.mark.gpu
+def test_the_public_launcher_runs_every_kernel(monkeypatch):
+    """It serves the Triton releases and backends where the direct one has not run."""
+    from torch_fillops.kernels.launch import Launch
+
+    def everything():
+        x = torch.arange(12000.0, device=DEVICE).half().view(2, 10, 600).requires_grad_()
+        y = fo.pad(x, (1, 1), "reflect")
+        results = [y, *torch.autograd.grad(y.sum(), x), fo.pad(x.mT, (1, 1)), fo.full((9,), 2, device=DEVICE)]
+        return results + fo.fill_many_([torch.ones(3, device=DEVICE)])
+
+    with recorded_launches() as seen:
+        direct = everything()
+    monkeypatch.setattr(internals, "DIRECT_TRITON", "no release")
+    monkeypatch.setattr(Launch, "__getitem__", Launch._compiled_for)
+    assert all(map(torch.equal, direct, everything()))
+    assert len({launch.kernel for launch in seen}) == 6
+
+
+@pytest.mark.gpu
+def test_tritons_launch_hook_sees_our_kernels():
+    from triton import knobs
+
+    names = []
+    hook = lambda metadata: names.append(metadata.get()["name"])  # noqa: E731
+    knobs.runtime.launch_enter_hook.add(hook)
+    try:
+        fo.zero_(randn(3))
+    finally:
+        knobs.runtime.launch_enter_hook.remove(hook)
+    assert names == ["fill_kernel"]

@@ -1,0 +1,104 @@
+"""Every kernel past 2^31: in offsets on any backend, and in elements on a GPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_fillops as fo
+
+from .helpers import ANY_GATHER, DEVICE, assert_same_bits, noise, runs
+
+
+@pytest.fixture(autouse=True)
+def release_memory():
+    yield
+    if DEVICE == "cuda":
+        torch.cuda.empty_cache()
+
+
+def far_apart(shape, strides, dtype):
+    """Two planes, 2^31 elements apart. On a CPU the pages between them are never touched."""
+    x = torch.empty(2**31 + 9000, dtype=dtype, device=DEVICE).as_strided((2, *shape), (2**31 + 1, *strides))
+    return x.copy_(torch.randint(100, x.shape))
+
+
+@pytest.mark.parametrize("length", [5, 3000])
+def test_fills_reach_far_offsets(length):
+    x = far_apart([length + 2], [1], torch.uint8)
+    expected = x.clone()
+    with runs("fill_kernel", "fill_table_kernel"):
+        fo.fill_(x[:, 1:-1], 200)
+        fo.fill_many_([x[:, 2:4]], 201)
+    expected[:, 1:-1], expected[:, 2:4] = 200, 201
+    assert_same_bits(x, expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "kernel"),
+    [((3, 20), (20, 1), "gather_kernel"), ((3, 400), (400, 1), "gather_rows"), ((16, 20), (1, 16), "transpose")],
+)
+def test_pads_reach_far_offsets(shape, strides, kernel):
+    x = far_apart(shape, strides, torch.uint8)
+    with runs(kernel):
+        result = fo.pad(x, (2, 3), "reflect")
+    assert_same_bits(result, F.pad(x.float(), (2, 3), "reflect").byte())
+
+
+def test_gradients_reach_far_offsets():
+    grad, x = far_apart([6], [1], torch.float16), noise([2, 4], torch.float16).requires_grad_()
+    result = fo.pad(x, (2, 0), "circular")
+    with runs(ANY_GATHER, "fold_kernel"):
+        result.backward(grad)
+    assert_same_bits(x.grad, grad[:, 2:] + F.pad(grad[:, :2], (2, 0)))
+
+
+def random_integers(shape, dtype):
+    return torch.empty(shape, dtype=dtype, device=DEVICE).random_(1, 50)
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("select", [lambda x: x[3:-2], lambda x: x.view(-1, 2)[:, 1], lambda x: x.view(-1, 512)[:, 1:]])
+def test_fill_of_more_than_2_31_elements(select):
+    x = torch.ones(2**32 + 4096, dtype=torch.uint8, device=DEVICE)
+    expected = x.clone()
+    select(expected).fill_(7)
+    with runs("fill_kernel"):
+        fo.fill_(select(x), 7)
+    assert torch.equal(x, expected)
+
+
+@pytest.mark.huge
+def test_one_list_with_4_bytes_and_8_gib():
+    small, large = torch.ones(3, device=DEVICE), torch.ones(2**31 + 3, device=DEVICE)
+    with runs("fill_table_kernel"):
+        fo.fill_many_([small[1:2], large[1:-1]])
+    assert (small.tolist(), large[:1].item(), large[-1].item()) == ([1, 0, 1], 1, 1)
+    assert [bound.item() for bound in large[1:-1].aminmax()] == [0, 0]
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize(("dtype", "kernel"), [(torch.float16, "gather_rows_kernel"), (torch.float32, "gather_kernel")])
+def test_pad_to_more_than_2_31_elements(dtype, kernel):
+    x = random_integers((128, 19, 720, 1280), dtype)
+    with runs(kernel):
+        result = fo.pad(x, (1, 1, 1, 1), "reflect")
+    assert result.shape == (128, 19, 722, 1282)
+    for part, padded in zip(x.split(8), result.split(8), strict=True):
+        assert torch.equal(padded, F.pad(part, (1, 1, 1, 1), "reflect"))
+
+
+@pytest.mark.huge
+def test_gradient_with_more_than_2_31_border_cells():
+    grad = random_integers((2**30 + 5, 3), torch.float16)
+    with runs(ANY_GATHER, "fold_kernel"):
+        result = torch.ops.fillops._pad_backward(grad, [0, 1], "reflect")
+    for part, folded in zip(grad.split(2**27), result.split(2**27), strict=True):
+        assert torch.equal(folded, torch.stack([part[:, 0] + part[:, 2], part[:, 1]], 1))
+
+
+@pytest.mark.huge
+def test_reshape_of_more_than_2_31_elements():
+    x = random_integers((2, 4100, 4096, 64), torch.uint8).movedim(-1, 1)
+    with runs("transpose_kernel"):
+        result = fo.norm_reshape(x, "layer")
+    assert torch.equal(result, x.transpose(0, 1))

@@ -1,0 +1,95 @@
+"""The package as a user meets it."""
+
+import doctest
+import os
+import re
+
+import pytest
+import torch
+
+import torch_fillops as fo
+
+from .helpers import BACKEND, DEVICE, ROOT, run_python
+
+INTERPRET = "1" if BACKEND == "interpreter" else "0"
+
+# Programs and exported models depend on these. A schema may only gain trailing arguments that have defaults.
+SCHEMAS = """
+fill_(Tensor(a!) input, Scalar value) -> ()
+fill_.Tensor(Tensor(a!) input, Tensor value) -> ()
+zero_(Tensor(a!) input) -> ()
+full(SymInt[] size, Scalar fill_value, *, ScalarType? dtype=None, Device? device=None) -> Tensor
+full.Tensor(SymInt[] size, Tensor fill_value, *, ScalarType? dtype=None, Device? device=None) -> Tensor
+fill_many_(Tensor(a!)[] tensors, Scalar values=0) -> ()
+fill_many_.ScalarList(Tensor(a!)[] tensors, Scalar[] values) -> ()
+fill_many_.Tensor(Tensor(a!)[] tensors, Tensor values) -> ()
+fill_many_.TensorList(Tensor(a!)[] tensors, Tensor[] values) -> ()
+clear_accumulators(Tensor(a!)[] tensors, str reduction="sum") -> ()
+pad(Tensor input, SymInt[] pad, str mode="constant", Scalar? value=None) -> Tensor
+pad.Tensor(Tensor input, SymInt[] pad, str mode, Tensor value) -> Tensor
+norm_reshape(Tensor input, str kind, SymInt? num_groups=None, *, bool strided=False) -> Tensor
+norm_unreshape(Tensor input, str kind, SymInt[] shape, SymInt? num_groups=None, *, bool strided=False) -> Tensor
+_on_bases_fill_(Tensor(a!)[] bases, SymInt[] places, str kinds, Scalar value) -> ()
+"""
+
+
+@pytest.mark.parametrize("schema", SCHEMAS.strip().splitlines(), ids=lambda schema: schema.partition("(")[0])
+def test_schemas_stay_compatible(schema):
+    released = torch._C.parse_schema(f"fillops::{schema}")
+    packet = getattr(torch.ops.fillops, released.name.removeprefix("fillops::"))
+    assert getattr(packet, released.overload_name or "default")._schema.is_backward_compatible_with(released)
+
+
+@pytest.mark.parametrize("name", fo.__all__)
+def test_docstring_examples(name):
+    (examples,) = doctest.DocTestFinder().find(getattr(fo, name), globs={"torch": torch, **vars(fo)})
+    failed, attempted = doctest.DocTestRunner().run(examples)
+    assert attempted > 0
+    assert failed == 0
+
+
+def test_the_examples_in_the_docs_run():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    blocks = [
+        block for page in pages for block in re.findall(r"```pycon\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    ]
+    examples = doctest.DocTestParser().get_doctest("\n".join(blocks), {}, "docs", None, 0)
+    failed, attempted = doctest.DocTestRunner().run(examples)
+    assert attempted > 0
+    assert failed == 0
+
+
+def test_the_backend_is_the_one_that_the_environment_asks_for():
+    expected = "interpreter" if os.environ.get("TRITON_INTERPRET") == "1" else "triton" if DEVICE == "cuda" else "torch"
+    assert expected == BACKEND
+
+
+def test_the_demo_picks_its_backend_and_passes(tmp_path):
+    output = run_python("-m", "torch_fillops", cwd=tmp_path)
+    assert f"backend: {'triton' if torch.cuda.is_available() else 'interpreter'}" in output
+    assert (output.count(" ok"), output.count(" us, torch")) == (5, 4 * torch.cuda.is_available())
+
+
+def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):
+    from torch_fillops.__main__ import main
+
+    monkeypatch.setenv("TRITON_INTERPRET", INTERPRET)
+    monkeypatch.setattr(fo, "clear_accumulators", lambda tensors: tensors)
+    assert main() == 1
+    assert capsys.readouterr().out.count("WRONG") == 2
+
+
+def test_it_works_without_triton():
+    program = "import sys, runpy; sys.modules['triton'] = None; runpy.run_module('torch_fillops', run_name='__main__')"
+    assert "backend: torch" in run_python("-c", program)
+
+
+def test_importing_loads_no_compiler_and_owns_no_other_name():
+    program = "import sys, torch; before = set(sys.modules); import torch_fillops; print(*set(sys.modules) - before)"
+    assert not {"triton_kernels", "torch._dynamo", "torch._inductor", "sympy"} & set(run_python("-c", program).split())
+
+
+def test_the_compiled_example():
+    assert (
+        run_python("examples/compiled_block.py", interpret=INTERPRET).count(f"matches torch (backend: {BACKEND})") == 2
+    )
