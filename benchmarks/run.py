@@ -50,7 +50,7 @@ def measure(workload: cases.Workload, ceilings: timing.Ceilings, *, compiled: bo
     return {
         "name": workload["name"],
         "family": workload["family"],
-        "floor_us": round(floor, 3),
+        "floor_us": float(f"{floor:.5g}"),
         "large": large,
         "device_us": _rounded(device_us),
         "wall_us": _rounded(timing.wall_times(calls, 10 if max(device_us.values()) > 200 else 300)),

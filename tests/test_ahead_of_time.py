@@ -19,6 +19,8 @@ pytestmark = pytest.mark.skipif(BACKEND == "interpreter", reason="Triton cannot 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 WIDE_STORE = {"ptx": r"st\.global(\.v4\.b32|\.v2\.b64)", "amdgcn": r"(global|buffer)_store_dwordx4"}
 WIDE_LOAD = {"ptx": r"ld\.global(\.v4\.b32|\.v2\.b64)", "amdgcn": r"(global|buffer)_load_dwordx4"}
+# Triton sets the result register before it loads, so a load into its own address register reads the wrong place.
+LOAD_OVER_ITS_ADDRESS = r"ld\.global\S* \{[^}]*(%rd\d+)\b[^}]*\}, \[ \1 "
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -32,7 +34,7 @@ def fill(x):
 def table(x):
     from torch_fillops.kernels.fill_table import fill_table_launch
 
-    return fill_table_launch([(0, Pattern(0, 0, 0), ragged_rows(footprint(x.shape, x.stride(), x.itemsize), 0, 64))])[0]
+    return fill_table_launch([(0, Pattern(0, 0), ragged_rows(footprint(x.shape, x.stride(), x.itemsize), 0, 64))])[0]
 
 
 def pad(x, widths, mode):
@@ -81,6 +83,7 @@ def test_compiles_with_wide_accesses(variant, target):
     assembly = make_launch().compile(GPUTarget(*TARGETS[target])).asm
     language, binary = ("amdgcn", "hsaco") if target == "gfx942" else ("ptx", "cubin")
     assert assembly[binary]
+    assert not re.search(LOAD_OVER_ITS_ADDRESS, assembly[language])
     assert bool(re.search(WIDE_STORE[language], assembly[language])) == wide_stores
     assert not wide_loads or re.search(WIDE_LOAD[language], assembly[language])
 

@@ -48,7 +48,7 @@ def fill_(input: Tensor, value: Value) -> Tensor:
         )
         if (input.storage_offset() + cells) * itemsize > input.untyped_storage().nbytes():
             check_storage(input, cells)
-        run(address - start, low, high, 0)
+        run(address - start, low, high, 0, 0)
         advance_versions((input,))
     else:
         check_tensor(input)
@@ -133,7 +133,7 @@ def _prepare(
     zero_sign: float,
 ) -> tuple[Callable[..., None], int, int, int, int]:
     """All that a fill with a number needs. ``zero_sign`` is for the cache, to which 0.0 equals -0.0."""
-    low, high, _ = number_pattern(value, dtype)
+    low, high, *_ = number_pattern(value, dtype)
     launch, cells = _plan(shape, strides, dtype.itemsize, start)
     return (lambda *leading: None) if launch is None else launch[device], low, high, cells, dtype.itemsize
 
@@ -143,7 +143,7 @@ def fill_by_copies(tensors: Sequence[Tensor], values: Sequence[Number | Tensor])
     cells = [full((), value, dtype=t.dtype, device=t.device) for t, value in zip(tensors, values, strict=True)]
     for tensor, cell in zip(tensors, cells, strict=True):
         if any(surely(stride == 0) and surely(n > 1) for n, stride in zip(tensor.shape, tensor.stride(), strict=True)):
-            raise NotImplementedError("torch.compile would fill this expanded view wrongly: fill what it expands")
+            raise NotImplementedError("a compiled fill of this expanded view is unsafe: fill what it expands")
         tensor.copy_(cell)
 
 

@@ -15,7 +15,7 @@ from ._fill import fill_by_copies, fill_with_torch, full
 from ._in_place import define_in_place, refuse_gradients
 from ._library import check_writable
 from ._storage import check_storage
-from ._values import check_value, number_pattern, stored_cell, value_pattern
+from ._values import check_value, number_pattern, stored_cell, value_dtype, value_pattern
 from .geometry.integers import reach
 from .kernels.internals import advance_versions, thread_is_plain
 
@@ -95,7 +95,9 @@ def _as_list(tensors: Iterable[Tensor]) -> list[Tensor]:
 def _as_tensor(value: Number | Tensor, like: Tensor) -> Tensor:
     if isinstance(value, Tensor):
         return value
-    return full((), value, dtype=torch.float32 if like.is_quantized else like.dtype, device="cpu")
+    # On the CPU it costs no launch, but a compiled CUDA graph cannot hold a CPU tensor.
+    device = like.device if torch.compiler.is_compiling() else "cpu"
+    return full((), value, dtype=value_dtype(like), device=device)
 
 
 def _check_count(tensors: Sequence[Tensor], values: Sequence[Any]) -> None:
@@ -119,7 +121,7 @@ def _identities(tensors: Sequence[Tensor], reduction: str) -> list[Number]:
     _check_reduction(reduction)
     if reduction in ("sum", "prod"):
         return [int(reduction == "prod")] * len(tensors)
-    return [_extremes(torch.float32 if t.is_quantized else t.dtype)[reduction == "min"] for t in tensors]
+    return [_extremes(value_dtype(t))[reduction == "min"] for t in tensors]
 
 
 @functools.cache
@@ -163,7 +165,7 @@ def _snapshot(tensors: Sequence[Tensor], values: Sequence[Number | Tensor]) -> l
 
     def read(value: Tensor, like: Tensor) -> Tensor:
         check_value(value, like)
-        dtype = torch.float32 if like.is_quantized else like.dtype
+        dtype = value_dtype(like)
         if (id(value), dtype) not in converted:
             converted[id(value), dtype] = value.to(dtype, copy=value.untyped_storage().data_ptr() in written)
         return converted[id(value), dtype]

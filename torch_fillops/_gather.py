@@ -23,7 +23,7 @@ if HAS_TRITON:
     from .kernels.launch import Launch
     from .kernels.transpose import transpose_launch
 
-_ZERO = Pattern(0, 0, 0)
+_ZERO = Pattern(0, 0)
 
 
 def gather(input: Tensor, mapping: Mapping, value: Number | Tensor = 0) -> Tensor:

@@ -25,10 +25,15 @@ def check_value(value: Number | Tensor | None, like: Tensor) -> None:
         raise ArgumentError(f"a value on the meta device has no data for a tensor on {like.device}")
 
 
+def value_dtype(like: Tensor) -> torch.dtype:
+    """The dtype that a value for ``like`` converts to."""
+    return torch.float32 if like.is_quantized else like.dtype
+
+
 def stored_cell(value: Number | Tensor, like: Tensor) -> Tensor:
     """A 0-d tensor with the bits that make an element of ``like`` read as ``value``, on its device or on the CPU."""
     check_value(value, like)
-    dtype = torch.float32 if like.is_quantized else like.dtype
+    dtype = value_dtype(like)
     if isinstance(value, Tensor):
         cell = value.detach().reshape(()).to(value.device if value.is_cpu else like.device, dtype)
     else:
@@ -44,7 +49,7 @@ def value_pattern(value: Number | Tensor, like: Tensor) -> tuple[Pattern, Tensor
     if isinstance(value, Tensor) or like.is_quantized or like.is_conj() or like.is_neg():
         cell = stored_cell(value, like)
         if isinstance(value, Tensor) and cell.device == like.device:
-            return Pattern(cell.data_ptr(), 0, cell.itemsize), cell
+            return Pattern(0, 0, cell.data_ptr(), cell.itemsize), cell
         return _host_pattern(cell), None
     return number_pattern(value, like.dtype), None
 
@@ -72,7 +77,7 @@ def _convert(value: Number, dtype: torch.dtype) -> Tensor:
 def _host_pattern(cell: Tensor) -> Pattern:
     stored = bits_view(cell, (), ()).numpy().tobytes()
     low, high = struct.unpack("qq", stored * (VECTOR_BYTES // len(stored)))
-    return Pattern(low, high, 0)
+    return Pattern(low, high)
 
 
 def _quantize(cell: Tensor, like: Tensor) -> Tensor:

@@ -5,13 +5,13 @@ import triton.language as tl
 
 from .indexing import divide, offset_of, step_back
 from .launch import Launch
-from .records import SECTOR_BYTES, FillLayout, Rows
+from .records import SECTOR_BYTES, VECTOR_BYTES, FillLayout, Rows
 from .words import pointer, read_pattern
 
 _SECTOR = tl.constexpr(SECTOR_BYTES)
-BYTES = 4096
-MAXS = 2048
-WARPS = 4
+_BLOCK_BYTES = 4096
+SC_SMALL = 512
+SC_BIG = 1024
 
 
 @triton.jit
@@ -103,35 +103,34 @@ def fill_kernel(
     base: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
+    value: tl.tensor,
     width: tl.tensor,
     rows: Rows,
     WORD: tl.constexpr,
     RAGGED: tl.constexpr,
-    SPLIT_SECTORS: tl.constexpr,
+    PRELOAD: tl.constexpr,
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """One program fills one block of slots."""
-    low, high = read_pattern(low, high, width)
+    low, high = read_pattern(low, high, value, width)
     base, block = tl.cast(base, tl.int64), tl.program_id(0).to(INDEX)
-    if SPLIT_SECTORS:
+    if PRELOAD:
         base += _load_split_sectors(base, rows, block, BLOCK)
     fill_block(base, rows, block, low, high, WORD, RAGGED, BLOCK)
 
 
 def fill_launch(layout: FillLayout) -> Launch:
     """The leading arguments are ``(base, *pattern)``."""
-    rows, word, ragged, split_sectors, index_bits = layout
-    slots = min(BYTES // word, MAXS)
+    rows, word, ragged, preload, scattered, index_bits = layout
+    if scattered:
+        # Memory merges each store into a sector, and is quickest with few of them waiting: one for each thread.
+        slots = SC_SMALL if word <= 2 else SC_BIG
+        warps = slots // 32
+    else:
+        slots = min(_BLOCK_BYTES // word, 2048)
+        warps = 8 if preload and word == VECTOR_BYTES and not ragged and rows.run < 256 else 4
     programs = triton.cdiv(rows.total, slots)
     return Launch(
-        fill_kernel,
-        programs,
-        rows,
-        index_bits,
-        warps=WARPS,
-        WORD=word,
-        RAGGED=ragged,
-        SPLIT_SECTORS=split_sectors,
-        BLOCK=slots,
+        fill_kernel, programs, rows, index_bits, warps=warps, WORD=word, RAGGED=ragged, PRELOAD=preload, BLOCK=slots
     )

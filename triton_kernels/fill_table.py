@@ -16,7 +16,7 @@ from .words import pointer, read_pattern
 
 _SLOTS = 1024
 _UNIT_STEP = Step(Divisor(1, 1, 0), 0)
-_HEAD = tl.constexpr(11)
+_HEAD = tl.constexpr(12)
 _PER_STEP = tl.constexpr(4)
 
 
@@ -51,9 +51,9 @@ def fill_table_kernel(
     for d in tl.static_range(RANK):
         fields = entry + (_HEAD + _PER_STEP * d)
         steps = steps + (Step(_read_divisor(fields), tl.load(fields + 3)),)
-    start, run, line = tl.load(entry + 4), tl.load(entry + 5), tl.load(entry + 6)
-    rows = Rows(start, run, line, _read_divisor(entry + 7), tl.load(entry + 10), steps)
-    low, high = read_pattern(tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3))
+    start, run, line = tl.load(entry + 5), tl.load(entry + 6), tl.load(entry + 7)
+    rows = Rows(start, run, line, _read_divisor(entry + 8), tl.load(entry + 11), steps)
+    low, high = read_pattern(tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4))
     fill_block(tl.load(entry), rows, program - tl.load(table + view), low, high, 16, True, BLOCK)
 
 

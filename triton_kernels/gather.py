@@ -66,6 +66,7 @@ def gather_kernel(
     source: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
+    value: tl.tensor,
     width: tl.tensor,
     cells: Cells,
     WORD: tl.constexpr,
@@ -74,7 +75,7 @@ def gather_kernel(
     INDEX: tl.constexpr,
 ) -> None:
     """One program writes ``BLOCK`` aligned vectors of the result. The first also writes any words left over."""
-    low, high = read_pattern(low, high, width)
+    low, high = read_pattern(low, high, value, width)
     result = pointer(result, WORD, 16)
     source = pointer(source, WORD, WORD)
     block = tl.program_id(0).to(INDEX)

@@ -59,6 +59,7 @@ def gather_rows_kernel(
     source: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
+    value: tl.tensor,
     width: tl.tensor,
     seams: Seams,
     WORD: tl.constexpr,
@@ -67,7 +68,7 @@ def gather_rows_kernel(
     INDEX: tl.constexpr,
 ) -> None:
     """One program writes the straight ones of ``BLOCK`` vectors of the result, then the seams among them."""
-    low, high = read_pattern(low, high, width)
+    low, high = read_pattern(low, high, value, width)
     block = tl.program_id(0).to(INDEX)
     vector = step_back(block, seams.cells.total // LANES, BLOCK)
     row, column = divide(vector * LANES, seams.cells.width)

@@ -17,6 +17,8 @@ from .records import Rule
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
 
+_MAX_THREADS = 1024
+
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
@@ -56,7 +58,9 @@ class Launch(dict[int, Callable[..., None]]):
             **dict.fromkeys(self.constants, "constexpr"),
         }
         constants = dict([*_compiled_in(self.layout, (layout_at,)), *self.constants.items()])
-        return triton.compile(ASTSource(self.kernel, signature, constants), target, {"num_warps": self.warps})
+        target = target or triton.runtime.driver.active.get_current_target()
+        warps = min(self.warps, _MAX_THREADS // target.warp_size)
+        return triton.compile(ASTSource(self.kernel, signature, constants), target, {"num_warps": warps})
 
     def _interpreted(self) -> Callable[..., None]:
         layout = _map_fields(self.layout, lambda field: tl.constexpr(field.value) if isinstance(field, Rule) else field)

@@ -31,11 +31,13 @@ class Pattern(NamedTuple):
     """The 16 bytes that a fill repeats."""
 
     low: int
-    """Bytes 0 to 7 as an int64, or the address of the value if ``width`` is not 0."""
+    """Bytes 0 to 7 as an int64."""
     high: int
     """Bytes 8 to 15."""
-    width: int
-    """The size of a value that is read on the device, or 0."""
+    value: int = 0
+    """The address of a value that is read on the device in their place."""
+    width: int = 0
+    """Its size, or 0 if there is none."""
 
 
 class Divisor(NamedTuple):
@@ -88,8 +90,10 @@ class FillLayout(NamedTuple):
     """Bytes in a slot."""
     ragged: bool
     """Whether rows may begin or end inside a slot."""
-    split_sectors: bool
-    """Whether to load the sectors that rows end in before writing them."""
+    preload: bool
+    """Whether to load the sectors that rows cover in part before writing them."""
+    scattered: bool
+    """Whether nearly every store is to part of a sector."""
     index_bits: int
 
 

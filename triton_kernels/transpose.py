@@ -15,6 +15,7 @@ def transpose_kernel(
     source: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
+    value: tl.tensor,
     width: tl.tensor,
     matrix: Matrix,
     WORD: tl.constexpr,
@@ -25,7 +26,7 @@ def transpose_kernel(
     INDEX: tl.constexpr,
 ) -> None:
     """One program loads a tile along its rows and stores it along its columns."""
-    low, high = read_pattern(low, high, width)
+    low, high = read_pattern(low, high, value, width)
     result = pointer(result, WORD, 16)
     source = pointer(source, WORD, WORD * LOAD_LANES)
     row_tile, column_tile = divide(tl.program_id(0).to(INDEX), matrix.column_tiles)

@@ -15,22 +15,18 @@ def pointer(address: tl.tensor, WORD: tl.constexpr, ALIGNMENT: tl.constexpr = 1)
 
 
 @triton.jit
-def read_pattern(low: tl.tensor, high: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The two halves of a ``Pattern``, loading and repeating the value if it is on the device."""
+def read_pattern(low: tl.tensor, high: tl.tensor, value: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The two halves of a ``Pattern``, loading and repeating the value if it is on the device.
+
+    The address needs an argument of its own. Were it passed in ``low``, the load would get one register for its
+    address and its result, and Triton sets the result before it loads.
+    """
     low = tl.cast(low, tl.int64)
     high = tl.cast(high, tl.int64)
-    if width == 16:
-        halves = pointer(low, 8)
-        low = tl.load(halves)
-        high = tl.load(halves + 1)
-    elif width != 0:
-        if width == 1:
-            low = (tl.load(pointer(low, 1)).to(tl.int64) & 0xFF) * 0x0101010101010101
-        elif width == 2:
-            low = (tl.load(pointer(low, 2)).to(tl.int64) & 0xFFFF) * 0x0001000100010001
-        elif width == 4:
-            low = tl.load(pointer(low, 4)).to(tl.uint32).to(tl.int64) * 0x0000000100000001
-        else:
-            low = tl.load(pointer(low, 8))
-        high = low
+    if width != 0:
+        byte = tl.load(pointer(value, 1), width == 1, 0).to(tl.uint8).to(tl.int64) * 0x0101010101010101
+        half = tl.load(pointer(value, 2), width == 2, 0).to(tl.uint16).to(tl.int64) * 0x0001000100010001
+        word = tl.load(pointer(value, 4), width == 4, 0).to(tl.uint32).to(tl.int64) * 0x0000000100000001
+        low = tl.load(pointer(value, 8), width >= 8, byte | half | word)
+        high = tl.load(pointer(value, 8) + 1, width == 16, low)
     return low, high

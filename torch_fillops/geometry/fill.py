@@ -12,7 +12,7 @@ LINE_BYTES = 128
 
 LONG_ROW_BYTES = 2048
 NARROW_ROW_BYTES = 256
-MAXW = 16
+SC_RUN = 32
 
 
 class Footprint(NamedTuple):
@@ -56,16 +56,15 @@ def ragged_rows(view: Footprint, start: int, bits: int) -> Rows:
 def fill_layout(view: Footprint, start: int) -> FillLayout:
     """The layout for a view that begins ``start`` bytes into a cache line."""
     strides = [stride for _, stride in view.dims]
-    word = alignment(MAXW, start, view.run, *strides)
+    word = alignment(VECTOR_BYTES, start, view.run, *strides)
     longest = LONG_ROW_BYTES if word == VECTOR_BYTES else NARROW_ROW_BYTES
     ragged = not view.dims or view.run >= longest
     slots = view.run // VECTOR_BYTES + 2 * LINE_BYTES // VECTOR_BYTES if ragged else view.run // word
     bits = index_bits(start + view.reach, slots * (math.prod(size for size, _ in view.dims) + 1))
     split = bool(view.dims) and alignment(SECTOR_BYTES, start, view.run, *strides) < SECTOR_BYTES
-    split = split and view.run > word  # Rows of one store are quicker without the loads.
-    if ragged:
-        return FillLayout(ragged_rows(view, start, bits), VECTOR_BYTES, True, split, bits)
-    return FillLayout(_rows(view, start, word, slots, bits), word, False, split, bits)
+    scattered = split and (view.run == word or (view.run <= SC_RUN and 2 * view.run <= strides[0]))
+    rows = ragged_rows(view, start, bits) if ragged else _rows(view, start, word, slots, bits)
+    return FillLayout(rows, VECTOR_BYTES if ragged else word, ragged, split and not scattered, scattered, bits)
 
 
 def _rows(view: Footprint, start: int, line: int, slots: int, bits: int) -> Rows:
