@@ -32,6 +32,8 @@ def pytest_report_header():
 def pytest_runtest_setup(item):
     if BACKEND != "triton" and (item.get_closest_marker("gpu") or item.get_closest_marker("huge")):
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("huge") and torch.cuda.get_device_properties().total_memory < 48 * 2**30:
+        pytest.skip("needs 48 GiB of GPU memory")
     if BACKEND == "torch" and item.get_closest_marker("kernels"):
         pytest.skip("needs the Triton kernels")
     torch.manual_seed(0)

@@ -58,6 +58,7 @@ VARIANTS = {
     "fill, aligned rows": (lambda: fill(meta(99, 128)[:, :64]), True, False),
     "fill, ragged rows": (lambda: fill(meta(9, 9, 4096)[:, :8, 1:]), True, False),
     "fill, every second": (lambda: fill(meta(9999)[::2]), False, False),
+    "fill, scattered": (lambda: fill(meta(999, 64)[:, :8]), True, False),
     "table, dense": (lambda: table(meta(9999)), True, False),
     "table, views": (lambda: table(meta(9, 9, 99)[:, :8, 1:]), True, False),
     "pad, wide words": (lambda: pad(meta(99, 128), (0, 64), "constant"), True, True),

@@ -142,6 +142,17 @@ def test_compiled_fills_of_other_dtypes(dtype):
     assert_same_bits(y, expected[1])
 
 
+def test_inference_mode_inside_a_compiled_function():
+    @torch.compile(fullgraph=True, dynamic=True)
+    def function(x):
+        with torch.inference_mode():
+            y = x + 1
+            fo.zero_(y[2])
+            return y
+
+    assert function(torch.zeros(3, 2, device=DEVICE)).tolist() == [[1, 1], [1, 1], [0, 0]]
+
+
 def test_compiled_fill_keeps_earlier_reads_and_other_layouts():
     @torch.compile(fullgraph=True, dynamic=True)
     def function(x):

@@ -64,6 +64,8 @@ def test_every_short_length_at_every_offset(dtype):
         View((5000,), (2,), 1),
         View((700, 8), (24, 1), 0),
         View((300, 13), (17, 1), 1),
+        View((150, 9), (200, 1), 1),
+        View((150, 40), (88, 1), 0),
         View((70, 259), (263, 1), 5),
         View((2, 3, 2500), (9000, 2511, 1), 7),
         View((3, 2176), (2304, 1), 16),
@@ -125,7 +127,9 @@ def test_equal_values_with_other_bits_are_not_confused():
         assert_same_bits(fo.fill_(z, complex(1, zero)), torch.full((4,), complex(1, zero)))
 
 
-@pytest.mark.parametrize("value", [np.float32(1.5), np.float64(1.5), np.int64(2**62 + 1), np.uint8(7), np.True_])
+@pytest.mark.parametrize(
+    "value", [np.float32(1.5), np.float64(1.5), np.int64(2**62 + 1), np.uint8(7), np.True_, np.array(3)]
+)
 def test_numpy_scalars(value):
     dtype = torch.float64 if isinstance(value, np.floating) else torch.int64
     assert fo.fill_(noise([3], dtype), value).tolist() == [value.item()] * 3

@@ -26,7 +26,7 @@ fill_many_.Tensor(Tensor(a!)[] tensors, Tensor values) -> ()
 fill_many_.TensorList(Tensor(a!)[] tensors, Tensor[] values) -> ()
 clear_accumulators(Tensor(a!)[] tensors, str reduction="sum") -> ()
 pad(Tensor input, SymInt[] pad, str mode="constant", Scalar? value=None) -> Tensor
-pad.Tensor(Tensor input, SymInt[] pad, str mode, Tensor value) -> Tensor
+pad.Tensor(Tensor input, SymInt[] pad, str mode="constant", Tensor? value=None) -> Tensor
 norm_reshape(Tensor input, str kind, SymInt? num_groups=None, *, bool strided=False) -> Tensor
 norm_unreshape(Tensor input, str kind, SymInt[] shape, SymInt? num_groups=None, *, bool strided=False) -> Tensor
 _on_bases_fill_(Tensor(a!)[] bases, SymInt[] places, str kinds, Scalar value) -> ()

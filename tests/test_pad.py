@@ -143,7 +143,7 @@ def test_known_results(pad_, cells, pad, mode, expected):
 def test_values_are_exact():
     assert fo.pad(tensor([1]), (1, 0), value=2**53 + 1).tolist() == [2**53 + 1, 1]
     assert fo.pad(tensor([1, 2, 3, 4]), (0, 1), value=tensor([5])).tolist() == V
-    assert torch.ops.fillops.pad(tensor([1, 2, 3, 4]), (0, 1), "constant", tensor([5])).tolist() == V
+    assert torch.ops.fillops.pad(tensor([1, 2, 3, 4]), (0, 1), value=tensor([5])).tolist() == V
     assert fo.pad(tensor([1.0]), np.array([1, 0]), value=np.float32(-0.0)).signbit().tolist() == [True, False]
 
 

@@ -20,8 +20,9 @@ def as_value(value: Any, name: str = "value") -> Number | Tensor:
     """A Python number, or a tensor."""
     if type(value) in NUMBER_TYPES or isinstance(value, (Tensor, *_SYMBOLIC_NUMBERS)):
         return value
-    if isinstance(value, np.ndarray) and torch.compiler.is_dynamo_compiling():
-        return torch.as_tensor(value)  # This is how Dynamo traces a NumPy scalar.
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        # Dynamo traces a NumPy scalar as such an array, whose number it does not know.
+        return torch.as_tensor(value) if torch.compiler.is_dynamo_compiling() else as_value(value.item(), name)
     if isinstance(value, (bool, np.bool_)):
         return bool(value)
     if isinstance(value, (int, np.integer)):

@@ -86,10 +86,10 @@ def _fill_ordinary(tensors: list[Tensor], values: Sequence[Any]) -> None:
 def _as_list(tensors: Iterable[Tensor]) -> list[Tensor]:
     if isinstance(tensors, Tensor):
         raise TypeError("tensors must be a list of tensors, got a tensor: put it in a list")
-    tensors = list(tensors)
-    for tensor in tensors:
+    listed = tensors if isinstance(tensors, list) else list(tensors)
+    for tensor in listed:
         check_tensor(tensor, "each of tensors")
-    return tensors
+    return listed
 
 
 def _as_tensor(value: Number | Tensor, like: Tensor) -> Tensor:

@@ -27,16 +27,21 @@ def define(schema: str, kernel: Kernel, fake: Kernel, differentiate: Kernel) -> 
     op = getattr(getattr(torch.ops.fillops, packet), overload or "default")
     in_place = "(a!)" in schema
 
+    def written_by(args: Sequence[Any]) -> list[Tensor]:
+        return list(tensors_in(args[:1])) if in_place else []
+
     def backend_kernel(*args: Any, **kwargs: Any) -> Any:
         for tensor in tensors_in(args):
             check_strided(tensor)
+        for tensor in written_by(args):
+            check_writable(tensor)
         return kernel(*args, **kwargs)
 
     def in_place_kernel(keyset: Any, *args: Any) -> None:
-        written = [args[0]] if isinstance(args[0], Tensor) else args[0]
-        for tensor in written:
-            check_writable(tensor)
+        written = written_by(args)
         if internals.only_backend_left(keyset):
+            for tensor in written:
+                check_writable(tensor)
             kernel(*args)
         else:
             with internals.below_in_place():

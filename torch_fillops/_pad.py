@@ -177,7 +177,7 @@ _PAD, _PAD_TENSOR = (
     define(schema, _pad, _pad_fake, _differentiate_pad)
     for schema in (
         'pad(Tensor input, SymInt[] pad, str mode="constant", Scalar? value=None) -> Tensor',
-        "pad.Tensor(Tensor input, SymInt[] pad, str mode, Tensor value) -> Tensor",
+        'pad.Tensor(Tensor input, SymInt[] pad, str mode="constant", Tensor? value=None) -> Tensor',
     )
 )
 _PAD_BACKWARD = define(

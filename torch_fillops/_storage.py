@@ -25,10 +25,8 @@ def bits_view(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], skip
 
 
 def check_strided(tensor: Tensor) -> None:
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(
-            f"tensors must be dense and strided, got a {'nested' if tensor.is_nested else tensor.layout} one"
-        )
+    if tensor.layout != torch.strided:
+        raise TypeError(f"tensors must be dense and strided, got one with layout {tensor.layout}")
 
 
 def check_storage(tensor: Tensor, reach: int) -> None:

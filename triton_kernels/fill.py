@@ -5,13 +5,10 @@ import triton.language as tl
 
 from .indexing import divide, offset_of, step_back
 from .launch import Launch
-from .records import SECTOR_BYTES, VECTOR_BYTES, FillLayout, Rows
+from .records import SECTOR_BYTES, FillLayout, Rows
 from .words import pointer, read_pattern
 
 _SECTOR = tl.constexpr(SECTOR_BYTES)
-_BLOCK_BYTES = 4096
-SC_SMALL = 512
-SC_BIG = 1024
 
 
 @triton.jit
@@ -122,14 +119,7 @@ def fill_kernel(
 
 def fill_launch(layout: FillLayout) -> Launch:
     """The leading arguments are ``(base, *pattern)``."""
-    rows, word, ragged, preload, scattered, index_bits = layout
-    if scattered:
-        # Memory merges each store into a sector, and is quickest with few of them waiting: one for each thread.
-        slots = SC_SMALL if word <= 2 else SC_BIG
-        warps = slots // 32
-    else:
-        slots = min(_BLOCK_BYTES // word, 2048)
-        warps = 8 if preload and word == VECTOR_BYTES and not ragged and rows.run < 256 else 4
+    rows, word, ragged, (slots, warps, preload), index_bits = layout
     programs = triton.cdiv(rows.total, slots)
     return Launch(
         fill_kernel, programs, rows, index_bits, warps=warps, WORD=word, RAGGED=ragged, PRELOAD=preload, BLOCK=slots

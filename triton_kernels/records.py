@@ -82,6 +82,15 @@ class Rows(NamedTuple):
     steps: tuple[Step, ...]
 
 
+class Pace(NamedTuple):
+    """What one program of a fill takes on."""
+
+    slots: int
+    warps: int
+    preload: bool
+    """Whether it loads the sectors that it writes in part, before writing them."""
+
+
 class FillLayout(NamedTuple):
     """A fill of one view."""
 
@@ -90,10 +99,7 @@ class FillLayout(NamedTuple):
     """Bytes in a slot."""
     ragged: bool
     """Whether rows may begin or end inside a slot."""
-    preload: bool
-    """Whether to load the sectors that rows cover in part before writing them."""
-    scattered: bool
-    """Whether nearly every store is to part of a sector."""
+    pace: Pace
     index_bits: int
 
 

@@ -4,15 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..kernels.records import SECTOR_BYTES, VECTOR_BYTES, FillLayout, Rows, Step
+from ..kernels.records import SECTOR_BYTES, VECTOR_BYTES, FillLayout, Pace, Rows, Step
 from .integers import alignment, divisor, index_bits
 
 LINE_BYTES = 128
 """A cache line. A layout depends on the address only through its place in a line, which the kernel's base drops."""
 
-LONG_ROW_BYTES = 2048
-NARROW_ROW_BYTES = 256
-SC_RUN = 32
+_LONG_ROW_BYTES = 2048
+_NARROW_ROW_BYTES = 256
+"""Shorter rows that are not aligned to vectors take the widest word that they are aligned to."""
+_BLOCK_BYTES = 4096
 
 
 class Footprint(NamedTuple):
@@ -45,7 +46,7 @@ def footprint(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Fo
 
 def ragged_rows(view: Footprint, start: int, bits: int) -> Rows:
     """Cut rows of any alignment into vectors. Long rows start on a cache line, so that a warp writes whole lines."""
-    line = LINE_BYTES if view.run >= LONG_ROW_BYTES else VECTOR_BYTES
+    line = LINE_BYTES if view.run >= _LONG_ROW_BYTES else VECTOR_BYTES
     step = alignment(line, *(stride for _, stride in view.dims))
     latest_start = start % step + line - step
     slots = max((latest_start + view.run) // VECTOR_BYTES, 1)
@@ -55,16 +56,32 @@ def ragged_rows(view: Footprint, start: int, bits: int) -> Rows:
 
 def fill_layout(view: Footprint, start: int) -> FillLayout:
     """The layout for a view that begins ``start`` bytes into a cache line."""
-    strides = [stride for _, stride in view.dims]
-    word = alignment(VECTOR_BYTES, start, view.run, *strides)
-    longest = LONG_ROW_BYTES if word == VECTOR_BYTES else NARROW_ROW_BYTES
-    ragged = not view.dims or view.run >= longest
-    slots = view.run // VECTOR_BYTES + 2 * LINE_BYTES // VECTOR_BYTES if ragged else view.run // word
-    bits = index_bits(start + view.reach, slots * (math.prod(size for size, _ in view.dims) + 1))
-    split = bool(view.dims) and alignment(SECTOR_BYTES, start, view.run, *strides) < SECTOR_BYTES
-    scattered = split and (view.run == word or (view.run <= SC_RUN and 2 * view.run <= strides[0]))
-    rows = ragged_rows(view, start, bits) if ragged else _rows(view, start, word, slots, bits)
-    return FillLayout(rows, VECTOR_BYTES if ragged else word, ragged, split and not scattered, scattered, bits)
+    aligned_to = alignment(SECTOR_BYTES, start, view.run, *(stride for _, stride in view.dims))
+    word = min(aligned_to, VECTOR_BYTES)
+    ragged = not view.dims or view.run >= (_LONG_ROW_BYTES if word == VECTOR_BYTES else _NARROW_ROW_BYTES)
+    word = VECTOR_BYTES if ragged else word
+    most_slots = (view.run + 2 * LINE_BYTES * ragged) // word
+    bits = index_bits(start + view.reach, most_slots * (math.prod(size for size, _ in view.dims) + 1))
+    rows = ragged_rows(view, start, bits) if ragged else _rows(view, start, word, most_slots, bits)
+    return FillLayout(rows, word, ragged, _pace(view, word, splits_sectors=aligned_to < SECTOR_BYTES), bits)
+
+
+def _pace(view: Footprint, word: int, *, splits_sectors: bool) -> Pace:
+    """How to run a fill. The thresholds are from an H200.
+
+    A store to part of a sector makes memory fetch the rest. Loading such sectors first halves that cost, unless a
+    row has little else to write. Then the fewer stores are under way the better, so programs get more warps, which
+    leaves room for fewer programs.
+    """
+    slots = min(_BLOCK_BYTES // word, 2048)
+    if not view.dims or not splits_sectors:
+        return Pace(slots, warps=4, preload=False)
+    run, spacing = view.run, view.dims[0][1] / view.run
+    if run == word or (run <= SECTOR_BYTES and spacing >= 2):
+        return Pace(512, warps=16, preload=False) if word <= 2 else Pace(slots, warps=32, preload=False)
+    if run <= LINE_BYTES and spacing >= 16 and word < VECTOR_BYTES:
+        return Pace(512, warps=8 if run <= LINE_BYTES // 2 else 4, preload=False)
+    return Pace(slots, warps=8 if run <= LINE_BYTES and spacing >= 2 else 4, preload=True)
 
 
 def _rows(view: Footprint, start: int, line: int, slots: int, bits: int) -> Rows:
