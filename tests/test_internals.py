@@ -1,5 +1,8 @@
 """The private names of torch and Triton still mean what we rely on, and the short cuts built on them are safe."""
 
+import warnings
+from unittest import mock
+
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
@@ -103,6 +106,17 @@ def test_the_compiler_is_never_shown_a_written_view(select, operator, mode):
     with mode():
         torch.compile(lambda x: fo.zero_(select(x)).sum(), backend=backend, fullgraph=True)(randn(5, 4))
     assert operator in graphs[0]
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@every_call
+def test_dynamo_stays_out_of_a_call_that_it_runs_eagerly(name):
+    public, graphs = getattr(fo, name), []
+    with mock.patch.object(fo, name, torch.compiler.disable(public, recursive=False)), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*Dynamo")
+        call = CALLS[name] if CALLS[name] is not public else lambda x: getattr(fo, name)(x)
+        torch.compile(call, backend=lambda graph, inputs: graphs.append(graph.code) or graph)(randn(2, 3))
+    assert not any("data_ptr" in code or "empty_strided" in code for code in graphs)
 
 
 def test_stored_programs_can_rebuild_their_views():

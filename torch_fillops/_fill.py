@@ -215,7 +215,7 @@ def _differentiate_fill(input: Tensor, value: Number | Tensor = 0) -> None:
         raise RuntimeError("input is a leaf that requires grad, or a view of one: fill it under torch.no_grad()")
     if base is not None and internals.autograd_forbids_write(input):
         raise RuntimeError(
-            "input is a view that autograd cannot change in place (one of several outputs, or made with grad mode off): "
+            "input is a view that autograd cannot change in place (one of several outputs, or made under no_grad): "
             "take it again by indexing, or clone it"
         )
     _Fill.apply(input, value)

@@ -60,6 +60,8 @@ def define(schema: str, kernel: Kernel, fake: Kernel, differentiate: Kernel) -> 
         with internals.below_autograd():
             return op.redispatch(keyset & internals.AFTER_AUTOGRAD, *args, **kwargs)
 
+    for entry in (backend_kernel, in_place_kernel, autograd_kernel):
+        internals.hide_from_dynamo(entry)
     LIBRARY.impl(name, backend_kernel, "CompositeExplicitAutograd")
     LIBRARY.impl(name, autograd_kernel, "Autograd", with_keyset=True)
     if in_place:

@@ -51,6 +51,8 @@ _OTHER_KEYS = ~_key_bits(
 )
 _dispatch_modes = _C._len_torch_dispatch_stack
 _function_mode_enabled = _C._is_torch_function_mode_enabled
+_frames = _C._dynamo.eval_frame
+_dynamo_callback = _frames.get_eval_frame_callback
 _jit_tracing = _C._is_tracing
 _is_compiling = torch.compiler.is_dynamo_compiling
 
@@ -64,6 +66,7 @@ def thread_is_plain() -> bool:
     """Whether no compiler, mode, transform, tracer or profiler is watching this thread's operators."""
     return not (
         _is_compiling()
+        or _dynamo_callback()
         or _dispatch_modes()
         or _function_mode_enabled()
         or under_torch_func()
@@ -71,6 +74,15 @@ def thread_is_plain() -> bool:
         or profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
     )
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keep Dynamo out of a function and all that it calls. It would trace them when a graph break runs an operator.
+
+    ``torch.compiler.disable`` does the same, but imports Dynamo, which takes seconds, and slows every call.
+    """
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
 
 
 def in_forward_mode() -> bool:
