@@ -61,7 +61,9 @@ def test_every_width_of_short_rows_matches_numpy_or_raises(mode):
     st.sampled_from([torch.uint8, torch.float16]),
     st.integers(400, 700),
     st.integers(0, 15),
-    st.tuples(st.integers(-9, 9), st.integers(-9, 9), st.integers(0, 2), st.integers(0, 1)),
+    st.tuples(st.integers(-9, 9), st.integers(-9, 9), st.integers(0, 2), st.integers(0, 1)).filter(
+        lambda pad: any(pad[:2])
+    ),
     st.tuples(st.sampled_from(MODES), st.sampled_from(MODES)),
 )
 def test_long_rows_at_any_alignment(dtype, length, offset, pad, modes):

@@ -29,6 +29,7 @@ under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
 advance_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
 
 DIRECT_TRITON = "3.6."
+"""The releases whose C launcher we have run on a GPU."""
 
 
 def _key_bits(*keys: Any) -> int:
