@@ -41,7 +41,9 @@ def select(names: Sequence[str], families: Sequence[str]) -> list[cases.Workload
 def measure(workload: cases.Workload, ceilings: timing.Ceilings, *, compiled: bool) -> dict[str, Any]:
     torch.compiler.reset()
     case = cases.build(workload, torch.device("cuda"))
-    calls = {name: call for name, call in case.calls.items() if compiled or name != "compiled"}
+    calls = dict(case.calls)
+    if not (compiled and _compiles(calls["compiled"])):
+        del calls["compiled"]
     for name in calls.keys() - {"eager", "compiled"}:
         case.check(calls[name])
     floor = (case.read_bytes + case.written_bytes) / (ceilings.copy if case.read_bytes else ceilings.fill)
@@ -53,7 +55,7 @@ def measure(workload: cases.Workload, ceilings: timing.Ceilings, *, compiled: bo
         "floor_us": float(f"{floor:.5g}"),
         "large": large,
         "device_us": _rounded(device_us),
-        "wall_us": _rounded(timing.wall_times(calls, 10 if max(device_us.values()) > 200 else 300)),
+        "wall_us": _rounded(timing.wall_times(calls, 20 if max(device_us.values()) > 200 else 300)),
         "extra_bytes": timing.peak_bytes(calls["ours"]) - (0 if case.in_place else case.written_bytes),
     }
 
@@ -110,15 +112,23 @@ def main(argv: Sequence[str] | None = None) -> None:
         options.output.write_text(json.dumps(results, indent=1) + "\n")  # An interrupted run keeps what it has.
 
 
+def _compiles(call: cases.Call) -> bool:
+    try:
+        call()
+    except RuntimeError as error:
+        print(f"(torch.compile fails here: {type(error).__name__})", end=" ")
+        return False
+    return True
+
+
 def _rounded(times: dict[str, float]) -> dict[str, float]:
     return {name: round(time, 2) for name, time in times.items()}
 
 
 def _progress(row: dict[str, Any]) -> str:
-    cells = (
-        f"{name} {us / row['floor_us']:.2f}x {row['wall_us'][name]:.1f}us" for name, us in row["device_us"].items()
-    )
-    return ", ".join(cells)
+    if row["large"]:
+        return "over floor: " + ", ".join(f"{name} {us / row['floor_us']:.2f}" for name, us in row["device_us"].items())
+    return "wall time: " + ", ".join(f"{name} {us:.1f} us" for name, us in row["wall_us"].items())
 
 
 if __name__ == "__main__":
