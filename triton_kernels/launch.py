@@ -17,8 +17,6 @@ from .records import Rule
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
 
-_MAX_THREADS = 1024
-
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
@@ -59,7 +57,7 @@ class Launch(dict[int, Callable[..., None]]):
         }
         constants = dict([*_compiled_in(self.layout, (layout_at,)), *self.constants.items()])
         target = target or triton.runtime.driver.active.get_current_target()
-        warps = min(self.warps, _MAX_THREADS // target.warp_size)
+        warps = self.warps * 32 // target.warp_size  # Ours count 32 threads, and AMD's 64.
         return triton.compile(ASTSource(self.kernel, signature, constants), target, {"num_warps": warps})
 
     def _interpreted(self) -> Callable[..., None]:

@@ -69,7 +69,7 @@ def fill_layout(view: Footprint, start: int) -> FillLayout:
 def _pace(view: Footprint, word: int, *, splits_sectors: bool) -> Pace:
     """How to run a fill. The thresholds are from an H200.
 
-    A store to part of a sector makes memory fetch the rest. Loading such sectors first halves that cost, unless a
+    A store to part of a sector makes memory fetch the rest. Loading such sectors first cuts that cost, unless a
     row has little else to write. Then the fewer stores are under way the better, so programs get more warps, which
     leaves room for fewer programs.
     """
