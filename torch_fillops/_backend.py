@@ -6,6 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ._arguments import check_tensor
+
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 if HAS_TRITON:
@@ -48,8 +50,7 @@ def backend(input: Tensor) -> Literal["triton", "interpreter", "torch"]:
     >>> backend(torch.empty(3, device="meta"))
     'torch'
     """
-    if not isinstance(input, Tensor):
-        raise TypeError(f"input must be a tensor, got {type(input).__name__}")
+    check_tensor(input)
     if not uses_kernels(input):
         return "torch"
     return "interpreter" if INTERPRETING else "triton"

@@ -1,5 +1,6 @@
 """Which fills of a list may run together: where two overlap with different values, the later one must come later."""
 
+import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -35,13 +36,13 @@ def _conflicts(writes: Sequence[Write]) -> list[tuple[int, int]]:
     if len({write.pattern for write in writes}) < 2:
         return []
     ends = [write.address + write.view.reach for write in writes]
-    cells = [_as_array(write) for write in writes]
+    cells = functools.cache(lambda i: _as_array(writes[i]))  # Most views meet no other, and need none.
     pairs: list[tuple[int, int]] = []
     reaching: list[int] = []
     for i in sorted(range(len(writes)), key=lambda i: writes[i].address):
         reaching = [j for j in reaching if ends[j] > writes[i].address]
         for j in reaching:
-            if writes[i].pattern != writes[j].pattern and _share_bytes(cells[i], cells[j]):
+            if writes[i].pattern != writes[j].pattern and _share_bytes(cells(i), cells(j)):
                 pairs.append((max(i, j), min(i, j)))
         reaching.append(i)
     return pairs
