@@ -18,6 +18,7 @@ import torch
 import torch_fillops as fo
 
 from . import cases, timing
+from .case import Call, Workload
 
 WORKLOAD_FILES = [Path(__file__).with_name(name) for name in ("workloads.json", "more_workloads.json")]
 LARGE_FLOOR_US = 25
@@ -27,7 +28,7 @@ _TIME_IMPORT = (
 )
 
 
-def select(names: Sequence[str], families: Sequence[str]) -> list[cases.Workload]:
+def select(names: Sequence[str], families: Sequence[str]) -> list[Workload]:
     """The workloads that match any of the name patterns and any of the families. An empty filter matches all."""
     return [
         workload
@@ -38,12 +39,13 @@ def select(names: Sequence[str], families: Sequence[str]) -> list[cases.Workload
     ]
 
 
-def measure(workload: cases.Workload, ceilings: timing.Ceilings, *, compiled: bool) -> dict[str, Any]:
+def measure(workload: Workload, ceilings: timing.Ceilings, *, compiled: bool) -> dict[str, Any]:
     torch.compiler.reset()
     case = cases.build(workload, torch.device("cuda"))
     calls = dict(case.calls)
-    if not (compiled and _compiles(calls["compiled"])):
+    if "compiled" in calls and not (compiled and _compiles(calls["compiled"])):
         del calls["compiled"]
+    kept_bytes = timing.kept_bytes(calls["ours"]) if case.in_place else 0
     for name in calls.keys() - {"eager", "compiled"}:
         case.check(calls[name])
     floor = (case.read_bytes + case.written_bytes) / (ceilings.copy if case.read_bytes else ceilings.fill)
@@ -55,8 +57,10 @@ def measure(workload: cases.Workload, ceilings: timing.Ceilings, *, compiled: bo
         "floor_us": float(f"{floor:.5g}"),
         "large": large,
         "device_us": _rounded(device_us),
-        "wall_us": _rounded(timing.wall_times(calls, 20 if max(device_us.values()) > 200 else 300)),
-        "extra_bytes": timing.peak_bytes(calls["ours"]) - (0 if case.in_place else case.written_bytes),
+        "wall_us": _rounded(timing.wall_times(calls, _calls_in_a_loop(max(device_us.values())))),
+        "written_bytes": case.written_bytes,
+        "extra_bytes": kept_bytes + timing.peak_bytes(calls["ours"]) - (0 if case.in_place else case.written_bytes),
+        **({"new_plan_us": round(timing.wall_times({"": case.new_plan}, 1)[""])} if case.new_plan else {}),
     }
 
 
@@ -112,13 +116,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         options.output.write_text(json.dumps(results, indent=1) + "\n")  # An interrupted run keeps what it has.
 
 
-def _compiles(call: cases.Call) -> bool:
+def _compiles(call: Call) -> bool:
     try:
         call()
     except RuntimeError as error:
         print(f"(torch.compile fails here: {type(error).__name__})", end=" ")
         return False
     return True
+
+
+def _calls_in_a_loop(slowest_us: float) -> int:
+    return 300 if slowest_us <= 200 else 20 if slowest_us <= 5000 else 5
 
 
 def _rounded(times: dict[str, float]) -> dict[str, float]:

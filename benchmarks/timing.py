@@ -1,5 +1,6 @@
 """Clocks and ceilings. Times are medians, in microseconds a call."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -56,6 +57,15 @@ def peak_bytes(call: Callable[[], Any]) -> int:
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     call()
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
+def kept_bytes(call: Callable[[], Any]) -> int:
+    """The memory that the first calls leave allocated: a table, which a list is given at its second use."""
+    gc.collect()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    call()
+    call()
+    return torch.cuda.memory_stats()["requested_bytes.all.current"] - before
 
 
 def measure_ceilings() -> Ceilings:

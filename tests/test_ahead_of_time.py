@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from torch_fillops import _fill, _gather, _norm_reshape, _pad, _pad_backward, kernels
-from torch_fillops.geometry.fill import footprint, ragged_rows
-from torch_fillops.kernels.records import Pattern
+from torch_fillops.kernels.records import Select
 
 from .helpers import BACKEND
 
@@ -31,10 +30,22 @@ def fill(x):
     return _fill._plan(x.shape, x.stride(), x.itemsize, x.storage_offset() * x.itemsize)[0]
 
 
-def table(x):
+def table(rank, select):
     from torch_fillops.kernels.fill_table import fill_table_launch
 
-    return fill_table_launch([(0, Pattern(0, 0), ragged_rows(footprint(x.shape, x.stride(), x.itemsize), 0, 64))])[0]
+    return fill_table_launch(rank, select)
+
+
+def entry(select, x, dim):
+    from torch_fillops import _entries
+
+    return _entries._launch(select, x.shape, x.stride(), x.itemsize, 0, dim)[0]
+
+
+def weigh():
+    from torch_fillops.kernels.ranges import WEIGH
+
+    return WEIGH
 
 
 def pad(x, widths, mode):
@@ -60,8 +71,14 @@ VARIANTS = {
     "fill, every second": (lambda: fill(meta(9999)[::2]), False, False),
     "fill, half sectors": (lambda: fill(meta(999, 64)[:, :8]), False, False),
     "fill, short split rows": (lambda: fill(meta(999, 112)[:, :56]), True, False),
-    "table, dense": (lambda: table(meta(9999)), True, False),
-    "table, views": (lambda: table(meta(9, 9, 99)[:, :8, 1:]), True, False),
+    "table, dense": (lambda: table(0, Select.WHOLE), True, False),
+    "table, views": (lambda: table(2, Select.WHOLE), True, False),
+    "table, blocks": (lambda: table(1, Select.BLOCKS), True, False),
+    "table, regions": (lambda: table(0, Select.REGIONS), True, False),
+    "entry, blocks": (lambda: entry(Select.BLOCKS, meta(2, 9, 99), 1), True, False),
+    "entry, regions": (lambda: entry(Select.REGIONS, meta(9999), None), True, False),
+    "entry, tails": (lambda: entry(Select.TAILS, meta(9, 9, 99), 2), True, False),
+    "weigh": (weigh, False, False),
     "pad, wide words": (lambda: pad(meta(99, 128), (0, 64), "constant"), True, True),
     "pad, fp32": (lambda: pad(meta(9, 9, 99, dtype=torch.float32), (1, 1, 2, 0), "reflect,constant"), True, False),
     "pad, short rows": (lambda: pad(meta(99, 3, 3, dtype=torch.uint8), (1, 1, 1, 1), "replicate"), True, False),

@@ -32,6 +32,13 @@ SAMPLES = {
     "fill_many_.Tensor": lambda: ([randn(3), tensor([1, 2])], tensor(3)),
     "fill_many_.TensorList": lambda: ([randn(3), tensor([1, 2])], [tensor(3), tensor(4)]),
     "clear_accumulators.default": lambda: ([randn(3), tensor([1, 2])], "prod"),
+    "fill_regions_.default": lambda: (randn(4, 5).t(), tensor([[1, 7]]), 1.5),
+    "fill_regions_.Tensor": lambda: (randn(4, 5), tensor([[1, 7]]), tensor(2), 1),
+    "zero_regions_.default": lambda: (randn(4, 5), tensor([[1, 2]], torch.int32), 0),
+    "fill_tails_.default": lambda: (randn(2, 5), tensor([1, -1])),
+    "fill_tails_.Tensor": lambda: (randn(2, 3, 4), tensor([1, 2]), tensor(2), 2),
+    "fill_blocks_.default": lambda: ([randn(3), randn(2, 2)], tensor([1, 2])),
+    "fill_blocks_.Tensor": lambda: ([randn(3, 2)], tensor([1]), tensor(2), 1),
     "pad.default": lambda: (channels_last(2, 3, 4, 5, requires_grad=True), [1, 2, 1, -1], "reflect,circular"),
     "pad.Tensor": lambda: (randn(3, 4, requires_grad=True), [1, 2], "constant", randn(1, requires_grad=True)),
     "_pad_backward.default": lambda: (channels_last(1, 3, 3, 4, 5, requires_grad=True), [1, 1], "replicate"),
@@ -107,6 +114,31 @@ def test_compiled_list_of_views_with_shared_bases(dynamic, mode):
         result = torch.compile(function, fullgraph=True, dynamic=dynamic)(x, y, tensor(9.0))
     for actual, expected in ((x, a), (y, b), (result, a[3] + 1)):
         assert_same_bits(actual, expected)
+
+
+COPIES = {
+    "clone": lambda x: x[2:4].clone(),
+    "chunk": lambda x: x.chunk(3)[1].clone(),
+    "reshaped": lambda x: x[2:4].t().clone().t().flatten().clone().view(2, -1).clone(),
+    "repeat": lambda x: torch.cat([x[2:4].repeat(1, 1)]),
+    "copy_": lambda x: torch.empty_like(x[:2]).copy_(x[2:4]),
+    "arithmetic": lambda x: (torch.zeros_like(x[:2]) + x[2:4] * 1) ** 1,
+}
+
+
+@static_and_dynamic
+def test_compiled_writes_to_a_copy_of_a_slice_keep_its_other_cells(dynamic):
+    """Inductor removes each of these copies."""
+
+    def function(x, lengths):
+        rows, tails = ([make(x) for make in COPIES.values()] for _ in range(2))
+        for y, z in zip(rows, tails, strict=True):
+            fo.zero_(y[0])
+            fo.fill_tails_(z, lengths)
+        return torch.stack(rows + tails)
+
+    x, lengths = randn(6, 8), tensor([8, 3])
+    assert_same_bits(torch.compile(function, fullgraph=True, dynamic=dynamic)(x, lengths), function(x, lengths))
 
 
 @static_and_dynamic
@@ -267,6 +299,9 @@ DIFFERENTIABLE = {
     "full": lambda x: fo.full((2,), x[0, 0]),
     "norm_reshape": lambda x: fo.norm_reshape(x, "layer"),
     "fill_many_": lambda x: fo.fill_many_([x * 2])[0],
+    "fill_regions_": lambda x: fo.fill_regions_(x * 2, [(0, 1)], 1),
+    "fill_tails_": lambda x: fo.fill_tails_(x * 2, tensor([0, 1])),
+    "fill_blocks_": lambda x: fo.fill_blocks_(x * 2, [0]),
 }
 
 

@@ -1,5 +1,6 @@
 """The private names of torch and Triton still mean what we rely on, and the short cuts built on them are safe."""
 
+import functools
 import warnings
 from unittest import mock
 
@@ -23,6 +24,10 @@ CALLS = {
     "full": lambda x: fo.full((2,), 1, device=DEVICE),
     "fill_many_": lambda x: fo.fill_many_([x]),
     "clear_accumulators": lambda x: fo.clear_accumulators([x]),
+    "fill_regions_": lambda x: fo.fill_regions_(x, [(1, 2)], 1),
+    "zero_regions_": lambda x: fo.zero_regions_(x, [(1, 2)]),
+    "fill_tails_": lambda x: fo.fill_tails_(x, [1, 2]),
+    "fill_blocks_": lambda x: fo.fill_blocks_([x, x[:1]], [0]),
     "pad": lambda x: fo.pad(x, (1, 1)),
     "norm_reshape": lambda x: fo.norm_reshape(x, "batch"),
     "norm_unreshape": lambda x: fo.norm_unreshape(x, "batch", (2, 3)),
@@ -109,6 +114,24 @@ def test_the_compiler_is_never_shown_a_written_view(select, operator, mode):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(
+    ("make", "copies"),
+    [
+        (lambda x: x[2:].clone(), 1),
+        (lambda x: x[:2].clone(), 0),
+        (lambda x: x[2:] + 1, 0),
+        (lambda x: x[:, 2:].clone(), 0),
+    ],
+    ids=["offset", "no offset", "arithmetic", "gaps"],
+)
+def test_only_a_copy_that_could_be_removed_is_made_opaque(make, copies):
+    graphs = []
+    backend = aot_autograd(fw_compiler=lambda graph, inputs: graphs.append(graph.code) or graph)
+    torch.compile(lambda x: fo.zero_(fo.zero_(make(x))[0]).sum(), backend=backend, fullgraph=True)(randn(5, 4))
+    assert graphs[0].count("fillops._copy.default") == copies
+
+
+@pytest.mark.usefixtures("fresh_compiler")
 @every_call
 def test_dynamo_stays_out_of_a_call_that_it_runs_eagerly(name):
     public, graphs = getattr(fo, name), []
@@ -117,6 +140,17 @@ def test_dynamo_stays_out_of_a_call_that_it_runs_eagerly(name):
         call = CALLS[name] if CALLS[name] is not public else lambda x: getattr(fo, name)(x)
         torch.compile(call, backend=lambda graph, inputs: graphs.append(graph.code) or graph)(randn(2, 3))
     assert not any("data_ptr" in code or "empty_strided" in code for code in graphs)
+
+
+def test_a_layout_guard_tells_apart_all_that_a_table_depends_on():
+    x = randn(2, 2, dtype=torch.complex64)
+    with torch.inference_mode():
+        frozen = x.clone()
+    others = [x.t(), x[:1], x[None], x.view(torch.int64), x.conj(), torch._neg_view(x), x.to("meta"), x.to_sparse()]
+    others += [x.clone().requires_grad_(), torch.nn.Parameter(x, requires_grad=False), frozen]
+    same = internals.layout_guard([x])
+    assert same(x.clone())
+    assert not any(map(same, others))
 
 
 def test_stored_programs_can_rebuild_their_views():
@@ -146,14 +180,20 @@ def test_the_public_launcher_runs_every_kernel(monkeypatch):
         x = torch.arange(12000.0, device=DEVICE).half().view(2, 10, 600).requires_grad_()
         y = fo.pad(x, (1, 1), "reflect")
         results = [y, *torch.autograd.grad(y.sum(), x), fo.pad(x.mT, (1, 1)), fo.full((9,), 2, device=DEVICE)]
+        regions = torch.arange(9000, device=DEVICE).view(-1, 2)
+        results.append(fo.zero_regions_(torch.ones(9000, device=DEVICE), regions))
         return results + fo.fill_many_([torch.ones(3, device=DEVICE)])
+
+    def public(launch, device):
+        run = launch._compiled_for(device)
+        return run if launch.programs is None else functools.partial(run, launch.programs)
 
     with recorded_launches() as seen:
         direct = everything()
     monkeypatch.setattr(internals, "DIRECT_TRITON", "no release")
-    monkeypatch.setattr(Launch, "__getitem__", Launch._compiled_for)
+    monkeypatch.setattr(Launch, "__getitem__", public)
     assert all(map(torch.equal, direct, everything()))
-    assert len({launch.kernel for launch in seen}) == 6
+    assert len({launch.kernel for launch in seen}) == 8
 
 
 @pytest.mark.gpu

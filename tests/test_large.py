@@ -33,6 +33,18 @@ def test_fills_reach_far_offsets(length):
     assert_same_bits(x, expected)
 
 
+def test_parts_reach_far_offsets():
+    x = far_apart([12], [1], torch.uint8)
+    expected = x.clone()
+    with runs(*["fill_entry_kernel"] * 3, "fill_table_kernel"):
+        fo.fill_blocks_(x[:, :2], [1], 200)
+        fo.fill_regions_(x, [(11, 13)], 201)
+        fo.fill_tails_(x, [12, 10], 202)
+        fo.fill_blocks_([x[:, 4], x[:, 6]], [1], 203)
+    expected[1, :2], expected[0, 11], expected[1, 0], expected[1, 10:], expected[1, 4:7:2] = 200, 201, 201, 202, 203
+    assert_same_bits(x, expected)
+
+
 @pytest.mark.parametrize(
     ("shape", "strides", "kernel"),
     [((3, 20), (20, 1), "gather_kernel"), ((3, 400), (400, 1), "gather_rows"), ((16, 20), (1, 16), "transpose")],
@@ -74,6 +86,42 @@ def test_one_list_with_4_bytes_and_8_gib():
         fo.fill_many_([small[1:2], large[1:-1]])
     assert (small.tolist(), large[:1].item(), large[-1].item()) == ([1, 0, 1], 1, 1)
     assert [bound.item() for bound in large[1:-1].aminmax()] == [0, 0]
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize("planned", [False, True])
+def test_regions_of_more_than_2_31_elements(on_device, planned):
+    x = torch.ones(2**32 + 2**16, dtype=torch.uint8, device=DEVICE)
+    pairs = [(2**32 + 3 * i, 2**32 + 3 * i + 1) for i in range(5000)] + [(5, 2**31 + 9)]
+    expected, plan = x.clone(), fo.FillPlan()
+    expected[2**32 : 2**32 + 15000 : 3] = expected[5 : 2**31 + 9] = 0
+    regions = torch.tensor(pairs, device=DEVICE) if on_device else pairs
+    plan.add(x, regions=regions)
+    with runs(*["weigh_kernel"] * on_device, "fill_table_kernel" if planned else "fill_entry_kernel"):
+        plan.run() if planned else fo.zero_regions_(x, regions)
+    assert torch.equal(x, expected)
+
+
+@pytest.mark.huge
+def test_blocks_and_tails_of_more_than_2_31_elements():
+    x = torch.ones(3, 2**31 + 7, dtype=torch.uint8, device=DEVICE)
+    expected = x.clone()
+    with runs("fill_entry_kernel", "fill_table_kernel", "fill_entry_kernel"):
+        fo.fill_blocks_(x[:, 1:], [2], 2)
+        fo.BlockPlan([x[:, :-1]], 3).run([1])
+        fo.fill_tails_(x, torch.tensor([1, -1, 2**31 + 3], device=DEVICE), 4)
+    expected[2, 1:], expected[1, :-1], expected[0, 1:], expected[2, -4:] = 2, 3, 4, 4
+    assert torch.equal(x, expected)
+
+
+@pytest.mark.huge
+def test_more_than_2_31_regions():
+    x, regions = torch.ones(2**24, device=DEVICE), torch.zeros(2**31 + 9, 2, dtype=torch.int32, device=DEVICE)
+    regions[-1] = torch.tensor([3, 2**24 - 1])
+    with runs("weigh_kernel", "fill_entry_kernel"):
+        fo.zero_regions_(x, regions)
+    assert x.nonzero().flatten().tolist() == [0, 1, 2, 2**24 - 1]
 
 
 @pytest.mark.huge

@@ -25,10 +25,18 @@ fill_many_.ScalarList(Tensor(a!)[] tensors, Scalar[] values) -> ()
 fill_many_.Tensor(Tensor(a!)[] tensors, Tensor values) -> ()
 fill_many_.TensorList(Tensor(a!)[] tensors, Tensor[] values) -> ()
 clear_accumulators(Tensor(a!)[] tensors, str reduction="sum") -> ()
+fill_regions_(Tensor(a!) input, Tensor regions, Scalar value, int? dim=None) -> ()
+fill_regions_.Tensor(Tensor(a!) input, Tensor regions, Tensor value, int? dim=None) -> ()
+zero_regions_(Tensor(a!) input, Tensor regions, int? dim=None) -> ()
+fill_tails_(Tensor(a!) input, Tensor lengths, Scalar value=0, int dim=1) -> ()
+fill_tails_.Tensor(Tensor(a!) input, Tensor lengths, Tensor value, int dim=1) -> ()
+fill_blocks_(Tensor(a!)[] tensors, Tensor ids, Scalar value=0, int dim=0) -> ()
+fill_blocks_.Tensor(Tensor(a!)[] tensors, Tensor ids, Tensor value, int dim=0) -> ()
 pad(Tensor input, SymInt[] pad, str mode="constant", Scalar? value=None) -> Tensor
 pad.Tensor(Tensor input, SymInt[] pad, str mode="constant", Tensor? value=None) -> Tensor
 norm_reshape(Tensor input, str kind, SymInt? num_groups=None, *, bool strided=False) -> Tensor
 norm_unreshape(Tensor input, str kind, SymInt[] shape, SymInt? num_groups=None, *, bool strided=False) -> Tensor
+_copy(Tensor input) -> Tensor
 _on_bases_fill_(Tensor(a!)[] bases, SymInt[] places, str kinds, Scalar value) -> ()
 """
 
@@ -42,7 +50,7 @@ def test_schemas_stay_compatible(schema):
 
 @pytest.mark.parametrize("name", fo.__all__)
 def test_docstring_examples(name):
-    (examples,) = doctest.DocTestFinder().find(getattr(fo, name), globs={"torch": torch, **vars(fo)})
+    (examples,) = doctest.DocTestFinder(recurse=False).find(getattr(fo, name), globs={"torch": torch, **vars(fo)})
     failed, attempted = doctest.DocTestRunner().run(examples)
     assert attempted > 0
     assert failed == 0
@@ -89,7 +97,9 @@ def test_importing_loads_no_compiler_and_owns_no_other_name():
     assert not {"triton_kernels", "torch._dynamo", "torch._inductor", "sympy"} & set(run_python("-c", program).split())
 
 
-def test_the_compiled_example():
-    assert (
-        run_python("examples/compiled_block.py", interpret=INTERPRET).count(f"matches torch (backend: {BACKEND})") == 2
-    )
+@pytest.mark.parametrize(
+    ("name", "checks"),
+    [("compiled_block", 2), ("paged_kv_cache", 3), pytest.param("split_k_matmul", 2, marks=pytest.mark.kernels)],
+)
+def test_the_examples(name, checks):
+    assert run_python(f"examples/{name}.py", interpret=INTERPRET).count(f"matches torch (backend: {BACKEND})") == checks

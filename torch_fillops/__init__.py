@@ -1,20 +1,33 @@
 """Fill, zero, pad and reshape tensors at the speed of memory. Importing registers ``torch.ops.fillops``."""
 
+from ._backend import HAS_TRITON as _HAS_TRITON
 from ._backend import backend
 from ._fill import fill_, full, zero_
+from ._fill_blocks import fill_blocks_
 from ._fill_many import clear_accumulators, fill_many_
+from ._fill_regions import fill_regions_, fill_tails_, zero_regions_, zero_tiles_
 from ._norm_reshape import add_field_dim, drop_field_dim, norm_reshape, norm_unreshape, resolve_partials_dtype
 from ._pad import pad, pad_dim, pad_dims
+from ._plans import BlockPlan, FillPlan
+from ._zero_grad import zero_grad
+
+if _HAS_TRITON:
+    from . import language as language
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BlockPlan",
+    "FillPlan",
     "add_field_dim",
     "backend",
     "clear_accumulators",
     "drop_field_dim",
     "fill_",
+    "fill_blocks_",
     "fill_many_",
+    "fill_regions_",
+    "fill_tails_",
     "full",
     "norm_reshape",
     "norm_unreshape",
@@ -23,4 +36,7 @@ __all__ = [
     "pad_dims",
     "resolve_partials_dtype",
     "zero_",
+    "zero_grad",
+    "zero_regions_",
+    "zero_tiles_",
 ]

@@ -16,10 +16,11 @@ from ._library import check_writable, define
 from ._storage import bits_view, check_aligned, check_storage
 from ._values import check_value, number_pattern, stored_cell, value_pattern
 from .errors import ArgumentError
-from .geometry.fill import LINE_BYTES, fill_layout, footprint
+from .geometry.fill import fill_layout, footprint
 from .geometry.integers import dense_strides, reach, row_major, surely
 from .kernels import internals
 from .kernels.internals import advance_versions, thread_is_plain
+from .kernels.records import LINE_BYTES
 
 if HAS_TRITON:
     from .kernels.fill import fill_launch
@@ -140,11 +141,16 @@ def _prepare(
 
 def fill_by_copies(tensors: Sequence[Tensor], values: Sequence[Number | Tensor]) -> None:
     """The fills as ``copy_``, for the views and dtypes that the compiler cannot hand to our in-place operators."""
-    cells = [full((), value, dtype=t.dtype, device=t.device) for t, value in zip(tensors, values, strict=True)]
-    for tensor, cell in zip(tensors, cells, strict=True):
+    for tensor, cell in zip(tensors, cells_for_copies(tensors, values), strict=True):
+        tensor.copy_(cell)
+
+
+def cells_for_copies(tensors: Sequence[Tensor], values: Sequence[Number | Tensor]) -> list[Tensor]:
+    """Each value in the dtype of its tensor. It raises for a tensor that ``copy_`` cannot write to."""
+    for tensor in tensors:
         if any(surely(stride == 0) and surely(n > 1) for n, stride in zip(tensor.shape, tensor.stride(), strict=True)):
             raise NotImplementedError("a compiled fill of this expanded view is unsafe: fill what it expands")
-        tensor.copy_(cell)
+    return [full((), value, dtype=t.dtype, device=t.device) for t, value in zip(tensors, values, strict=True)]
 
 
 def _fill_by_copy(input: Tensor, value: Number | Tensor = 0) -> None:
@@ -209,7 +215,8 @@ class _Fill(torch.autograd.Function):
         return torch.zeros_like(grad) if for_input else None, ctx.value_gradient(grad) if for_value else None
 
 
-def _differentiate_fill(input: Tensor, value: Number | Tensor = 0) -> None:
+def check_recordable(input: Tensor) -> None:
+    """Refuse a write that autograd cannot record. It would do so itself, but only after the write."""
     base = internals.view_base(input)
     if input.requires_grad and (input if base is None else base).is_leaf:
         raise RuntimeError("input is a leaf that requires grad, or a view of one: fill it under torch.no_grad()")
@@ -218,6 +225,10 @@ def _differentiate_fill(input: Tensor, value: Number | Tensor = 0) -> None:
             "input is a view that autograd cannot change in place (one of several outputs, or made under no_grad): "
             "take it again by indexing, or clone it"
         )
+
+
+def _differentiate_fill(input: Tensor, value: Number | Tensor = 0) -> None:
+    check_recordable(input)
     _Fill.apply(input, value)
 
 

@@ -9,18 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._arguments import NUMBER_TYPES, Number, Value, as_value, check_tensor
-from ._backend import HAS_TRITON, is_ordinary, uses_kernels
-from ._fill import fill_by_copies, fill_with_torch, full
+from ._arguments import NUMBER_TYPES, Number, Value, as_value
+from ._fill import fill_by_copies, full
 from ._in_place import define_in_place, refuse_gradients
-from ._library import check_writable
-from ._storage import check_storage
-from ._values import check_value, number_pattern, stored_cell, value_dtype, value_pattern
-from .geometry.integers import reach
+from ._lists import as_list, check_no_mixed_meta, fill_list, ordinary_tables
+from ._values import check_value, value_dtype
 from .kernels.internals import advance_versions, thread_is_plain
-
-if HAS_TRITON:
-    from ._table import fill_through_tables
 
 REDUCTIONS = ("sum", "prod", "max", "min")
 
@@ -34,7 +28,7 @@ def fill_many_(tensors: Iterable[Tensor], values: Value | Sequence[Value] = 0) -
     >>> fill_many_([torch.ones(2), torch.ones(3, dtype=torch.int64)], [0.5, -1])
     [tensor([0.5000, 0.5000]), tensor([-1, -1, -1])]
     """
-    tensors = _as_list(tensors)
+    tensors = as_list(tensors)
     each: Any
     if isinstance(values, Sequence) or (isinstance(values, np.ndarray) and values.ndim > 0):
         each = [as_value(value, "values") for value in values]
@@ -47,9 +41,7 @@ def fill_many_(tensors: Iterable[Tensor], values: Value | Sequence[Value] = 0) -
     else:
         each = as_value(values, "values")
         op = _FILL_MANY_TENSOR if isinstance(each, Tensor) else _FILL_MANY
-    if _all_ordinary(tensors) and op in (_FILL_MANY, _FILL_MANY_SCALARS):
-        _fill_ordinary(tensors, _each_value(tensors, each))
-    elif tensors:
+    if tensors and not (op in (_FILL_MANY, _FILL_MANY_SCALARS) and thread_is_plain() and _fill_ordinary(tensors, each)):
         op(tensors, each)
     return tensors
 
@@ -63,33 +55,19 @@ def clear_accumulators(tensors: Iterable[Tensor], reduction: str = "sum") -> lis
     >>> clear_accumulators([torch.ones(2), torch.ones(2, dtype=torch.int8)], "max")
     [tensor([-inf, -inf]), tensor([-128, -128], dtype=torch.int8)]
     """
-    tensors = _as_list(tensors)
+    tensors = as_list(tensors)
     _check_reduction(reduction)
-    if _all_ordinary(tensors):
-        _fill_ordinary(tensors, _identities(tensors, reduction))
-    elif tensors:
+    if tensors and not (thread_is_plain() and _fill_ordinary(tensors, _identities(tensors, reduction))):
         _CLEAR(tensors, reduction)
     return tensors
 
 
-def _all_ordinary(tensors: list[Tensor]) -> bool:
-    return thread_is_plain() and len(tensors) > 0 and all(map(is_ordinary, tensors))
-
-
-def _fill_ordinary(tensors: list[Tensor], values: Sequence[Any]) -> None:
-    for tensor in tensors:
-        check_writable(tensor)
-    fill_through_tables(tensors, [number_pattern(v, t.dtype) for t, v in zip(tensors, values, strict=True)])
-    advance_versions(tensors)
-
-
-def _as_list(tensors: Iterable[Tensor]) -> list[Tensor]:
-    if isinstance(tensors, Tensor):
-        raise TypeError("tensors must be a list of tensors, got a tensor: put it in a list")
-    listed = tensors if isinstance(tensors, list) else list(tensors)
-    for tensor in listed:
-        check_tensor(tensor, "each of tensors")
-    return listed
+def _fill_ordinary(tensors: list[Tensor], values: Number | list[Number]) -> bool:
+    """Launch without the dispatcher, if nothing needs it."""
+    if (tables := ordinary_tables(tensors, values)) is not None:
+        tables.run()
+        advance_versions(tensors)
+    return tables is not None
 
 
 def _as_tensor(value: Number | Tensor, like: Tensor) -> Tensor:
@@ -138,45 +116,15 @@ def _extremes(dtype: torch.dtype) -> tuple[Number, Number]:
 
 
 def _fill_many(tensors: list[Tensor], values: Any = 0) -> None:
-    """Convert and check everything first, so that a bad entry leaves all the tensors as they were."""
-    values = _each_value(tensors, values)
-    if any(isinstance(value, Tensor) for value in values):
-        values = _snapshot(tensors, values)
-    # A device takes one path for all its tensors, or the list would lose its order.
-    plain_devices = {tensor.device for tensor in tensors if not uses_kernels(tensor)}
-    plain, listed, patterns = [], [], []
-    for tensor, value in zip(tensors, values, strict=True):
-        if plain_devices and tensor.device in plain_devices:
-            check_storage(tensor, reach(tensor.shape, tensor.stride()))
-            plain.append((tensor, stored_cell(value, tensor)))
-        else:
-            listed.append(tensor)
-            patterns.append(value_pattern(value, tensor))
-    if listed:
-        fill_through_tables(listed, [pattern for pattern, _keep_alive in patterns])
-    for tensor, cell in plain:
-        fill_with_torch(tensor, cell)
-
-
-def _snapshot(tensors: Sequence[Tensor], values: Sequence[Number | Tensor]) -> list[Number | Tensor]:
-    """Convert each distinct tensor value once for each dtype, and copy those that the fill could overwrite."""
-    written = {tensor.untyped_storage().data_ptr() for tensor in tensors}
-    converted: dict[tuple[int, torch.dtype], Tensor] = {}
-
-    def read(value: Tensor, like: Tensor) -> Tensor:
-        check_value(value, like)
-        dtype = value_dtype(like)
-        if (id(value), dtype) not in converted:
-            converted[id(value), dtype] = value.to(dtype, copy=value.untyped_storage().data_ptr() in written)
-        return converted[id(value), dtype]
-
-    return [read(v, t) if isinstance(v, Tensor) else v for t, v in zip(tensors, values, strict=True)]
+    each = _each_value(tensors, values)
+    if set(map(type, each)).issubset(NUMBER_TYPES) and (tables := ordinary_tables(tensors, values)) is not None:
+        tables.run()
+    else:
+        fill_list(tensors, each)
 
 
 def _fill_many_fake(tensors: list[Tensor], values: Any = 0) -> None:
-    # One meta tensor sends the whole call here, which would leave the real ones unfilled.
-    if len({tensor.is_meta for tensor in tensors}) > 1:
-        raise ValueError("tensors must not mix meta tensors with real ones")
+    check_no_mixed_meta(tensors)
     for tensor, value in zip(tensors, _each_value(tensors, values), strict=True):
         check_value(value, tensor)
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._elided import keep_copy
 from ._library import LIBRARY, Kernel, define, tensors_in
 from ._storage import storage_view
 from .kernels import internals
@@ -45,6 +46,8 @@ def define_in_place(schema: str, kernel: Kernel, fake: Kernel, differentiate: Ke
         if hidden or not all(map(_inductor_takes, tensors_in([bases, *args[1:]]))):
             with mode:
                 return by_copies(*args)
+        for base in bases:
+            keep_copy(base, mode)
         if any(internals.view_base(tensor) is not None for tensor in tensors):
             func, args = twin, (bases, *_describe(tensors, bases), *args[1:])
         return mode.__torch_dispatch__(func, types, args, kwargs)
@@ -56,7 +59,7 @@ def define_in_place(schema: str, kernel: Kernel, fake: Kernel, differentiate: Ke
 def refuse_gradients(*args: Any) -> None:
     """The ``differentiate`` of operators that autograd does not follow."""
     raise RuntimeError(
-        "tensors and values in a list must not require grad while grad mode is on: use torch.no_grad(), or fill_"
+        "tensors and values in a list or plan must not require grad in grad mode: use torch.no_grad(), or fill_"
     )
 
 
@@ -67,7 +70,8 @@ def _base_of(tensor: Tensor) -> Tensor:
 
 def _inductor_takes(tensor: Tensor) -> bool:
     """It fails on a writing operator with an argument that it generates no code for. Which float8 those are varies."""
-    return not (tensor.is_meta or tensor.is_complex() or (tensor.is_floating_point() and tensor.itemsize == 1))
+    is_float8 = tensor.is_floating_point() and tensor.itemsize == 1
+    return not (tensor.is_meta or tensor.is_complex() or (is_float8 and internals.inductor_refuses(tensor)))
 
 
 def _describe(views: Sequence[Tensor], bases: Sequence[Tensor]) -> tuple[list[int], str]:

@@ -1,82 +1,170 @@
-"""Fill the views of a list through tables that are built once, and sent with each launch.
+"""The tables for a list of fills: built once for each device, then launched any number of times."""
 
-Tables are cached in pinned host memory and never changed, so no stream can see one half written. Nothing is kept on
-the device, where a cached table could land in a memory pool that its owner discards or a CUDA graph reuses.
-"""
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
-import functools
-from collections.abc import Sequence
-from typing import NamedTuple
-
-import torch
+import numpy as np
 from torch import Tensor
 
-from ._storage import check_aligned, check_room
-from .geometry.fill import LINE_BYTES, footprint, ragged_rows
+from ._entries import entry_of, host_regions, sum_work
+from ._indices import Checked, as_indices, in_memory
+from ._transfer import Buffer, Inside, send
+from ._values import stored_cell
+from .geometry.entries import groups, needs_weights, programs_for
+from .geometry.fill import Footprint, footprint
+from .geometry.integers import cells_are_distinct
 from .geometry.overlap import Write, waves
-from .kernels.fill_table import fill_table_launch
-from .kernels.launch import Launch
-from .kernels.records import Pattern, Rows
+from .geometry.ranges import union
+from .kernels.fill_table import Row, fill_table_launch, pack
+from .kernels.records import TILE_LINES, Entry, Indices, Pattern, Select
 
-_CACHED_LISTS = 64
-
-# A graph copies its tables again at every replay, so they are kept for good.
-_captured: set[Tensor] = set()
+_NO_IDS = Indices(items=1)
 
 
-class _Wave(NamedTuple):
-    device: int
-    launch: Launch
-    table: Tensor
+class Fill(NamedTuple):
+    tensor: Tensor
+    value: Pattern | Tensor
+    """A tensor is read at every run."""
+    regions: Checked | None = None
+    dim: int | None = None
 
 
-def fill_through_tables(tensors: Sequence[Tensor], patterns: Sequence[Pattern]) -> None:
-    # The key holds all that a table does, so a cached table is never stale.
-    views = tuple(
-        [
-            (
-                t.get_device(),
-                t.data_ptr(),
-                t.shape,
-                t.stride(),
-                t.itemsize,
-                t.storage_offset(),
-                t.untyped_storage().nbytes(),
-            )
-            for t in tensors
+class Tables:
+    """One launch for each device, and a further one where different values overlap.
+
+    With ``blocks``, each run takes ids along the ``dim`` of each fill. The tensors that are written are not kept alive.
+    """
+
+    def __init__(self, fills: Sequence[Fill], *, blocks: bool = False, lasting: bool = False) -> None:
+        by_device: dict[int, list[Fill]] = {}
+        for fill in fills:
+            if fill.tensor.numel():
+                by_device.setdefault(fill.tensor.get_device(), []).append(fill)
+        self._written = {fill.tensor.untyped_storage().data_ptr() for fill in fills}
+        if blocks:
+            self._limit = min(fill.tensor.shape[fill.dim or 0] for fill in fills)
+            self._one_on_each_device = list({fill.tensor.device: i for i, fill in enumerate(fills)}.values())
+        self._tables = [
+            _Table(listed, Buffer(device, lasting=lasting), self._written, blocks)
+            for device, listed in by_device.items()
         ]
-    )
-    for device, launch, table in _prepare(views, tuple(patterns)):
-        sent = table if device < 0 else _send(table, device)
-        launch[device](sent.data_ptr())
+
+    def run(self) -> None:
+        for table in self._tables:
+            table.run(_NO_IDS)
+
+    def as_ids(self, ids: Any, tensors: Sequence[Tensor]) -> Checked:
+        """Check ids for the tensors of these tables, with no step for each of them."""
+        for number in self._one_on_each_device:
+            ids = as_indices(Select.BLOCKS, ids, tensors[number], self._limit)
+        return ids
+
+    def run_blocks(self, ids: Checked) -> None:
+        if isinstance(ids, Tensor) and (ids.is_neg() or ids.untyped_storage().data_ptr() in self._written):
+            ids = ids.clone()  # The kernel reads stored bits, which the fill must not overwrite.
+        for table in self._tables:
+            sent = ids if isinstance(ids, Tensor) else send(ids, table.buffer.device)
+            if (found := in_memory(sent)).items:
+                table.run(found)
 
 
-def _send(table: Tensor, device: int) -> Tensor:
-    if device != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            return _send(table, device)
-    if torch.cuda.is_current_stream_capturing():
-        _captured.add(table)
-    return table.cuda(device, non_blocking=True)
+class _Table:
+    def __init__(self, fills: Sequence[Fill], buffer: Buffer, written: set[int], blocks: bool) -> None:
+        self.buffer = buffer
+        self._written = written
+        self._before: list[Callable[[Tensor], object]] = []
+        """What each run does first to the words of the buffer."""
+        self._cells: dict[Hashable, Pattern] = {}
+        found = [self._row(fill, blocks) for fill in fills]
+        rows, writes = [row for row, _ in filter(None, found)], [write for _, write in filter(None, found)]
+        self._launches = [self._launch([rows[i] for i in wave], blocks) for wave in waves(writes)]
+
+    def run(self, ids: Indices) -> None:
+        words, at = self.buffer.locate()
+        for step in self._before:
+            step(words)
+        device = self.buffer.device
+        address, items, stride, _, width, _ = ids
+        for launch, place, entries, work in self._launches:
+            launch[device](entries + work * items // TILE_LINES, at + place, entries, address, items, stride, width)
+
+    def _launch(self, rows: list[Row], blocks: bool) -> tuple:
+        rows = list(dict.fromkeys(rows))  # Tied weights list a tensor twice.
+        rank = max(len(row.entry.lines.steps) for row in rows)
+        select = Select.BLOCKS if blocks else Select.REGIONS if any(r.indices.width for r in rows) else Select.WHOLE
+        place = self.buffer.append(pack(rows, rank, select))
+        return fill_table_launch(rank, select), int(place), len(rows), sum(row.work for row in rows)
+
+    def _row(self, fill: Fill, blocks: bool) -> tuple[Row, Write] | None:
+        tensor, value, regions, dim = fill
+        select = Select.BLOCKS if blocks else Select.WHOLE if regions is None else Select.REGIONS
+        (entry, view), address = entry_of(select, tensor, dim), tensor.data_ptr()
+        pattern = self._pattern(value, tensor) if isinstance(value, Tensor) else value
+        write = Write(address, view, pattern)
+        if regions is None:
+            return Row(address, pattern, entry, entry.lines.total), write
+        if isinstance(regions, np.ndarray):
+            regions = union(regions)
+        if not len(regions):
+            return None
+        if isinstance(regions, Tensor):
+            indices, programs = self._device_regions(regions, entry), programs_for(select, entry, len(regions))
+        else:
+            words, indices, programs = host_regions(regions, entry)
+            place = self.buffer.append(words)
+            indices = indices._replace(address=Inside(place + indices.address), work=place)
+            write = _narrowed(write, tensor, regions, dim)
+        return Row(address, pattern, entry, (programs - 1) * TILE_LINES, indices), write
+
+    def _pattern(self, value: Tensor, like: Tensor) -> Pattern:
+        """Point to the value itself, unless it must be converted or could be overwritten. Then each run copies it."""
+        flagged = any(t.is_conj() or t.is_neg() or t.is_quantized for t in (value, like))
+        if not flagged and (value.dtype, value.device) == (like.dtype, like.device) and not self._is_written(value):
+            return Pattern(0, 0, value.data_ptr(), value.itemsize)
+        key = id(value), id(like) if flagged else like.dtype
+        if key not in self._cells:
+            place = self.buffer.append([0, 0])
+            self._cells[key] = Pattern(0, 0, place, like.itemsize)
+
+            def copy(words: Tensor) -> None:
+                cell = stored_cell(value, like)
+                words[place // 8 :].view(cell.dtype)[0].copy_(cell)
+
+            self._before.append(copy)
+        return self._cells[key]
+
+    def _device_regions(self, regions: Tensor, entry: Entry) -> Indices:
+        indices, count = in_memory(regions), len(regions)
+        if self._is_written(regions) or regions.is_neg():
+            place = self.buffer.append(np.zeros(2 * count, np.int64))
+            indices = Indices(place, count, 16, 8, 8)
+            self._before.append(lambda words: words[place // 8 :][: 2 * count].view(count, 2).copy_(regions))
+        if not needs_weights(Select.REGIONS, count):
+            return indices
+        size = groups(count) + 1
+        work = self.buffer.append(np.zeros(size, np.int64))
+
+        def weigh(words: Tensor) -> None:
+            address = indices.address + words.data_ptr() * isinstance(indices.address, Inside)
+            sum_work(words[work // 8 :][:size], indices._replace(address=address), entry)
+
+        self._before.append(weigh)
+        return indices._replace(work=work)
+
+    def _is_written(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self._written
 
 
-@functools.lru_cache(_CACHED_LISTS)
-def _prepare(views: tuple[tuple, ...], patterns: tuple[Pattern, ...]) -> list[_Wave]:
-    writes: dict[int, list[Write]] = {}
-    for (device, address, shape, strides, itemsize, offset, held), pattern in zip(views, patterns, strict=True):
-        if 0 not in shape:
-            view = footprint(shape, strides, itemsize)
-            check_aligned(address, itemsize)
-            check_room(shape, offset * itemsize + view.reach, held)
-            writes.setdefault(device, []).append(Write(address, view, pattern))
-    return [_wave(device, wave) for device, listed in writes.items() for wave in waves(listed)]
-
-
-def _wave(device: int, writes: Sequence[Write]) -> _Wave:
-    launch, table = fill_table_launch([_entry(write) for write in writes])
-    return _Wave(device, launch, torch.tensor(table, dtype=torch.int64, device="cpu", pin_memory=device >= 0))
-
-
-def _entry(write: Write) -> tuple[int, Pattern, Rows]:
-    start = write.address % LINE_BYTES
-    return write.address - start, write.pattern, ragged_rows(write.view, start, 64)
+def _narrowed(write: Write, tensor: Tensor, ranges: np.ndarray, dim: int | None) -> Write:
+    """Cut a write down to its regions, so that it needs no launch of its own beside writes that it does not touch."""
+    shape, strides, itemsize = list(tensor.shape), tensor.stride(), tensor.itemsize
+    begin, end = int(ranges[0, 0]), int(ranges[-1, 1])
+    address, view = write.address, write.view
+    if dim is not None:
+        shape[dim] = end - begin
+        address, view = address + begin * strides[dim] * itemsize, footprint(shape, strides, itemsize)
+    elif tensor.is_contiguous():
+        address, view = address + begin * itemsize, Footprint((end - begin) * itemsize, ())
+    apart = cells_are_distinct(tensor.shape, strides)  # Or else different positions may be the same bytes.
+    space = (write.address, tensor.shape, strides, itemsize, dim) if apart else None
+    return Write(address, view, write.pattern, space, ranges)

@@ -6,48 +6,25 @@ import triton.language as tl
 from .indexing import divide, offset_of, step_back
 from .launch import Launch
 from .records import SECTOR_BYTES, FillLayout, Rows
-from .words import pointer, read_pattern
+from .words import pointer, read_pattern, store_ends, store_word
 
 _SECTOR = tl.constexpr(SECTOR_BYTES)
 
 
 @triton.jit
-def _store(address: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, WORD: tl.constexpr) -> None:
-    """Store one aligned word of the pattern at each address."""
-    words = pointer(address, WORD, WORD)
-    if WORD == 16:
-        half = tl.arange(0, 2)[None, :]
-        tl.store(words[:, None] + half, tl.where(half == 0, low, high), mask[:, None])
-    else:
-        tl.store(words, low.to(words.dtype.element_ty), mask)
-
-
-@triton.jit
 def _fill_row_ends(base: tl.tensor, rows: Rows, block: tl.tensor, low: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """Fill what whole vectors leave at both ends of the rows that begin in this block, a row to a thread.
-
-    Up to 15 bytes at each end take one aligned store of 1, 2, 4 and 8 bytes at most. None splits an element.
-    """
+    """Fill what whole vectors leave at both ends of the rows that begin in this block, a row to a thread."""
     first, _ = divide(block * BLOCK + rows.slots.value - 1, rows.slots)
     stop, _ = divide(tl.minimum(block * BLOCK + BLOCK, rows.total) + rows.slots.value - 1, rows.slots)
     while first < stop:
         row = first + tl.arange(0, 128)
         at = offset_of(tl.minimum(row, stop - 1), rows.steps) + rows.start
-        end = tl.where(row < stop, at + rows.run, at)
-        for bit in tl.static_range(4):
-            fits = (at & (1 << bit) != 0) & (at + (1 << bit) <= end)
-            _store(base + at, low, low, fits, 1 << bit)
-            at = tl.where(fits, at + (1 << bit), at)
-        at = tl.maximum(at, end & -16)
-        for bit in tl.static_range(4):
-            fits = at + (8 >> bit) <= end
-            _store(base + at, low, low, fits, 8 >> bit)
-            at = tl.where(fits, at + (8 >> bit), at)
+        store_ends(base, at, tl.where(row < stop, at + rows.run, at), low)
         first += 128
 
 
 @triton.jit
-def fill_block(
+def _fill_block(
     base: tl.tensor,
     rows: Rows,
     block: tl.tensor,
@@ -68,10 +45,10 @@ def fill_block(
         first = (begin + 15) & -16
         last = ((begin + rows.run) & -16) - 16
         at = tl.minimum(tl.maximum((begin & -rows.line) + slot * 16, first), last)
-        _store(base + at, low, high, first <= last, 16)
+        store_word(base + at, low, high, first <= last, 16)
         _fill_row_ends(base, rows, block, low, BLOCK)
     else:
-        _store(base + (begin + slot * WORD), low, high, tl.full([BLOCK], 1, tl.int1), WORD)
+        store_word(base + (begin + slot * WORD), low, high, tl.full([BLOCK], 1, tl.int1), WORD)
 
 
 @triton.jit
@@ -114,7 +91,7 @@ def fill_kernel(
     base, block = tl.cast(base, tl.int64), tl.program_id(0).to(INDEX)
     if PRELOAD:
         base += _load_split_sectors(base, rows, block, BLOCK)
-    fill_block(base, rows, block, low, high, WORD, RAGGED, BLOCK)
+    _fill_block(base, rows, block, low, high, WORD, RAGGED, BLOCK)
 
 
 def fill_launch(layout: FillLayout) -> Launch:

@@ -1,36 +1,36 @@
-"""Fill many views in one launch, from a table on the device.
+"""Fill many entries in one launch, from a table on the device.
 
-The table is int64. It starts with the first program of each view, in order, and goes on with one entry for each view:
-its base, its ``Pattern``, its ``Rows``, and a size and stride for as many steps as the deepest view has.
+The table is int64. It starts with the running sums of the entries' work, in lines, and goes on with a row for each:
+its address, its ``Pattern`` and its ``Lines``, with as many steps as the deepest entry has. Unless all the entries are
+whole views, ``Positions`` follow, and for regions ``Indices``.
 """
 
+import functools
+import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from .fill import fill_block
+from .fill_entry import BLOCKS, REGIONS, WHOLE, fill_entry
 from .launch import Launch
-from .records import Divisor, Pattern, Rows, Step
+from .records import TILE_LINES, Divisor, Entry, Indices, Lines, Pattern, Positions, Select, Step
+from .shares import find_share
 from .words import pointer, read_pattern
 
-_SLOTS = 1024
-_UNIT_STEP = Step(Divisor(1, 1, 0), 0)
-_HEAD = tl.constexpr(12)
-_PER_STEP = tl.constexpr(4)
+_TILE = tl.constexpr(TILE_LINES)
+_UNIT_STEP = (1, 1, 0, 0)
+_HEAD, _STEP, _POSITIONS, _INDICES = (tl.constexpr(words) for words in (11, 4, 8, 6))
 
 
-@triton.jit
-def _find_view(table: tl.tensor, views: tl.tensor, program: tl.tensor) -> tl.tensor:
-    """The last view whose first program is not after this one."""
-    found = tl.cast(0, tl.int64)
-    beyond = tl.cast(views, tl.int64)
-    while beyond - found > 1:
-        middle = (found + beyond) >> 1
-        started = tl.load(table + middle) <= program
-        found = tl.where(started, middle, found)
-        beyond = tl.where(started, beyond, middle)
-    return found
+class Row(NamedTuple):
+    address: int
+    pattern: Pattern
+    entry: Entry
+    work: int
+    """The entry gets a program, and another for each tile of this many lines. For blocks, it counts one id."""
+    indices: Indices = Indices()
 
 
 @triton.jit
@@ -39,35 +39,77 @@ def _read_divisor(fields: tl.tensor) -> Divisor:
 
 
 @triton.jit
-def fill_table_kernel(
-    table: tl.tensor, views: tl.tensor, RANK: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr
-) -> None:
-    """One program fills one block of slots of one view, so the work is balanced by bytes."""
-    table = pointer(table, 8)
-    program = tl.program_id(0).to(INDEX)
-    view = _find_view(table, views, program)
-    entry = table + views + view * (_HEAD + _PER_STEP * RANK)
+def _read_lines(row: tl.tensor, RANK: tl.constexpr) -> Lines:
     steps = ()  # type: tuple
     for d in tl.static_range(RANK):
-        fields = entry + (_HEAD + _PER_STEP * d)
+        fields = row + (_HEAD + _STEP * d)
         steps = steps + (Step(_read_divisor(fields), tl.load(fields + 3)),)
-    start, run, line = tl.load(entry + 5), tl.load(entry + 6), tl.load(entry + 7)
-    rows = Rows(start, run, line, _read_divisor(entry + 8), tl.load(entry + 11), steps)
-    low, high = read_pattern(tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4))
-    fill_block(tl.load(entry), rows, program - tl.load(table + view), low, high, 16, True, BLOCK)
+    return Lines(tl.load(row + 5), tl.load(row + 6), _read_divisor(row + 7), tl.load(row + 10), steps)
 
 
-def fill_table_launch(views: Sequence[tuple[int, Pattern, Rows]]) -> tuple[Launch, list[int]]:
-    """The launch and table for ``(base, pattern, rows)`` views, whose rows are ragged with 64-bit divisors.
+@triton.jit
+def _read_positions(at: tl.tensor) -> Positions:
+    run = _read_divisor(at + 2)
+    return Positions(tl.load(at), tl.load(at + 1), run, tl.load(at + 5), tl.load(at + 6), tl.load(at + 7))
 
-    The one leading argument is the table's address.
+
+@triton.jit
+def _read_indices(at: tl.tensor) -> Indices:
+    return Indices(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5))
+
+
+@triton.jit
+def fill_table_kernel(
+    table: tl.tensor,
+    entries: tl.tensor,
+    address: tl.tensor,
+    items: tl.tensor,
+    step: tl.tensor,
+    width: tl.tensor,
+    layout: "tuple[()]",
+    RANK: tl.constexpr,
+    SELECT: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """Each entry gets programs in proportion to its work. Blocks share one list of ids, which scales them all."""
+    AFTER_LINES: tl.constexpr = _HEAD + _STEP * RANK
+    ROW: tl.constexpr = AFTER_LINES + _POSITIONS * (SELECT != WHOLE) + _INDICES * (SELECT == REGIONS)
+    number, share, shares = find_share(table, entries, tl.program_id(0).to(INDEX), items, _TILE)
+    row = pointer(table, 8) + (number * ROW + entries + 1)
+    base, lines = tl.load(row), _read_lines(row, RANK)
+    low, high = read_pattern(tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), tl.load(row + 4))
+    if SELECT == WHOLE:
+        fill_entry(base, lines, None, None, share, shares, low, high, WHOLE)
+    elif SELECT == BLOCKS:
+        ids = Indices(address, items, step, 0, width, 0)
+        fill_entry(base, lines, _read_positions(row + AFTER_LINES), ids, share, shares, low, high, BLOCKS)
+    else:
+        regions = _read_indices(row + (AFTER_LINES + _POSITIONS))
+        if regions.width == 0:
+            fill_entry(base, lines, None, None, share, shares, low, high, WHOLE)
+        else:
+            fill_entry(base, lines, _read_positions(row + AFTER_LINES), regions, share, shares, low, high, REGIONS)
+
+
+@functools.cache
+def fill_table_launch(rank: int, select: Select) -> Launch:
+    """The leading arguments are ``(programs, table, entries, address, items, step, width)``.
+
+    The last four are the ids. Without blocks, ``items`` is 1.
     """
-    rank = max(len(rows.steps) for _, _, rows in views)
-    firsts, entries, programs = [], [], 0
-    for base, pattern, rows in views:
-        firsts.append(programs)
-        programs += -(-rows.total // _SLOTS)
-        entries += [base, *pattern, rows.start, rows.run, rows.line, *rows.slots, rows.total]
-        for step in rows.steps + (_UNIT_STEP,) * (rank - len(rows.steps)):
-            entries += [*step.size, step.stride]
-    return Launch(fill_table_kernel, programs, len(views), 64, RANK=rank, BLOCK=_SLOTS), firsts + entries
+    return Launch(fill_table_kernel, None, (), 64, RANK=rank, SELECT=int(select))
+
+
+def pack(rows: Sequence[Row], rank: int, select: Select) -> list[int]:
+    """The words of a table."""
+    words = [0, *itertools.accumulate(row.work for row in rows)]
+    for address, pattern, (lines, positions), _, indices in rows:
+        words += (address, *pattern, lines.run, lines.align, *lines.per_row, lines.total)
+        for step in lines.steps:
+            words += (*step.size, step.stride)
+        words += _UNIT_STEP * (rank - len(lines.steps))
+        if select != Select.WHOLE:
+            words += (*positions[:2], *positions.run, *positions[3:])
+        if select == Select.REGIONS:
+            words += indices
+    return words

@@ -5,10 +5,12 @@ import triton
 import triton.language as tl
 
 from .indexing import KEEP, divide, readers, step_back
+from .language import accumulator
 from .launch import Launch
 from .records import FoldLayout, Slab
+from .words import bfloat16_bits
 
-# bfloat16 travels as int16 and is converted here, since the interpreter truncates where a GPU rounds.
+# bfloat16 travels as int16 and is converted here, since the interpreter cannot compute with it.
 _STORED_AS = {torch.float16: tl.float16, torch.bfloat16: tl.int16, torch.float32: tl.float32, torch.float64: tl.float64}
 
 
@@ -25,8 +27,7 @@ def _widen(stored: tl.tensor) -> tl.tensor:
 @triton.jit
 def _narrow(total: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
     if tl.int16 == STORED:
-        bits = total.to(tl.int32, bitcast=True)
-        return tl.where(total == total, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0).to(tl.int16)
+        return bfloat16_bits(total)
     else:
         return total.to(STORED)
 
@@ -76,7 +77,7 @@ def fold_kernel(
             found = found + (readers(cell, slab.axes[d].extent, slab.axes[d].padded),)
             terms *= found[d][3]
 
-    total = _widen(tl.full([CELLS, TERMS], 0, STORED))
+    total = accumulator((CELLS, TERMS), tl.float64 if tl.float64 == STORED else tl.float32)
     done, most = tl.cast(0, INDEX), tl.max(terms)
     while done < most:
         term = tl.broadcast_to(done + tl.arange(0, TERMS)[None, :], CELLS, TERMS)

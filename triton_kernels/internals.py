@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad, profiler
 
 __all__ = ["FunctionalTensorMode"]  # The mode in which torch.compile turns writes into pure functions.
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
@@ -86,6 +88,37 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
 
 
+def outside_graphs(function: Function) -> Function:
+    """``torch.compiler.disable`` for a method: a compiled caller breaks its graph there, and runs it eagerly."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    hide_from_dynamo(function)
+    return function
+
+
+def parameters_of(module: torch.nn.Module) -> list[Tensor | None]:
+    """``module.parameters()`` in a fraction of the time, but unordered, with repeats, and None for an unset one."""
+    kind, base = type(module), torch.nn.Module
+    if kind.parameters is not base.parameters or kind.named_parameters is not base.named_parameters:
+        return list(module.parameters())
+    parameters: list[Tensor | None] = []
+    modules: list[Any] = [module]
+    parents = set()  # Modules may refer to each other in a ring.
+    for member in modules:
+        if member is not None:
+            parameters += member._parameters.values()
+            if (children := member._modules) and id(member) not in parents:
+                parents.add(id(member))
+                modules += children.values()
+    return parameters
+
+
+def inductor_refuses(tensor: Tensor) -> bool:
+    """Whether Inductor generates no code for this tensor's dtype on its device."""
+    from torch._inductor.lowering import unsupported_output_tensor  # Slow to import; only a compiler asks.
+
+    return unsupported_output_tensor(tensor)
+
+
 def in_forward_mode() -> bool:
     """Whether tensors may carry tangents."""
     return forward_ad._current_level >= 0
@@ -105,6 +138,16 @@ def is_hidden_view(traced: Tensor) -> bool:
     """
     steps = _C._functionalization.get_view_meta_sequence(traced.elem)  # type: ignore[attr-defined]
     return any(not type(step).__name__.startswith(("detach", "alias")) for step in steps)
+
+
+def traced_node(traced: Tensor) -> Any:
+    """The graph node that holds the present value of a tensor in functionalization, or None if no graph is recorded."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot  # Loaded by any tracer.
+
+    if (mode := get_proxy_mode()) is None:
+        return None
+    slot = get_proxy_slot(traced.from_functional(), mode.tracer, None)  # type: ignore[attr-defined]
+    return None if slot is None else slot.proxy.node
 
 
 def share_storage(tensors: Sequence[Tensor]) -> bool:
@@ -142,8 +185,21 @@ def quick_interpreter() -> Iterator[None]:
         builder.options = options
 
 
+def stream_readers() -> tuple[Callable[[], int], Callable[[int], int]]:
+    """The current GPU, and the handle of a GPU's current stream. The public forms cost as much as a launch."""
+    return _C._cuda_getDevice, _C._cuda_getCurrentRawStream
+
+
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test, in one C++ call, that its arguments have the type, flags, dtype, device, sizes and strides of these.
+
+    It holds no tensor. It also fails where the thread has since entered or left autocast or inference mode.
+    """
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def direct_launcher(
-    compiled: Any, programs: int, device: int, trailing: tuple[Any, ...], public: Callable[..., None]
+    compiled: Any, device: int, trailing: tuple[Any, ...], public: Callable[..., None]
 ) -> Callable[..., None]:
     """``public``, but through Triton's C launcher where it can be, which saves the Python layers of ``compiled[grid]``.
 
@@ -155,16 +211,15 @@ def direct_launcher(
     if compiled.run.global_scratch_size or compiled.run.profile_scratch_size:
         return public
     c_launch, runtime = compiled.run.launch, triton.knobs.runtime
-    # The public forms of these two build objects, which costs as much as the launch.
-    current_device, current_stream = _C._cuda_getDevice, _C._cuda_getCurrentRawStream
+    current_device, current_stream = stream_readers()
     several_devices = torch.cuda.device_count() > 1
     # Function, cooperative, PDL, two scratch buffers, kernel metadata, launch metadata, two hooks.
     fixed = (compiled.function, False, False, None, None, compiled.packed_metadata, None, None, None)
 
-    def run(*leading: int) -> None:
+    def run(programs: int, *leading: int) -> None:
         hook = runtime.launch_enter_hook  # Set while Triton's own profiler listens.
         if getattr(hook, "calls", hook) or (several_devices and current_device() != device):
-            public(*leading)
+            public(programs, *leading)
         else:
             c_launch(programs, 1, 1, current_stream(device), *fixed, *leading, *trailing)
 

@@ -4,6 +4,7 @@
 16. Here the signature is stated instead, so a new size or value never compiles.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,12 +25,14 @@ class Launch(dict[int, Callable[..., None]]):
     """A kernel with everything fixed but its leading arguments, which are int64 addresses and patterns.
 
     ``launch[device](*leading)`` runs it on the current stream of that GPU, or on the CPU under the interpreter.
+    Where ``programs`` is None, each call passes the number of programs first.
+
     The kernel's parameters are the leading ones, then ``layout``, then ``constants`` in their order, then ``INDEX``:
     the integer type of the layout's fields.
     """
 
     def __init__(
-        self, kernel: Any, programs: int, layout: Any, index_bits: int, *, warps: int = 4, **constants: Any
+        self, kernel: Any, programs: int | None, layout: Any, index_bits: int, *, warps: int = 4, **constants: Any
     ) -> None:
         self.kernel = kernel
         self.programs = programs
@@ -39,8 +42,8 @@ class Launch(dict[int, Callable[..., None]]):
         self.constants = {**constants, "INDEX": tl.int64 if index_bits == 64 else tl.int32}
 
     def __missing__(self, device: int) -> Callable[..., None]:
-        runner = self[device] = self._interpreted() if INTERPRETING else self._compiled_for(device)
-        return runner
+        runner = self._interpreted() if INTERPRETING else self._compiled_for(device)
+        return self.setdefault(device, runner if self.programs is None else functools.partial(runner, self.programs))
 
     def variant(self) -> tuple[Any, ...]:
         """Launches of the same variant share one compiled kernel."""
@@ -62,11 +65,11 @@ class Launch(dict[int, Callable[..., None]]):
 
     def _interpreted(self) -> Callable[..., None]:
         layout = _map_fields(self.layout, lambda field: tl.constexpr(field.value) if isinstance(field, Rule) else field)
-        kernel, constants = self.kernel[(self.programs,)], self.constants
+        kernel, constants = self.kernel, self.constants
 
-        def run(*leading: int) -> None:
+        def run(programs: int, *leading: int) -> None:
             with internals.quick_interpreter():
-                kernel(*leading, layout, **constants)
+                kernel[(programs,)](*leading, layout, **constants)
 
         return run
 
@@ -75,13 +78,13 @@ class Launch(dict[int, Callable[..., None]]):
         with torch.cuda.device(device):
             if key not in _compiled:
                 _compiled[key] = self.compile()
-            public = _compiled[key][self.programs, 1, 1]
+            compiled = _compiled[key]
 
-        def run(*leading: int) -> None:
-            with torch.cuda.device(device):
-                public(*leading, *trailing)
+            def run(programs: int, *leading: int) -> None:
+                with torch.cuda.device(device):
+                    compiled[programs, 1, 1](*leading, *trailing)
 
-        return internals.direct_launcher(_compiled[key], self.programs, device, trailing, run)
+            return internals.direct_launcher(compiled, device, trailing, run)  # It loads the kernel onto this GPU.
 
 
 def _map_fields(record: Any, function: Callable[[Any], Any]) -> Any:

@@ -13,6 +13,15 @@ VECTOR_BYTES = 16
 SECTOR_BYTES = 32
 """The least that a GPU's cache writes to memory. Writing part of a sector makes it read the rest."""
 
+LINE_BYTES = 128
+"""A cache line. A layout depends on the address only through its place in a line."""
+
+TILE_LINES = 128
+"""The lines that a program of the table-driven fill writes at once, a thread to each."""
+
+GROUP_RANGES = 128
+"""The ranges that such a program chooses its lines from."""
+
 
 class Rule(enum.Enum):
     """How an ``Axis`` maps a position to a cell, with ``p = position + shift``."""
@@ -25,6 +34,18 @@ class Rule(enum.Enum):
     """``p`` clamped to ``[0, limit]``."""
     PERIODIC = 3
     """``min(r, limit - r)`` with ``r = p % period``, which wraps, reflects or mirrors."""
+
+
+class Select(enum.IntEnum):
+    """What the table-driven fill takes of a view."""
+
+    WHOLE = 0
+    BLOCKS = 1
+    """The slice of each id."""
+    REGIONS = 2
+    """The positions from each begin to its end."""
+    TAILS = 3
+    """The positions from each length on, in the row of the same number."""
 
 
 class Pattern(NamedTuple):
@@ -101,6 +122,55 @@ class FillLayout(NamedTuple):
     """Whether rows may begin or end inside a slot."""
     pace: Pace
     index_bits: int
+
+
+class Indices(NamedTuple):
+    """Ids, lengths or pairs in memory. Distances are in bytes."""
+
+    address: int = 0
+    items: int = 0
+    step: int = 0
+    """From one item to the next."""
+    gap: int = 0
+    """From a begin to its end."""
+    width: int = 0
+    """4 or 8, or 0 if there are no indices."""
+    work: int = 0
+    """The address of the running work of the groups of ranges, or 0 if each group gets as many programs."""
+
+
+class Lines(NamedTuple):
+    """A view as rows of adjacent bytes, each cut into lines of ``LINE_BYTES``. Strides are in bytes."""
+
+    run: int
+    """The length of a row."""
+    align: int
+    """The lines of a row count from its start, rounded down to a multiple of this."""
+    per_row: Divisor
+    total: int
+    steps: tuple[Step, ...]
+
+
+class Positions(NamedTuple):
+    """What indices count. Ranges see the first ``rows`` rows of a view as one string of bytes."""
+
+    limit: int = 0
+    """The size of the dim."""
+    unit: int = 0
+    """The bytes of that string in one position. For blocks, the stride."""
+    run: Divisor = Divisor(1, 1, 0)
+    slack: int = 0
+    """No row starts further than this into its first line."""
+    rows: int = 0
+    copies: int = 0
+    """Each further ``rows`` rows take the same ranges. This counts them with the first."""
+
+
+class Entry(NamedTuple):
+    """The geometry of one table-driven fill. For blocks, ``lines`` is slice 0."""
+
+    lines: Lines
+    positions: Positions = Positions()
 
 
 class Cells(NamedTuple):

@@ -1,4 +1,4 @@
-"""Memory as integer words: pointers from addresses, and the pattern of a value."""
+"""Memory as integer words: pointers from addresses, the pattern of a value, and its stores."""
 
 import triton
 import triton.language as tl
@@ -30,3 +30,38 @@ def read_pattern(low: tl.tensor, high: tl.tensor, value: tl.tensor, width: tl.te
         low = tl.load(pointer(value, 8), width >= 8, byte | half | word)
         high = tl.load(pointer(value, 8) + 1, width == 16, low)
     return low, high
+
+
+@triton.jit
+def bfloat16_bits(number: tl.tensor) -> tl.tensor:
+    """An fp32 number as the int16 bits of the nearest bfloat16. A GPU rounds so, but the interpreter truncates."""
+    bits = number.to(tl.int32, bitcast=True)
+    return tl.where(number == number, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0).to(tl.int16)
+
+
+@triton.jit
+def store_word(address: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, WORD: tl.constexpr) -> None:
+    """Store one aligned word of the pattern at each address."""
+    words = pointer(address, WORD, WORD)
+    if WORD == 16:
+        half = tl.arange(0, 2)[None, :]
+        tl.store(words[:, None] + half, tl.where(half == 0, low, high), mask[:, None])
+    else:
+        tl.store(words, low.to(words.dtype.element_ty), mask)
+
+
+@triton.jit
+def store_ends(base: tl.tensor, at: tl.tensor, end: tl.tensor, low: tl.tensor) -> None:
+    """Fill what whole vectors leave at both ends of each span ``[at, end)``, counted from a ``base`` on a vector.
+
+    Up to 15 bytes at each end take one aligned store of 1, 2, 4 and 8 bytes at most. None splits an element.
+    """
+    for bit in tl.static_range(4):
+        fits = (at & (1 << bit) != 0) & (at + (1 << bit) <= end)
+        store_word(base + at, low, low, fits, 1 << bit)
+        at = tl.where(fits, at + (1 << bit), at)
+    at = tl.maximum(at, end & -16)
+    for bit in tl.static_range(4):
+        fits = at + (8 >> bit) <= end
+        store_word(base + at, low, low, fits, 8 >> bit)
+        at = tl.where(fits, at + (8 >> bit), at)

@@ -4,11 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..kernels.records import SECTOR_BYTES, VECTOR_BYTES, FillLayout, Pace, Rows, Step
+from ..kernels.records import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, FillLayout, Pace, Rows, Step
 from .integers import alignment, divisor, index_bits
-
-LINE_BYTES = 128
-"""A cache line. A layout depends on the address only through its place in a line, which the kernel's base drops."""
 
 _LONG_ROW_BYTES = 2048
 _NARROW_ROW_BYTES = 256
@@ -44,11 +41,19 @@ def footprint(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Fo
     return Footprint(dims[0][0], tuple(dims[1:]))
 
 
-def ragged_rows(view: Footprint, start: int, bits: int) -> Rows:
-    """Cut rows of any alignment into vectors. Long rows start on a cache line, so that a warp writes whole lines."""
+def row_alignment(view: Footprint, start: int) -> tuple[int, int]:
+    """The boundary that rows are cut from, and the furthest past it that one starts.
+
+    Long rows are cut from a cache line, so that a warp writes whole lines.
+    """
     line = LINE_BYTES if view.run >= _LONG_ROW_BYTES else VECTOR_BYTES
     step = alignment(line, *(stride for _, stride in view.dims))
-    latest_start = start % step + line - step
+    return line, start % step + line - step
+
+
+def _ragged_rows(view: Footprint, start: int, bits: int) -> Rows:
+    """Cut rows of any alignment into vectors."""
+    line, latest_start = row_alignment(view, start)
     slots = max((latest_start + view.run) // VECTOR_BYTES, 1)
     slots += -slots % (line // VECTOR_BYTES)
     return _rows(view, start, line, slots, bits)
@@ -62,7 +67,7 @@ def fill_layout(view: Footprint, start: int) -> FillLayout:
     word = VECTOR_BYTES if ragged else word
     most_slots = (view.run + 2 * LINE_BYTES * ragged) // word
     bits = index_bits(start + view.reach, most_slots * (math.prod(size for size, _ in view.dims) + 1))
-    rows = ragged_rows(view, start, bits) if ragged else _rows(view, start, word, most_slots, bits)
+    rows = _ragged_rows(view, start, bits) if ragged else _rows(view, start, word, most_slots, bits)
     return FillLayout(rows, word, ragged, _pace(view, word, splits_sectors=aligned_to < SECTOR_BYTES), bits)
 
 

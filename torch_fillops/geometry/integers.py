@@ -41,6 +41,16 @@ def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+def cells_are_distinct(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether each dim steps past all the cells of those inside it, so that no two cells share memory."""
+    covered = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < covered:
+            return False
+        covered += (size - 1) * stride
+    return True
+
+
 def surely(condition: Any) -> bool:
     """A condition on sizes that may be symbolic. It is false where it depends on data, and so cannot be known yet."""
     if isinstance(condition, bool):

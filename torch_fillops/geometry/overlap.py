@@ -1,14 +1,15 @@
 """Which fills of a list may run together: where two overlap with different values, the later one must come later."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..kernels.records import Pattern
 from .fill import Footprint
+from .ranges import intersect
 
 # Exact overlap is NP-complete. Slices take a few steps; a pair that takes more is ordered, which is always right.
 _MAX_WORK = 1000
@@ -18,16 +19,19 @@ class Write(NamedTuple):
     address: int
     view: Footprint
     pattern: Pattern
+    space: Hashable = None
+    """Writes with the same space, other than None, number the same cells alike, and write only their ``ranges``."""
+    ranges: Any = None
 
 
-def waves(writes: Sequence[Write]) -> list[list[Write]]:
-    """Group ``writes`` into waves that run in turn. The order within a wave does not matter."""
+def waves(writes: Sequence[Write]) -> list[list[int]]:
+    """Group the numbers of ``writes`` into waves that run in turn. The order within a wave does not matter."""
     wave_of = [0] * len(writes)
     for later, earlier in sorted(_conflicts(writes)):
         wave_of[later] = max(wave_of[later], wave_of[earlier] + 1)
-    groups: list[list[Write]] = [[] for _ in range(max(wave_of, default=-1) + 1)]
-    for write, wave in zip(writes, wave_of, strict=True):
-        groups[wave].append(write)
+    groups: list[list[int]] = [[] for _ in range(max(wave_of, default=-1) + 1)]
+    for number, wave in enumerate(wave_of):
+        groups[wave].append(number)
     return groups
 
 
@@ -37,12 +41,18 @@ def _conflicts(writes: Sequence[Write]) -> list[tuple[int, int]]:
         return []
     ends = [write.address + write.view.reach for write in writes]
     cells = functools.cache(lambda i: _as_array(writes[i]))  # Most views meet no other, and need none.
+
+    def meet(i: int, j: int) -> bool:
+        if writes[i].space is not None and writes[i].space == writes[j].space:
+            return intersect(writes[i].ranges, writes[j].ranges)
+        return _share_bytes(cells(i), cells(j))
+
     pairs: list[tuple[int, int]] = []
     reaching: list[int] = []
     for i in sorted(range(len(writes)), key=lambda i: writes[i].address):
         reaching = [j for j in reaching if ends[j] > writes[i].address]
         for j in reaching:
-            if writes[i].pattern != writes[j].pattern and _share_bytes(cells(i), cells(j)):
+            if writes[i].pattern != writes[j].pattern and meet(i, j):
                 pairs.append((max(i, j), min(i, j)))
         reaching.append(i)
     return pairs

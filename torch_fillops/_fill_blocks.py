@@ -1,0 +1,104 @@
+"""``fill_blocks_``: the same slices of one tensor or of many."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._arguments import NUMBER_TYPES, Value, as_int, as_value
+from ._backend import is_ordinary
+from ._in_place import define_in_place, refuse_gradients
+from ._indices import Numbers, as_argument, as_dim, as_ids
+from ._library import check_writable
+from ._lists import as_list, check_no_mixed_meta, fill_list, ordinary_tables
+from ._parts import check_part, differentiate_part, fill_part, fill_parts_by_copies
+from .kernels.internals import advance_versions, thread_is_plain
+from .kernels.records import Select
+
+_BLOCKS = Select.BLOCKS
+
+
+def fill_blocks_(tensors: Tensor | Iterable[Tensor], ids: Numbers, value: Value = 0, *, dim: int = 0) -> Any:
+    """Fill slice ``i`` along ``dim`` for each ``i`` of ``ids``, in a tensor or in each of a list. Returns that.
+
+    The tensors may differ in dtype, strides and block size. A tensor of ids on their device is read there, and ids
+    outside a tensor are skipped, so -1 means none. Any other ids are checked first.
+
+    >>> fill_blocks_([torch.ones(3), torch.ones(3, 2, dtype=torch.int64)], [0, 2])
+    [tensor([0., 1., 0.]), tensor([[0, 0],
+            [1, 1],
+            [0, 0]])]
+    """
+    single = isinstance(tensors, Tensor)
+    listed = [tensors] if isinstance(tensors, Tensor) else as_list(tensors)
+    value, dim = as_value(value), as_int(dim, "dim")
+    if listed and not _fill_ordinary(listed, ids, value, dim):
+        if not single and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in listed):
+            refuse_gradients()
+        _operator(listed, as_argument(as_ids(ids, listed, dim)), value, dim)
+    return tensors if single else listed
+
+
+def _fill_ordinary(tensors: list[Tensor], ids: Any, value: Any, dim: int) -> bool:
+    """Launch without the dispatcher, if nothing needs it."""
+    if (
+        not thread_is_plain()
+        or type(value) not in NUMBER_TYPES
+        or (isinstance(ids, Tensor) and type(ids) is not Tensor)
+    ):
+        return False
+    if len(tensors) == 1 and is_ordinary(tensors[0]):
+        check_writable(tensors[0])
+        _fill_blocks(tensors, ids, value, dim)
+    elif (tables := ordinary_tables(tensors, value, dim)) is not None:
+        tables.run_blocks(tables.as_ids(ids, tensors))
+    else:
+        return False
+    advance_versions(tensors)
+    return True
+
+
+def _operator(tensors: list[Tensor], ids: Tensor, value: Any, dim: int) -> None:
+    (_FILL_BLOCKS_TENSOR if isinstance(value, Tensor) else _FILL_BLOCKS)(tensors, ids, value, dim)
+
+
+def _operator_on_one(input: Tensor, ids: Tensor, value: Any, dim: int) -> None:
+    _operator([input], ids, value, dim)
+
+
+def _fill_blocks(tensors: list[Tensor], ids: Any, value: Any = 0, dim: int = 0) -> None:
+    if not tensors:
+        return
+    checked = as_ids(ids, tensors, dim)
+    if len(tensors) == 1:
+        fill_part(_BLOCKS, tensors[0], checked, value, as_dim(_BLOCKS, tensors[0], dim))
+    elif type(value) in NUMBER_TYPES and (tables := ordinary_tables(tensors, value, dim)) is not None:
+        tables.run_blocks(checked)
+    else:
+        fill_list(tensors, [value] * len(tensors), checked, dim)
+
+
+def _fake(tensors: list[Tensor], ids: Tensor, value: Any = 0, dim: int = 0) -> None:
+    check_no_mixed_meta(tensors)
+    for tensor in tensors:
+        check_part(_BLOCKS, tensor, ids, value, dim)
+
+
+def _differentiate(tensors: list[Tensor], ids: Tensor, value: Any = 0, dim: int = 0) -> None:
+    if len(tensors) != 1:
+        refuse_gradients()
+    differentiate_part(_operator_on_one, tensors[0], ids, value, dim)
+
+
+def _by_copies(tensors: list[Tensor], ids: Tensor, value: Any = 0, dim: int = 0) -> None:
+    fill_parts_by_copies(_BLOCKS, _operator_on_one, tensors, ids, value, dim)
+
+
+_FILL_BLOCKS, _FILL_BLOCKS_TENSOR = (
+    define_in_place(schema, _fill_blocks, _fake, _differentiate, _by_copies)
+    for schema in (
+        "fill_blocks_(Tensor(a!)[] tensors, Tensor ids, Scalar value=0, int dim=0) -> ()",
+        "fill_blocks_.Tensor(Tensor(a!)[] tensors, Tensor ids, Tensor value, int dim=0) -> ()",
+    )
+)

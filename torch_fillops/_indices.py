@@ -1,0 +1,152 @@
+"""Ids, regions and lengths as arguments. The host checks those that it holds, and never reads those on the device."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._arguments import as_int, as_ints
+from ._storage import check_storage, check_strided
+from .geometry.integers import reach
+from .kernels.records import Indices, Select
+
+Numbers = Iterable[SupportsIndex] | np.ndarray | Tensor
+Regions = Iterable[Sequence[SupportsIndex]] | np.ndarray | Tensor
+Checked = np.ndarray | Tensor
+"""An int64 array whose numbers are in range, or a tensor on the device of what it indexes."""
+
+_BLOCKS, _REGIONS, _TAILS = Select.BLOCKS, Select.REGIONS, Select.TAILS
+_NAMES = {_BLOCKS: "ids", _REGIONS: "regions", _TAILS: "lengths"}
+_DTYPES = (torch.int64, torch.int32)
+
+
+def as_dim(select: Select, input: Tensor, dim: SupportsIndex | None) -> int | None:
+    """``dim`` counted from the front. Only regions take None."""
+    if dim is None and select == _REGIONS:
+        return None
+    number, rank = as_int(dim, "dim"), input.dim()  # type: ignore[arg-type]
+    if not -rank <= number < rank:
+        raise IndexError(f"dim must be at least {-rank} and below {rank} for shape {tuple(input.shape)}, got {number}")
+    if select == _TAILS and number % rank == 0:
+        raise ValueError(f"dim must not be dim 0, which has one length for each of its rows, got {number}")
+    return number % rank
+
+
+def extent(input: Tensor, dim: int | None) -> int:
+    """How many positions the indices count."""
+    return input.numel() if dim is None else input.shape[dim]
+
+
+def as_indices(select: Select, indices: Any, input: Tensor, limit: int) -> Checked:
+    """Check the indices for ``input``, which has ``limit`` positions. A traced call always gets a tensor."""
+    if isinstance(indices, Tensor):
+        check_index_tensor(select, indices, input)
+        if indices.is_cpu and not input.is_cpu and type(indices) is Tensor and not torch.compiler.is_compiling():
+            return _checked_array(select, indices.resolve_neg().numpy(), input, limit)
+        return indices
+    if isinstance(indices, (str, bytes)) or not isinstance(indices, Iterable):
+        raise TypeError(f"{_NAMES[select]} must be a sequence or a tensor, got {type(indices).__name__}")
+    if torch.compiler.is_compiling():
+        return _traced_tensor(select, indices, input, limit)
+    return _checked_array(select, indices, input, limit)
+
+
+def as_ids(ids: Any, tensors: Sequence[Tensor], dim: int) -> Checked:
+    """Check ``dim`` and the ids for every one of the tensors."""
+    limits = [extent(tensor, as_dim(_BLOCKS, tensor, dim)) for tensor in tensors]
+    if torch.compiler.is_compiling():  # The least of symbolic sizes would tie the graph to their order.
+        ids = list(ids) if isinstance(ids, Iterator) else ids
+        for tensor, limit in zip(tensors, limits, strict=True):
+            checked = as_indices(_BLOCKS, ids, tensor, limit)
+        return checked
+    for tensor in {tensor.device: tensor for tensor in tensors}.values():
+        ids = as_indices(_BLOCKS, ids, tensor, min(limits))
+    return ids
+
+
+def check_index_tensor(select: Select, indices: Tensor, input: Tensor) -> None:
+    """The checks that need no data, which fake operators make too."""
+    if indices.dtype not in _DTYPES:
+        raise TypeError(f"{_NAMES[select]} must be int32 or int64, got {indices.dtype}")
+    check_strided(indices)
+    _check_shape(select, indices.shape, input)
+    if indices.device != input.device and not indices.is_cpu:
+        raise ValueError(f"{_NAMES[select]} must be on the CPU or on {input.device}, got {indices.device}")
+
+
+def as_argument(indices: Checked) -> Tensor:
+    """For an operator. Numbers that are in range mean the same whether it checks or clips them."""
+    return indices if isinstance(indices, Tensor) else torch.tensor(indices, device="cpu")
+
+
+def in_memory(indices: Tensor, work: int = 0) -> Indices:
+    """Where the kernels find the numbers of a tensor."""
+    shape, strides, width = indices.shape, indices.stride(), indices.itemsize
+    check_storage(indices, reach(shape, strides))
+    return Indices(indices.data_ptr(), shape[0], strides[0] * width, strides[-1] * width, width, work)
+
+
+def _check_shape(select: Select, shape: Sequence[int], input: Tensor) -> None:
+    if select == _REGIONS:
+        if len(shape) != 2 or shape[1] != 2:
+            raise ValueError(f"regions must be (begin, end) pairs, of shape [R, 2], got shape {tuple(shape)}")
+    elif len(shape) != 1:
+        raise ValueError(f"{_NAMES[select]} must have one dim, got shape {tuple(shape)}")
+    elif select == _TAILS and shape[0] != input.shape[0]:
+        raise ValueError(f"lengths must have one entry for each of the {input.shape[0]} rows, got {shape[0]}")
+
+
+def _check_item(select: Select, item: Any, limit: int) -> None:
+    if select == _REGIONS:
+        begin, end = item
+        if not (0 <= begin <= limit and 0 <= end <= limit):
+            raise IndexError(f"regions must lie between 0 and {limit}, got ({begin}, {end})")
+        if begin > end:
+            raise ValueError(f"regions must not end before they begin, got ({begin}, {end})")
+    elif select == _BLOCKS and not 0 <= item < limit:
+        raise IndexError(f"ids must be at least 0 and below {limit}, got {item}")
+    elif not 0 <= item <= limit:
+        raise IndexError(f"lengths must lie between 0 and {limit}, got {item}")
+
+
+def _checked_items(select: Select, indices: Iterable[Any], input: Tensor, limit: int) -> list[Any]:
+    """One number at a time: slow, but it can be traced, takes any integer, and names the first that is wrong."""
+    items: list[Any]
+    if select == _REGIONS:
+        items = [as_ints(pair, "each of regions") for pair in indices]
+        for pair in items:
+            _check_shape(select, (len(items), len(pair)), input)
+    else:
+        items = list(as_ints(indices, _NAMES[select]))
+        _check_shape(select, (len(items),), input)
+    for item in items:
+        _check_item(select, item, limit)
+    return items
+
+
+def _checked_array(select: Select, indices: Iterable[Any], input: Tensor, limit: int) -> np.ndarray:
+    listed = indices if isinstance(indices, (list, tuple, np.ndarray)) else list(indices)
+    try:
+        array = np.asarray(listed)
+    except ValueError:  # Items of several lengths.
+        array = np.empty(0)
+    if array.dtype.kind == "b":
+        raise TypeError(f"{_NAMES[select]} takes integers, got bool")
+    if array.dtype.kind in "iu" and array.size:
+        _check_shape(select, array.shape, input)
+        numbers = array.astype(np.int64, order="C")
+        in_range = numbers.view(np.uint64).max() < limit + (select != _BLOCKS)
+        if in_range and (select != _REGIONS or (numbers[:, 0] <= numbers[:, 1]).all()):
+            return numbers
+    items = _checked_items(select, listed, input, limit)
+    return np.array(items, np.int64).reshape((-1, 2) if select == _REGIONS else -1)
+
+
+def _traced_tensor(select: Select, indices: Iterable[Any], input: Tensor, limit: int) -> Tensor:
+    if isinstance(indices, np.ndarray) and torch.compiler.is_dynamo_compiling():
+        return torch.as_tensor(indices)  # Dynamo does not know an array's numbers.
+    # On the input's device, since a compiled CUDA graph cannot hold a CPU tensor.
+    numbers = torch.tensor(_checked_items(select, indices, input, limit), dtype=torch.int64, device=input.device)
+    return numbers.reshape(len(numbers), 2) if select == _REGIONS else numbers

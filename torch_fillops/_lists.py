@@ -1,0 +1,124 @@
+"""What the functions on lists share: the argument, the cache of their tables, and the fill below autograd."""
+
+import functools
+import marshal
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._arguments import Number, check_tensor
+from ._backend import HAS_TRITON, is_ordinary, uses_kernels
+from ._fill import fill_with_torch
+from ._indices import Checked, as_dim
+from ._library import check_writable
+from ._parts_with_torch import fill_part_with_torch, host_copy
+from ._recent import Recent, addresses_of
+from ._storage import check_storage
+from ._values import check_value, number_pattern, stored_cell, value_dtype, value_pattern
+from .geometry.integers import reach
+from .kernels.internals import any_requires_grad
+from .kernels.records import Pattern, Select
+
+if HAS_TRITON:
+    from ._table import Fill, Tables
+
+_CACHED_LISTS = 64
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+
+
+def as_list(tensors: Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(tensors, Tensor):
+        raise TypeError("tensors must be a list of tensors, got a tensor: put it in a list")
+    listed = tensors if isinstance(tensors, list) else list(tensors)
+    if torch.compiler.is_dynamo_compiling() or not _PLAIN_TYPES.issuperset(map(type, listed)):
+        for tensor in listed:
+            check_tensor(tensor, "each of tensors")
+    return listed
+
+
+def check_no_mixed_meta(tensors: Sequence[Tensor]) -> None:
+    """One meta tensor sends a whole call to the fake operator, which would leave the real ones unfilled."""
+    if len({tensor.is_meta for tensor in tensors}) > 1:
+        raise ValueError("tensors must not mix meta tensors with real ones")
+
+
+def ordinary_tables(tensors: list[Tensor], values: Number | list[Number], dim: int | None = None) -> "Tables | None":
+    """The tables for numbers, or None unless every tensor ``is_ordinary``. With a ``dim`` they are for blocks.
+
+    A list that has been seen before is checked without a Python step for each tensor.
+    """
+    if not (tensors and is_ordinary(tensors[0]) and _PLAIN_TYPES.issuperset(map(type, tensors))):
+        return None
+    if torch.is_grad_enabled() and any_requires_grad(tensors):
+        return None
+    try:
+        addresses = addresses_of(tensors)
+    except RuntimeError:  # A sparse tensor has none.
+        return None
+    # As bytes, the values keep their types and the signs of their zeros.
+    recent = _recent(addresses, tensors[0].shape, marshal.dumps(values, 2), dim)
+    tables = recent.find(tensors, addresses)
+    if tables is None and all(map(is_ordinary, tensors)):
+        for tensor in tensors:
+            check_writable(tensor)
+        each = values if isinstance(values, list) else [values] * len(tensors)
+        patterns = [number_pattern(value, tensor.dtype) for tensor, value in zip(tensors, each, strict=True)]
+        tables = recent.add(tensors, _build(tensors, patterns, dim))
+    return tables
+
+
+def fill_list(tensors: list[Tensor], values: Sequence[Any], ids: Checked | None = None, dim: int | None = None) -> None:
+    """Fill any tensors, or their blocks. Everything is converted and checked first, so a bad entry stops all writes."""
+    if any(isinstance(value, Tensor) for value in values):
+        values = _snapshot(tensors, values)
+    # A device takes one path for all its tensors, or the list would lose its order.
+    plain_devices = {tensor.device for tensor in tensors if not uses_kernels(tensor)}
+    plain, listed, converted = [], [], []
+    for tensor, value in zip(tensors, values, strict=True):
+        if plain_devices and tensor.device in plain_devices:
+            check_storage(tensor, reach(tensor.shape, tensor.stride()))
+            plain.append((tensor, stored_cell(value, tensor)))
+        else:
+            listed.append(tensor)
+            converted.append(value_pattern(value, tensor))
+    if listed:
+        patterns, addresses = tuple(pattern for pattern, _keep_alive in converted), addresses_of(listed)
+        recent = _recent(addresses, listed[0].shape, patterns, dim)
+        tables = recent.find(listed, addresses) or recent.add(listed, _build(listed, patterns, dim))
+        tables.run() if ids is None else tables.run_blocks(ids)
+    numbers = host_copy(ids) if plain and ids is not None else None
+    for tensor, cell in plain:
+        if numbers is None:
+            fill_with_torch(tensor, cell)
+        else:
+            fill_part_with_torch(Select.BLOCKS, tensor, numbers, cell, as_dim(Select.BLOCKS, tensor, dim))
+
+
+@functools.lru_cache(_CACHED_LISTS)
+def _recent(*key: Hashable) -> "Recent[Tables]":
+    return Recent()
+
+
+def _build(tensors: Sequence[Tensor], patterns: Sequence[Pattern], dim: int | None) -> "Tables":
+    fills = [
+        Fill(tensor, pattern, None, None if dim is None else as_dim(Select.BLOCKS, tensor, dim))
+        for tensor, pattern in zip(tensors, patterns, strict=True)
+    ]
+    return Tables(fills, blocks=dim is not None)
+
+
+def _snapshot(tensors: Sequence[Tensor], values: Sequence[Number | Tensor]) -> list[Number | Tensor]:
+    """Convert each distinct tensor value once for each dtype, and copy those that the fill could overwrite."""
+    written = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+    converted: dict[tuple[int, torch.dtype], Tensor] = {}
+
+    def read(value: Tensor, like: Tensor) -> Tensor:
+        check_value(value, like)
+        dtype = value_dtype(like)
+        if (id(value), dtype) not in converted:
+            converted[id(value), dtype] = value.to(dtype, copy=value.untyped_storage().data_ptr() in written)
+        return converted[id(value), dtype]
+
+    return [read(v, t) if isinstance(v, Tensor) else v for t, v in zip(tensors, values, strict=True)]

@@ -1,0 +1,202 @@
+"""``FillPlan`` and ``BlockPlan``: lists that are checked and turned into tables once, and run many times."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._arguments import Number, Value, as_int, as_value, check_tensor
+from ._backend import HAS_TRITON, uses_kernels
+from ._fill import fill_with_torch
+from ._in_place import refuse_gradients
+from ._indices import Checked, Numbers, Regions, as_dim, as_ids, as_indices, extent
+from ._library import check_writable
+from ._lists import as_list
+from ._parts_with_torch import fill_part_with_torch, host_copy
+from ._recent import Recent, addresses_of
+from ._storage import check_storage, check_strided
+from ._values import check_value, stored_cell, value_pattern
+from .geometry.integers import reach
+from .kernels import internals
+from .kernels.internals import advance_versions, any_requires_grad
+from .kernels.records import Select
+
+if HAS_TRITON:
+    from ._table import Fill, Tables
+
+
+class _Step(NamedTuple):
+    tensor: Tensor
+    value: Number | Tensor
+    regions: Checked | None
+    dim: int | None
+
+
+class _Built(NamedTuple):
+    tables: "Tables | None"
+    plain: list[_Step]
+    """The steps on devices where the kernels do not run."""
+    inference: Tensor | None
+    """One of the tensors that only inference mode may write."""
+
+
+class _Plan:
+    def __init__(self, select: Select) -> None:
+        self._select = select
+        self._steps: list[_Step] = []
+        self._written: list[Tensor] = []
+        self._watched: list[Tensor] = []
+        """All the tensors whose addresses a table holds."""
+        self._recent: Recent[_Built] = Recent()
+        self._last: _Built | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has other tensors, so it must not inherit their addresses."""
+        return {**vars(self), "_recent": Recent(), "_last": None, "_watched": []}
+
+    def _add(self, tensor: Tensor, value: Value, regions: Regions | None, dim: int | None) -> None:
+        converted = as_value(value)
+        for given in (tensor, converted, regions):
+            if isinstance(given, Tensor):
+                _check_plannable(given)
+        if isinstance(converted, Tensor) and converted.is_cpu and not tensor.is_cpu:
+            converted = converted.clone()
+        step = self._checked(_Step(tensor, converted, regions, dim))  # type: ignore[arg-type]
+        self._steps.append(step._replace(dim=dim))
+        self._written.append(tensor)
+        self._recent, self._last, self._watched = Recent(), None, []
+
+    def _checked(self, step: _Step) -> _Step:
+        """Check a step against its tensor as it is now, and count its dim from the front."""
+        tensor, value, regions, dim = step
+        check_value(value, tensor)
+        if not isinstance(value, Tensor):
+            value_pattern(value, tensor)
+        dim = as_dim(self._select, tensor, dim)
+        if regions is not None:
+            regions = as_indices(Select.REGIONS, regions, tensor, extent(tensor, dim))
+        return _Step(tensor, value, regions, dim)
+
+    def _ready(self, check: bool) -> _Built:
+        """The build for this run. Whatever can go wrong does so here, before any write."""
+        built = self._last
+        if built is None:
+            self._watched = [t for step in self._steps for t in step if isinstance(t, Tensor) and not _has_no_data(t)]
+        watched = self._watched
+        if torch.is_grad_enabled() and any_requires_grad(watched):
+            refuse_gradients()
+        if built is None or check:
+            built = self._recent.find(watched, addresses_of(watched)) or self._recent.add(watched, self._build())
+            self._last = built
+        if built.inference is not None:
+            check_writable(built.inference)
+        return built
+
+    def _build(self) -> _Built:
+        for tensor in self._watched:
+            check_storage(tensor, reach(tensor.shape, tensor.stride()))
+        steps = [self._checked(step) for step in self._steps if not _has_no_data(step.tensor)]
+        fills = [Fill(t, _table_value(value, t), regions, dim) for t, value, regions, dim in steps if uses_kernels(t)]
+        return _Built(
+            Tables(fills, blocks=self._select == Select.BLOCKS, lasting=True) if fills else None,
+            [step for step in steps if not uses_kernels(step.tensor)],
+            next((step.tensor for step in steps if step.tensor.is_inference()), None),
+        )
+
+    def _run_plain(self, steps: list[_Step], ids: Checked | None) -> None:
+        """Read every value and index before the first write, as a launch does."""
+        cells = [stored_cell(step.value, step.tensor).clone() for step in steps]
+        indices = [step.regions if ids is None else ids for step in steps]
+        numbers = [None if given is None else host_copy(given) for given in indices]
+        for step, cell, read in zip(steps, cells, numbers, strict=True):
+            if read is None:
+                fill_with_torch(step.tensor, cell)
+            else:
+                fill_part_with_torch(self._select, step.tensor, read, cell, step.dim)
+
+
+class FillPlan(_Plan):
+    """Fills of whole tensors and of regions, run together in one launch for each device.
+
+    The plan keeps its tensors alive. Where entries overlap, the later one wins. Values and regions that are tensors on
+    the device are read again at every run, and at every replay of a CUDA graph that captured one.
+
+    >>> counts, scores = torch.ones(3, dtype=torch.int64), torch.ones(4)
+    >>> plan = FillPlan()
+    >>> plan.add(counts)
+    >>> plan.add(scores, -torch.inf, regions=[(1, 3)])
+    >>> plan.run()
+    >>> counts, scores
+    (tensor([0, 0, 0]), tensor([1., -inf, -inf, 1.]))
+    """
+
+    def __init__(self) -> None:
+        super().__init__(Select.REGIONS)
+
+    def add(self, input: Tensor, value: Value = 0, *, regions: Regions | None = None, dim: int | None = None) -> None:
+        """Add ``fill_(input, value)`` or, given ``regions``, ``fill_regions_(input, regions, value, dim=dim)``."""
+        check_tensor(input)
+        self._add(input, value, regions, dim)
+
+    @internals.outside_graphs
+    def run(self, *, check: bool = True) -> None:
+        """Do all the fills.
+
+        If a tensor has moved or changed its layout, the plan is rebuilt, and if its storage no longer holds it, this
+        raises. ``check=False`` skips that test: the caller then keeps every tensor where it was at the last run.
+        """
+        tables, plain, _ = self._ready(check)
+        if tables is not None:
+            tables.run()
+        if plain:
+            self._run_plain(plain, None)
+        advance_versions(self._written)
+
+
+class BlockPlan(_Plan):
+    """``fill_blocks_`` on the same tensors again and again, such as a paged cache over all layers.
+
+    The plan keeps its tensors alive. A CUDA graph that captured a run reads the tensor of ids at every replay.
+
+    >>> keys, values = torch.ones(3, 2), torch.ones(3, dtype=torch.int8)
+    >>> plan = BlockPlan([keys, values])
+    >>> plan.run(torch.tensor([2, -1]))
+    >>> keys[:, 0], values
+    (tensor([1., 1., 0.]), tensor([1, 1, 0], dtype=torch.int8))
+    """
+
+    def __init__(self, tensors: Tensor | Iterable[Tensor], value: Value = 0, *, dim: int = 0) -> None:
+        super().__init__(Select.BLOCKS)
+        self._dim, converted = as_int(dim, "dim"), as_value(value)
+        for tensor in [tensors] if isinstance(tensors, Tensor) else as_list(tensors):
+            self._add(tensor, converted, None, self._dim)
+
+    @internals.outside_graphs
+    def run(self, ids: Numbers, *, check: bool = True) -> None:
+        """Fill the blocks of ``ids``, which are as in ``fill_blocks_``. ``check`` is as in ``FillPlan.run``."""
+        tables, plain, _ = self._ready(check)
+        if tables is not None and not plain:
+            tables.run_blocks(tables.as_ids(ids, self._written))
+        elif self._written:
+            checked = as_ids(ids, self._written, self._dim)
+            if tables is not None:
+                tables.run_blocks(checked)
+            self._run_plain(plain, checked)
+        advance_versions(self._written)
+
+
+def _check_plannable(tensor: Tensor) -> None:
+    check_strided(tensor)
+    if tensor.is_nested or not (_has_no_data(tensor) or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__):
+        raise TypeError(f"a plan needs dense tensors with a storage of their own, got a {type(tensor).__name__}")
+
+
+def _has_no_data(tensor: Tensor) -> bool:
+    """Meta and fake tensors."""
+    return tensor.untyped_storage().device.type == "meta"
+
+
+def _table_value(value: Number | Tensor, like: Tensor) -> Any:
+    on_host = not isinstance(value, Tensor) or (value.is_cpu and not like.is_cpu)
+    return value_pattern(value, like)[0] if on_host else value

@@ -1,0 +1,62 @@
+"""``zero_grad``."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ._fill_many import fill_many_
+from ._lists import ordinary_tables
+from .kernels.internals import advance_versions, any_requires_grad, parameters_of, thread_is_plain
+
+
+def zero_grad(params: Module | torch.optim.Optimizer | Tensor | Iterable[Tensor]) -> None:
+    """Zero the gradients of a module, an optimizer or parameters in one launch, and keep their buffers.
+
+    It does what ``zero_grad(set_to_none=False)`` does. A repeated call reuses its table while the gradients stay put.
+
+    >>> layer = torch.nn.Linear(2, 1)
+    >>> layer(torch.ones(2)).backward()
+    >>> zero_grad(layer)
+    >>> layer.weight.grad
+    tensor([[0., 0.]])
+    """
+    plain = thread_is_plain()
+    parameters = _parameters(params, plain)
+    try:
+        grads = [grad for grad in [p.grad for p in parameters if p is not None] if grad is not None]
+    except AttributeError:
+        wrong = next(p for p in parameters if not isinstance(p, Tensor))
+        raise TypeError(f"each of params must be a tensor, got {type(wrong).__name__}") from None
+    if plain and (tables := ordinary_tables(grads, 0)) is not None and not any_requires_grad(grads):
+        tables.run()
+        advance_versions(grads)
+        return
+    for grad in grads:
+        if grad.requires_grad:  # After `backward(create_graph=True)`.
+            grad.requires_grad_(False) if grad.grad_fn is None else grad.detach_()
+    fill_many_([grad for grad in grads if _is_dense(grad)])
+    for grad in grads:
+        if not _is_dense(grad):
+            grad.zero_()
+
+
+def _parameters(params: Any, plain: bool) -> list[Any]:
+    if isinstance(params, Module):
+        return parameters_of(params) if plain else list(params.parameters())
+    if isinstance(params, Tensor):
+        return [params]
+    if hasattr(params, "param_groups"):  # Wrappers of optimizers need not inherit from one.
+        return [parameter for group in params.param_groups for parameter in group["params"]]
+    if not isinstance(params, Iterable):
+        raise TypeError(f"params must be a module, an optimizer or tensors, got {type(params).__name__}")
+    return list(params)
+
+
+def _is_dense(grad: Tensor) -> bool:
+    """Sparse gradients and those of a subclass know best how to zero themselves."""
+    return (
+        grad.layout == torch.strided and not grad.is_nested and (type(grad) is Tensor or torch.compiler.is_compiling())
+    )
