@@ -39,7 +39,7 @@ def table(rank, select):
 def entry(select, x, dim):
     from torch_fillops import _entries
 
-    return _entries._launch(select, x.shape, x.stride(), x.itemsize, 0, dim)[0]
+    return _entries._launches(select, x.shape, x.stride(), x.itemsize, 0, dim)[0][0]
 
 
 def weigh():

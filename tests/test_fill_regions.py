@@ -76,9 +76,9 @@ def test_every_length_at_every_offset(dtype):
 )
 def test_one_huge_region_among_many_tiny_ones(view, dim, form):
     limit, generator = limit_of(view, dim), np.random.default_rng(0)
-    begins = generator.integers(0, limit // 2, 4300)
+    begins = generator.integers(0, limit // 2, 2300)
     pairs = np.stack([begins, begins + generator.integers(0, 4, len(begins))], axis=1)
-    pairs[3000] = limit // 2 + 9, limit - 1
+    pairs[2000] = limit // 2 + 9, limit - 1
     target = Target.of(view, torch.float16)
     target.expect_regions(pairs.tolist(), 0, dim)
     with runs(*["weigh_kernel"] * (form == "int32"), "fill_entry_kernel"):
@@ -86,8 +86,36 @@ def test_one_huge_region_among_many_tiny_ones(view, dim, form):
     target.check()
 
 
+@pytest.mark.parametrize("planned", [False, True])
+@pytest.mark.parametrize("form", ["list", "int64"])
+@pytest.mark.parametrize(
+    "view",
+    [
+        View((700, 400), (1, 701), 3),
+        View((5, 64, 30, 30), (57600, 1, 1920, 64), 0),
+        View((9, 300, 100), (0, 2, 600), 1),
+    ],
+    ids=["transposed", "channels-last", "expanded and stepped"],
+)
+def test_row_major_regions_of_a_large_permuted_view(view, form, planned):
+    pairs = [
+        (5, 9),
+        (399, 1801),
+        (2700, 4500),
+        (9000, 9001),
+        (57000, 59999),
+        (limit_of(view, None) - 950, limit_of(view, None)),
+    ]
+    target, plan = Target.of(view, torch.float16), fo.FillPlan()
+    target.expect_regions(pairs, 3, None)
+    plan.add(target.x, 3, regions=given_as(form, pairs, True))
+    with runs(*["fill_table_kernel"] if planned else ["fill_entry_kernel"] * 3):
+        plan.run() if planned else fo.fill_regions_(target.x, given_as(form, pairs, True), 3)
+    target.check()
+
+
 @pytest.mark.skipif(BACKEND != "interpreter", reason="counts the work of each program under the interpreter")
-@pytest.mark.parametrize(("form", "tiny"), [("numpy", 4200), ("int64", 4200), ("int64", 130)])
+@pytest.mark.parametrize(("form", "tiny"), [("numpy", 2100), ("int64", 2100), ("int64", 130)])
 def test_no_program_takes_a_huge_region_alone(form, tiny, monkeypatch):
     from triton.runtime.interpreter import interpreter_builder as builder
 

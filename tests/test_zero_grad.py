@@ -52,6 +52,16 @@ def test_it_zeroes_in_one_launch_and_keeps_the_buffers(form):
     assert all(map(torch.equal, model.parameters(), weights))
 
 
+@pytest.mark.kernels
+def test_a_repeated_call_reuses_its_table(monkeypatch):
+    model = trained_model()
+    fo.zero_grad(model)
+    monkeypatch.setattr("torch_fillops._lists.Tables", lambda *args, **options: pytest.fail("rebuilt"))
+    model[0].weight.grad.fill_(1)
+    fo.zero_grad(model)
+    assert all_zero(model)
+
+
 def test_a_repeated_call_sees_new_gradients_and_parameters():
     model = trained_model()
     fo.zero_grad(model)

@@ -16,7 +16,7 @@ from .geometry.entries import indexed_dims
 from .kernels.records import Select
 
 if HAS_TRITON:
-    from ._entries import fill_entry
+    from ._entries import fill_entries
 
 PartFill = Callable[[Tensor, Tensor, Any, Any], object]
 """An operator, as ``(input, indices, value, dim)``."""
@@ -26,7 +26,7 @@ def fill_part(select: Select, input: Tensor, indices: Checked, value: Number | T
     """The fill itself, below autograd, with ``dim`` counted from the front."""
     if uses_kernels(input):
         pattern, _keep_alive = value_pattern(value, input)
-        fill_entry(select, input, indices, pattern, dim)
+        fill_entries(select, input, indices, pattern, dim)
     else:
         fill_part_with_torch(select, input, host_copy(indices), stored_cell(value, input), dim)
 

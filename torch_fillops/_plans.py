@@ -82,7 +82,8 @@ class _Plan:
         """The build for this run. Whatever can go wrong does so here, before any write."""
         built = self._last
         if built is None:
-            self._watched = [t for step in self._steps for t in step if isinstance(t, Tensor) and not _has_no_data(t)]
+            used = {id(part): part for step in self._steps for part in step if isinstance(part, Tensor)}
+            self._watched = [tensor for tensor in used.values() if not _has_no_data(tensor)]
         watched = self._watched
         if torch.is_grad_enabled() and any_requires_grad(watched):
             refuse_gradients()

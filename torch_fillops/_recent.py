@@ -26,7 +26,7 @@ class Recent(Generic[Built]):
 
     def find(self, tensors: Sequence[Tensor], addresses: tuple[int, ...]) -> Built | None:
         for known, held, same_layouts, built in self._builds:
-            if known == addresses and same_layouts(*tensors) and held == list(map(_size, map(_storage, tensors))):
+            if known == addresses and same_layouts(tensors) and held == list(map(_size, map(_storage, tensors))):
                 return built
         return None
 

@@ -6,19 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ._entries import entry_of, host_regions, sum_work
+from ._entries import BUDGET, entries_of, host_regions, sum_work
 from ._indices import Checked, as_indices, in_memory
 from ._transfer import Buffer, Inside, send
 from ._values import stored_cell
-from .geometry.entries import groups, needs_weights, programs_for
+from .geometry.entries import block_lines, block_programs, groups, needs_weights, programs_for
 from .geometry.fill import Footprint, footprint
 from .geometry.integers import cells_are_distinct
 from .geometry.overlap import Write, waves
 from .geometry.ranges import union
 from .kernels.fill_table import Row, fill_table_launch, pack
-from .kernels.records import TILE_LINES, Entry, Indices, Pattern, Select
-
-_NO_IDS = Indices(items=1)
+from .kernels.launch import Launch
+from .kernels.records import GROUP_RANGES, TILE_LINES, Entry, Indices, Pattern, Select
 
 
 class Fill(NamedTuple):
@@ -51,7 +50,7 @@ class Tables:
 
     def run(self) -> None:
         for table in self._tables:
-            table.run(_NO_IDS)
+            table.run()
 
     def as_ids(self, ids: Any, tensors: Sequence[Tensor]) -> Checked:
         """Check ids for the tensors of these tables, with no step for each of them."""
@@ -68,6 +67,13 @@ class Tables:
                 table.run(found)
 
 
+class _Wave(NamedTuple):
+    launch: Launch
+    place: int
+    entries: int
+    work: int
+
+
 class _Table:
     def __init__(self, fills: Sequence[Fill], buffer: Buffer, written: set[int], blocks: bool) -> None:
         self.buffer = buffer
@@ -75,46 +81,55 @@ class _Table:
         self._before: list[Callable[[Tensor], object]] = []
         """What each run does first to the words of the buffer."""
         self._cells: dict[Hashable, Pattern] = {}
-        found = [self._row(fill, blocks) for fill in fills]
-        rows, writes = [row for row, _ in filter(None, found)], [write for _, write in filter(None, found)]
-        self._launches = [self._launch([rows[i] for i in wave], blocks) for wave in waves(writes)]
+        found = [pair for fill in fills if (pair := self._rows(fill, blocks))]
+        ordered = waves([write for _, write in found])
+        self._waves = [self._wave([row for i in wave for row in found[i][0]], blocks) for wave in ordered]
 
-    def run(self, ids: Indices) -> None:
+    def run(self, ids: Indices | None = None) -> None:
         words, at = self.buffer.locate()
         for step in self._before:
             step(words)
         device = self.buffer.device
-        address, items, stride, _, width, _ = ids
-        for launch, place, entries, work in self._launches:
-            launch[device](entries + work * items // TILE_LINES, at + place, entries, address, items, stride, width)
+        for launch, place, entries, work in self._waves:
+            if ids is None:
+                launch[device](entries + work // TILE_LINES, at + place, entries, 0, 0, 0, 0, 0, 0)
+            else:
+                address, items, stride, _, width, _ = ids
+                quota = -(-work // block_programs(work // GROUP_RANGES, items, BUDGET))
+                each = entries + work // quota
+                launch[device](groups(items) * each, at + place, entries, address, items, stride, width, each, quota)
 
-    def _launch(self, rows: list[Row], blocks: bool) -> tuple:
+    def _wave(self, rows: list[Row], blocks: bool) -> _Wave:
         rows = list(dict.fromkeys(rows))  # Tied weights list a tensor twice.
         rank = max(len(row.entry.lines.steps) for row in rows)
         select = Select.BLOCKS if blocks else Select.REGIONS if any(r.indices.width for r in rows) else Select.WHOLE
         place = self.buffer.append(pack(rows, rank, select))
-        return fill_table_launch(rank, select), int(place), len(rows), sum(row.work for row in rows)
+        return _Wave(fill_table_launch(rank, select), int(place), len(rows), sum(row.work for row in rows))
 
-    def _row(self, fill: Fill, blocks: bool) -> tuple[Row, Write] | None:
+    def _rows(self, fill: Fill, blocks: bool) -> tuple[list[Row], Write] | None:
         tensor, value, regions, dim = fill
         select = Select.BLOCKS if blocks else Select.WHOLE if regions is None else Select.REGIONS
-        (entry, view), address = entry_of(select, tensor, dim), tensor.data_ptr()
+        (entries, view), address = entries_of(select, tensor, dim), tensor.data_ptr()
         pattern = self._pattern(value, tensor) if isinstance(value, Tensor) else value
-        write = Write(address, view, pattern)
+        first, write = entries[0], Write(address, view, pattern)
         if regions is None:
-            return Row(address, pattern, entry, entry.lines.total), write
+            return [
+                Row(address, pattern, first, block_lines(first) * GROUP_RANGES if blocks else first.lines.total)
+            ], write
         if isinstance(regions, np.ndarray):
             regions = union(regions)
         if not len(regions):
             return None
         if isinstance(regions, Tensor):
-            indices, programs = self._device_regions(regions, entry), programs_for(select, entry, len(regions))
+            indices, work = self._device_regions(regions, first), None
         else:
-            words, indices, programs = host_regions(regions, entry)
+            words, indices, work = host_regions(regions, first)
             place = self.buffer.append(words)
             indices = indices._replace(address=Inside(place + indices.address), work=place)
             write = _narrowed(write, tensor, regions, dim)
-        return Row(address, pattern, entry, (programs - 1) * TILE_LINES, indices), write
+        # An entry gets one program, and another for each tile of its work.
+        lines = [(programs_for(select, entry, len(regions), work, BUDGET) - 1) * TILE_LINES for entry in entries]
+        return [Row(address, pattern, *row, indices) for row in zip(entries, lines, strict=True)], write
 
     def _pattern(self, value: Tensor, like: Tensor) -> Pattern:
         """Point to the value itself, unless it must be converted or could be overwritten. Then each run copies it."""

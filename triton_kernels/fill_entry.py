@@ -7,17 +7,32 @@ writes its tile of lines with whole vectors. So a tile costs the same, whether i
 import triton
 import triton.language as tl
 
-from .indexing import as_unsigned, divide, offset_of
+from .indexing import divide, offset_of
 from .launch import Launch
-from .ranges import read_index, read_regions, read_tails
-from .records import GROUP_RANGES, LINE_BYTES, TILE_LINES, VECTOR_BYTES, Entry, Indices, Lines, Positions, Select
+from .ranges import read_ranges
+from .records import (
+    GROUP_RANGES,
+    LINE_BYTES,
+    SECTOR_BYTES,
+    TILE_LINES,
+    VECTOR_BYTES,
+    Entry,
+    Indices,
+    Lines,
+    Positions,
+    Select,
+)
 from .shares import find_share
 from .words import pointer, read_pattern, store_ends, store_word
 
-WHOLE, BLOCKS, REGIONS, TAILS = (tl.constexpr(int(select)) for select in Select)
 _LINE, _TILE, _GROUP = tl.constexpr(LINE_BYTES), tl.constexpr(TILE_LINES), tl.constexpr(GROUP_RANGES)
-_VECTORS = tl.constexpr(LINE_BYTES // VECTOR_BYTES)
-_GROUP_BITS = tl.constexpr(GROUP_RANGES.bit_length() - 1)
+_SECTOR, _VECTORS = tl.constexpr(SECTOR_BYTES), tl.constexpr(LINE_BYTES // VECTOR_BYTES)
+_LINE_BITS, _GROUP_BITS = tl.constexpr(LINE_BYTES.bit_length() - 1), tl.constexpr(GROUP_RANGES.bit_length() - 1)
+
+
+@triton.jit
+def _load_if_split(edge: tl.tensor, byte: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    return tl.load(pointer(byte, 1), wanted & (edge & (_SECTOR - 1) != 0), 0, cache_modifier=".cg")
 
 
 @triton.jit
@@ -28,6 +43,10 @@ def _fill_lines(
     base = (row & -align) + line * _LINE
     at = tl.minimum(tl.maximum(row + begin - base, 0), _LINE).to(tl.int32)
     stop = tl.minimum(tl.maximum(row + end - base, 0), _LINE).to(tl.int32)
+    # A store to part of an absent sector holds up the cache while it fetches the rest. Loads overlap instead, so they
+    # go first: the stores wait for a zero that the compiler cannot foresee.
+    seen = _load_if_split(base + at, base + at, at < stop) | _load_if_split(base + stop, base + stop - 1, at < stop)
+    base += seen & tl.cast(align >> 30, tl.int8)
     store_ends(base, at, stop, low)
     # Each line goes to a thread for each vector, as the address of its first whole vector with their count in the low
     # bits. A broadcast would do, but the compiler would then repeat all the work before it in each of those threads.
@@ -39,106 +58,91 @@ def _fill_lines(
 
 
 @triton.jit
-def _fill_slices(
-    base: tl.tensor, line: tl.tensor, wanted: tl.tensor, lines: Lines, low: tl.tensor, high: tl.tensor
-) -> None:
-    """Fill whole lines of views that start at ``base``."""
+def fill_whole(base: tl.tensor, lines: Lines, tile: tl.tensor, low: tl.tensor, high: tl.tensor) -> None:
+    """Fill one tile of a view, if it has that many."""
+    line = tile * _TILE + tl.arange(0, _TILE)
+    end = tl.where(line < lines.total, lines.run, 0)
     if len(lines.steps) > 0:
         row, line = divide(line, lines.per_row)
         base += offset_of(row, lines.steps)
-    _fill_lines(base, line, 0, tl.where(wanted, lines.run, 0), lines.align, low, high)
+    _fill_lines(base, line, 0, end, lines.align, low, high)
 
 
 @triton.jit
 def _line_of(byte: tl.tensor, slack: tl.tensor, lines: Lines, positions: Positions) -> tl.tensor:
     """The line of a byte of the string of rows, if its row starts ``slack`` bytes into a line."""
-    row, column = divide(byte, positions.run)
-    return row * lines.per_row.value + (column + slack) // _LINE
+    line = tl.full(byte.shape, 0, byte.dtype)
+    if positions.rows > 1:
+        row, byte = divide(byte, positions.run)
+        line = row * lines.per_row.value
+    return line + ((byte + slack) >> _LINE_BITS)
 
 
 @triton.jit
-def _find_group(indices: Indices, copies: tl.tensor, share: tl.tensor, shares: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Divide an entry's programs among its groups of ranges: by their work where that is known, or else evenly."""
-    work = indices.work
-    groups = (tl.cast(indices.items, tl.int64) + _GROUP - 1) // _GROUP
-    if work != 0:
-        spare = tl.maximum(shares - groups, 1)
-        one_tile = tl.cast(_TILE * _LINE, tl.int64) // copies
-        quota = tl.maximum(tl.load(pointer(work, 8) + groups) // spare, one_tile) + 1
-        group, share, shares = find_share(work, groups, share, 1, quota)
-    else:
-        shares //= groups
-        group = share // shares
-        share -= group * shares
+def _count_up_to(rising: tl.tensor, numbers: tl.tensor) -> tl.tensor:
+    """How many of a group's ``rising`` numbers are at most each of ``numbers``, which are below the last."""
+    found = tl.full(numbers.shape, 0, tl.int32)
+    for bit in tl.static_range(_GROUP_BITS):
+        ahead = found + (_GROUP >> (bit + 1))
+        found = tl.where(tl.gather(rising, ahead - 1, 0) <= numbers, ahead, found)
+    return found
+
+
+@triton.jit
+def find_group(indices: Indices, copies: tl.tensor, share: tl.tensor, shares: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Divide an entry's programs among its groups of ranges: by their work where that is known, or else evenly.
+
+    Returns this program's group, which of that group's programs it is, and how many those are.
+    """
+    groups = (tl.cast(indices.items, tl.int64) + _GROUP - 1) >> _GROUP_BITS
+    group = tl.cast(0, tl.int64)
+    if groups > 1:
+        if indices.work != 0:
+            total = tl.load(pointer(indices.work, 8) + groups)
+            quota = tl.maximum(total // tl.maximum(shares - groups, 1), tl.cast(_TILE * _LINE, tl.int64) // copies) + 1
+            if (share - groups) * quota < total:
+                group, share, shares = find_share(indices.work, groups, share, quota)
+            else:
+                share = shares  # There is too little work for so many programs.
+        else:
+            shares //= groups
+            group = share // shares
+            share -= group * shares
     return group, share, shares
 
 
 @triton.jit
-def _fill_ranges(
+def fill_group(
     base: tl.tensor,
-    lines: Lines,
-    positions: Positions,
+    entry: Entry,
     indices: Indices,
-    share: tl.tensor,
-    shares: tl.tensor,
+    place: "tuple[tl.tensor, ...]",
     low: tl.tensor,
     high: tl.tensor,
     SELECT: tl.constexpr,
 ) -> None:
-    """Number the lines of one group of ranges, and fill every ``shares``-th tile of them."""
-    run, align, per_row, _, steps = lines
-    limit, unit, _, slack, rows, copies = positions
-    group, share, shares = _find_group(indices, copies, share, shares)
+    """Number the lines of the group of ranges at a ``place`` from ``find_group``, and fill its share of them."""
+    lines, positions = entry
+    group, share, shares = place
     if share < shares:
-        item = group * _GROUP + tl.arange(0, _GROUP)
-        if SELECT == TAILS:
-            begins, ends = read_tails(indices, item, limit)
-        else:
-            begins, ends = read_regions(indices, item, limit)
-        begins, ends = begins * unit, ends * unit
-        beyond = _line_of(tl.maximum(ends - 1, 0), slack, lines, positions) + 1
+        begins, ends = read_ranges(indices, group * _GROUP + tl.arange(0, _GROUP), positions, SELECT)
+        begins, ends = begins * positions.unit, ends * positions.unit
+        beyond = _line_of(tl.maximum(ends - 1, 0), positions.slack, lines, positions) + 1
         counts = tl.where(ends > begins, beyond - _line_of(begins, 0, lines, positions), 0)
-        stops, total = tl.cumsum(counts), tl.sum(counts)
-        first = share * _TILE
-        while first < total * copies:
-            number = first + tl.arange(0, _TILE)
-            copy = number // total
-            number -= copy * total
-            found = tl.full([_TILE], 0, tl.int32)
-            for bit in tl.static_range(_GROUP_BITS):
-                ahead = found + (_GROUP >> (bit + 1))
-                found = tl.where(tl.gather(stops, ahead - 1, 0) <= number, ahead, found)
-            row, line = divide(number + tl.gather(beyond - stops, found, 0), per_row)
-            begin = tl.maximum(tl.gather(begins, found, 0) - row * run, 0)
-            end = tl.where(copy < copies, tl.minimum(tl.gather(ends, found, 0) - row * run, run), 0)
-            _fill_lines(base + offset_of(copy * rows + row, steps), line, begin, end, align, low, high)
-            first += shares * _TILE
-
-
-@triton.jit
-def fill_entry(
-    base: tl.tensor,
-    lines: Lines,
-    positions: Positions,
-    indices: Indices,
-    share: tl.tensor,
-    shares: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    SELECT: tl.constexpr,
-) -> None:
-    """Do part ``share`` of ``shares``. Whole views and blocks need a share for each tile, ranges one for each group."""
-    line = share * _TILE + tl.arange(0, _TILE)
-    if SELECT == WHOLE:
-        _fill_slices(base, line, line < lines.total, lines, low, high)
-    elif SELECT == BLOCKS:
-        item = line // lines.total
-        block = read_index(indices, item, 0)
-        exists = as_unsigned(block) < as_unsigned(tl.cast(positions.limit, tl.int64))
-        starts = base + tl.where(exists, block, 0) * positions.unit
-        _fill_slices(starts, line - item * lines.total, exists, lines, low, high)
-    else:
-        _fill_ranges(base, lines, positions, indices, share, shares, low, high, SELECT)
+        first, total = share * _TILE, tl.sum(counts)
+        if first < total * positions.copies:
+            stops = tl.cumsum(counts)
+            while first < total * positions.copies:
+                number = first + tl.arange(0, _TILE)
+                copy = number // total
+                number -= copy * total
+                found = _count_up_to(stops, number)
+                row, line = divide(number + tl.gather(beyond - stops, found, 0), lines.per_row)
+                begin = tl.maximum(tl.gather(begins, found, 0) - row * lines.run, 0)
+                end = tl.minimum(tl.gather(ends, found, 0) - row * lines.run, lines.run)
+                start = base + offset_of(copy * positions.rows + row, lines.steps)
+                _fill_lines(start, line, begin, tl.where(copy < positions.copies, end, 0), lines.align, low, high)
+                first += shares * _TILE
 
 
 @triton.jit
@@ -161,8 +165,8 @@ def fill_entry_kernel(
     """A table of one entry, passed as arguments. It needs no upload, and serves a view wherever it lies."""
     low, high = read_pattern(low, high, value, value_width)
     indices = Indices(address, items, step, gap, width, work)
-    share, shares = tl.program_id(0).to(INDEX), tl.num_programs(0).to(INDEX)
-    fill_entry(tl.cast(base, tl.int64), entry.lines, entry.positions, indices, share, shares, low, high, SELECT)
+    place = find_group(indices, entry.positions.copies, tl.program_id(0).to(INDEX), tl.num_programs(0).to(INDEX))
+    fill_group(tl.cast(base, tl.int64), entry, indices, place, low, high, SELECT)
 
 
 def fill_entry_launch(entry: Entry, select: Select) -> Launch:

@@ -13,15 +13,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .fill_entry import BLOCKS, REGIONS, WHOLE, fill_entry
+from .fill_entry import fill_group, fill_whole, find_group
 from .launch import Launch
+from .ranges import BLOCKS, REGIONS, WHOLE
 from .records import TILE_LINES, Divisor, Entry, Indices, Lines, Pattern, Positions, Select, Step
 from .shares import find_share
 from .words import pointer, read_pattern
 
 _TILE = tl.constexpr(TILE_LINES)
 _UNIT_STEP = (1, 1, 0, 0)
-_HEAD, _STEP, _POSITIONS, _INDICES = (tl.constexpr(words) for words in (11, 4, 8, 6))
+_HEAD, _STEP, _POSITIONS, _INDICES = (tl.constexpr(words) for words in (11, 4, 10, 6))
 
 
 class Row(NamedTuple):
@@ -29,7 +30,7 @@ class Row(NamedTuple):
     pattern: Pattern
     entry: Entry
     work: int
-    """The entry gets a program, and another for each tile of this many lines. For blocks, it counts one id."""
+    """In lines. For blocks, that of a full group of ids."""
     indices: Indices = Indices()
 
 
@@ -49,8 +50,10 @@ def _read_lines(row: tl.tensor, RANK: tl.constexpr) -> Lines:
 
 @triton.jit
 def _read_positions(at: tl.tensor) -> Positions:
-    run = _read_divisor(at + 2)
-    return Positions(tl.load(at), tl.load(at + 1), run, tl.load(at + 5), tl.load(at + 6), tl.load(at + 7))
+    limit, unit, run = tl.load(at), tl.load(at + 1), _read_divisor(at + 2)
+    return Positions(
+        limit, unit, run, tl.load(at + 5), tl.load(at + 6), tl.load(at + 7), tl.load(at + 8), tl.load(at + 9)
+    )
 
 
 @triton.jit
@@ -66,36 +69,46 @@ def fill_table_kernel(
     items: tl.tensor,
     step: tl.tensor,
     width: tl.tensor,
+    programs: tl.tensor,
+    quota: tl.tensor,
     layout: "tuple[()]",
     RANK: tl.constexpr,
     SELECT: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """Each entry gets programs in proportion to its work. Blocks share one list of ids, which scales them all."""
+    """Each entry gets programs in proportion to its work. Blocks share one list of ids."""
     AFTER_LINES: tl.constexpr = _HEAD + _STEP * RANK
     ROW: tl.constexpr = AFTER_LINES + _POSITIONS * (SELECT != WHOLE) + _INDICES * (SELECT == REGIONS)
-    number, share, shares = find_share(table, entries, tl.program_id(0).to(INDEX), items, _TILE)
+    program = tl.program_id(0).to(INDEX)
+    if SELECT == BLOCKS:
+        group = program // programs
+        number, share, shares = find_share(table, entries, program - group * programs, quota)
+    else:
+        number, share, shares = find_share(table, entries, program, _TILE)
     row = pointer(table, 8) + (number * ROW + entries + 1)
     base, lines = tl.load(row), _read_lines(row, RANK)
     low, high = read_pattern(tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), tl.load(row + 4))
     if SELECT == WHOLE:
-        fill_entry(base, lines, None, None, share, shares, low, high, WHOLE)
+        fill_whole(base, lines, share, low, high)
     elif SELECT == BLOCKS:
-        ids = Indices(address, items, step, 0, width, 0)
-        fill_entry(base, lines, _read_positions(row + AFTER_LINES), ids, share, shares, low, high, BLOCKS)
+        entry, ids = Entry(lines, _read_positions(row + AFTER_LINES)), Indices(address, items, step, 0, width, 0)
+        fill_group(base, entry, ids, (group, share, shares), low, high, BLOCKS)
     else:
-        regions = _read_indices(row + (AFTER_LINES + _POSITIONS))
+        entry, regions = Entry(lines, _read_positions(row + AFTER_LINES)), _read_indices(row + (ROW - _INDICES))
         if regions.width == 0:
-            fill_entry(base, lines, None, None, share, shares, low, high, WHOLE)
+            fill_whole(base, lines, share, low, high)
         else:
-            fill_entry(base, lines, _read_positions(row + AFTER_LINES), regions, share, shares, low, high, REGIONS)
+            fill_group(
+                base, entry, regions, find_group(regions, entry.positions.copies, share, shares), low, high, REGIONS
+            )
 
 
 @functools.cache
 def fill_table_launch(rank: int, select: Select) -> Launch:
-    """The leading arguments are ``(programs, table, entries, address, items, step, width)``.
+    """The leading arguments are ``(grid, table, entries, address, items, step, width, programs, quota)``.
 
-    The last four are the ids. Without blocks, ``items`` is 1.
+    The last six are for blocks alone: the ids, the programs for each group of them, and the work that earns an entry
+    a further program. For other entries that is a tile.
     """
     return Launch(fill_table_kernel, None, (), 64, RANK=rank, SELECT=int(select))
 

@@ -5,6 +5,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -190,12 +191,21 @@ def stream_readers() -> tuple[Callable[[], int], Callable[[int], int]]:
     return _C._cuda_getDevice, _C._cuda_getCurrentRawStream
 
 
-def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test, in one C++ call, that its arguments have the type, flags, dtype, device, sizes and strides of these.
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+    """A test, in one C++ call, that a list of this length has these types, flags, dtypes, devices, sizes and strides.
 
     It holds no tensor. It also fails where the thread has since entered or left autocast or inference mode.
     """
-    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    firsts: dict[int, int] = {}
+    origins = [firsts.setdefault(id(tensor), place) for place, tensor in enumerate(tensors)]
+    # torch's guard fails on a tensor that comes twice, so repeats are compared with their origins instead.
+    is_first = [origin == place for place, origin in enumerate(origins)]
+    repeats = [(place, origin) for place, origin in enumerate(origins) if origin != place]
+    distinct = itertools.compress(tensors, is_first)
+    check = _C._dynamo.guards.TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    if not repeats:
+        return lambda given: check(*given)
+    return lambda given: check(*itertools.compress(given, is_first)) and all(given[a] is given[b] for a, b in repeats)
 
 
 def direct_launcher(

@@ -4,15 +4,17 @@ import triton
 import triton.language as tl
 
 from .launch import Launch
-from .records import GROUP_RANGES, LINE_BYTES, Indices
+from .records import GROUP_RANGES, LINE_BYTES, Cut, Indices, Positions, Select
 from .words import pointer
 
+WHOLE, BLOCKS, REGIONS, TAILS = (tl.constexpr(int(select)) for select in Select)
+_HEAD, _TAIL = tl.constexpr(int(Cut.HEAD)), tl.constexpr(int(Cut.TAIL))
 _GROUP, _LINE = tl.constexpr(GROUP_RANGES), tl.constexpr(LINE_BYTES)
 _GROUPS_WEIGHED = 8
 
 
 @triton.jit
-def read_index(indices: Indices, item: tl.tensor, skip: tl.tensor) -> tl.tensor:
+def _read_index(indices: Indices, item: tl.tensor, skip: tl.tensor) -> tl.tensor:
     """The index that lies ``skip`` bytes into each item, or -1 past the last item."""
     at = item * indices.step + indices.address + skip
     narrow = tl.load(pointer(at, 4), (item < indices.items) & (indices.width == 4), -1)
@@ -21,17 +23,42 @@ def read_index(indices: Indices, item: tl.tensor, skip: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read_regions(indices: Indices, item: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _read_regions(indices: Indices, item: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Begins and ends with ``0 <= begin <= end <= limit``."""
-    begin = tl.minimum(tl.maximum(read_index(indices, item, 0), 0), limit)
-    return begin, tl.minimum(tl.maximum(read_index(indices, item, indices.gap), begin), limit)
+    begin = tl.minimum(tl.maximum(_read_index(indices, item, 0), 0), limit)
+    return begin, tl.minimum(tl.maximum(_read_index(indices, item, indices.gap), begin), limit)
 
 
 @triton.jit
-def read_tails(indices: Indices, item: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each tail as a region of all the rows, laid end to end. A negative length has an empty tail."""
-    length = read_index(indices, item, 0)
-    return item * limit + tl.where(length < 0, limit, tl.minimum(length, limit)), (item + 1) * limit
+def _cut(begin: tl.tensor, end: tl.tensor, positions: Positions) -> tuple[tl.tensor, tl.tensor]:
+    """One ``Cut`` of each region."""
+    first = (begin + positions.grain - 1) // positions.grain
+    beyond = tl.maximum(end // positions.grain, first)
+    is_head, is_tail = positions.cut == _HEAD, positions.cut == _TAIL
+    return (
+        tl.where(is_head, begin, tl.where(is_tail, beyond * positions.grain, first)),
+        tl.where(is_head, tl.minimum(first * positions.grain, end), tl.where(is_tail, end, beyond)),
+    )
+
+
+@triton.jit
+def read_ranges(
+    indices: Indices, item: tl.tensor, positions: Positions, SELECT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The positions that each item stands for. A range lies within the entry, unless it is empty: ``begin >= end``."""
+    limit = positions.limit
+    if SELECT == BLOCKS:
+        block = _read_index(indices, item, 0)
+        exists = (block >= 0) & (block < limit)
+        begin, end = tl.where(exists, block, 0), tl.where(exists, block + 1, 0)
+    elif SELECT == TAILS:  # The rows lie end to end.
+        length = _read_index(indices, item, 0)
+        begin, end = item * limit + tl.where(length < 0, limit, tl.minimum(length, limit)), (item + 1) * limit
+    else:
+        begin, end = _read_regions(indices, item, limit)
+        if positions.cut != 0:
+            begin, end = _cut(begin, end, positions)
+    return begin, end
 
 
 @triton.jit
@@ -51,7 +78,7 @@ def weigh_kernel(
     """Write 0, and then the work of each group of regions: their bytes, and a line for each that is not empty."""
     first = tl.program_id(0).to(INDEX) * GROUPS - 1
     item = first * _GROUP + tl.arange(0, GROUPS * _GROUP)
-    begin, end = read_regions(Indices(address, items, step, gap, width, work), tl.where(item < 0, items, item), limit)
+    begin, end = _read_regions(Indices(address, items, step, gap, width, work), tl.where(item < 0, items, item), limit)
     weights = tl.sum(tl.where(end > begin, (end - begin) * unit + _LINE, 0).reshape(GROUPS, _GROUP), 1)
     group = first + tl.arange(0, GROUPS)
     tl.store(pointer(work, 8) + (group + 1), weights, group * _GROUP < items)

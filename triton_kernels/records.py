@@ -48,6 +48,17 @@ class Select(enum.IntEnum):
     """The positions from each length on, in the row of the same number."""
 
 
+class Cut(enum.IntEnum):
+    """The part of each region that an entry takes, where positions come in whole grains."""
+
+    NONE = 0
+    BODY = 1
+    """The grains inside the region. The entry counts these as its positions."""
+    HEAD = 2
+    """What lies before the body."""
+    TAIL = 3
+
+
 class Pattern(NamedTuple):
     """The 16 bytes that a fill repeats."""
 
@@ -157,17 +168,20 @@ class Positions(NamedTuple):
     limit: int = 0
     """The size of the dim."""
     unit: int = 0
-    """The bytes of that string in one position. For blocks, the stride."""
+    """The bytes of that string in one position."""
     run: Divisor = Divisor(1, 1, 0)
     slack: int = 0
     """No row starts further than this into its first line."""
     rows: int = 0
     copies: int = 0
     """Each further ``rows`` rows take the same ranges. This counts them with the first."""
+    cut: int = 0
+    """A ``Cut``."""
+    grain: int = 1
 
 
 class Entry(NamedTuple):
-    """The geometry of one table-driven fill. For blocks, ``lines`` is slice 0."""
+    """The geometry of one table-driven fill."""
 
     lines: Lines
     positions: Positions = Positions()

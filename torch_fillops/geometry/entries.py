@@ -2,16 +2,33 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from ..kernels.records import GROUP_RANGES, LINE_BYTES, TILE_LINES, Entry, Lines, Positions, Select, Step
-from .fill import Footprint, footprint, row_alignment
+from ..kernels.records import GROUP_RANGES, LINE_BYTES, TILE_LINES, Cut, Entry, Lines, Positions, Select, Step
+from .fill import Footprint, row_alignment
 from .integers import divisor
 
-_RANGE_PROGRAMS = 4096
-"""Ranges of unknown size get this many programs at most, beyond one for each group. The idle ones cost time too."""
-_GROUP_PROGRAMS = 256
-"""So many programs come near to the speed of memory, should one group hold all the work."""
-_UNWEIGHED_GROUPS = 32
+
+class Budget(NamedTuple):
+    """The most programs for indices that the host has not read. One that finds nothing to do still costs time."""
+
+    blind: int
+    """For regions and tails whose work nothing has summed, unless they have more groups."""
+    group: int
+    """For each group at least. So many come near to the speed of memory, should one group hold all the work."""
+    blocks: int
+    weighed: int
+
+
+GPU_BUDGET = Budget(blind=4096, group=512, blocks=8192, weighed=16384)
+"""From an H200, where an idle program costs 1 to 2 ns. Under the interpreter it costs milliseconds."""
+INTERPRETER_BUDGET = Budget(blind=32, group=16, blocks=32, weighed=64)
+
+_UNWEIGHED_GROUPS = 16
+_TILES_EACH = 2
+"""A program's first tile of ranges costs twice as much as a further one."""
+_LEAST_CUT = 2**18
+"""A view with fewer elements takes less time one element at a time than two more entries do."""
 
 
 def indexed_dims(select: Select, rank: int, dim: int | None) -> tuple[int, ...]:
@@ -26,56 +43,66 @@ def whole_entry(view: Footprint, start: int) -> Entry:
     return Entry(_lines(view, *row_alignment(view, start)))
 
 
-def part_entry(
+def part_entries(
     select: Select, shape: Sequence[int], strides: Sequence[int], itemsize: int, start: int, dim: int | None
-) -> Entry:
-    """For blocks, regions or tails of a view that is not empty."""
-    if select == Select.BLOCKS:
-        assert dim is not None
-        block = footprint((*shape[:dim], *shape[dim + 1 :]), (*strides[:dim], *strides[dim + 1 :]), itemsize)
-        stride = strides[dim] * itemsize
-        starts = row_alignment(Footprint(block.run, (*block.dims, (shape[dim], stride))), start)
-        return Entry(_lines(block, *starts), Positions(shape[dim], stride))
+) -> tuple[Entry, ...]:
+    """For blocks, regions or tails of a view that is not empty. They take one entry, but for the following case.
 
-    indexed = indexed_dims(select, len(shape), dim)
+    Where a view is permuted, elements in row-major order lie far apart. So regions are cut at whole indices of the dim
+    that is innermost in memory. Their bodies are then filled in the order of memory, and only their ends by element.
+    """
     dims = [(size, stride * itemsize) for size, stride in zip(shape, strides, strict=True)]
-    others = sorted((dims[d] for d in range(len(dims)) if d not in indexed and strides[d]), key=lambda d: d[1])
-    # Dims that lie inside a position in memory belong to it, and the rest repeat the ranges.
-    inside = others if dim is None or shape[dim] == 1 else [d for d in others if d[1] < dims[dim][1]]
-    outside = merged(others[len(inside) :])
-    (run, _), *row_dims = merged([(itemsize, 1), *inside, *(dims[d] for d in reversed(indexed))], keep_first=True)
-    view = Footprint(run, (*row_dims, *outside))
-    align, slack = row_alignment(view, start)
-    limit = math.prod(shape) if dim is None else shape[dim]
-    positions = Positions(limit, itemsize * _count(inside), divisor(run, 64), slack, _count(row_dims), _count(outside))
-    return Entry(_lines(view, align, slack), positions)
+    cells = math.prod(shape)
+    lines, positions = _ranged(dims, indexed_dims(select, len(shape), dim), itemsize, start)
+    positions = positions._replace(limit=cells if dim is None else shape[dim])
+    moving = [d for d, (size, stride) in enumerate(dims) if size > 1 and stride]
+    innermost = min(moving, key=lambda d: strides[d], default=len(shape))
+    grain = math.prod(shape[innermost + 1 :])
+    if dim is not None or grain == 1 or cells < _LEAST_CUT:
+        return (Entry(lines, positions),)
+    body = _ranged(dims, range(innermost + 1), itemsize, start)
+    return (
+        *(Entry(lines, positions._replace(cut=int(cut), grain=grain)) for cut in (Cut.HEAD, Cut.TAIL)),
+        Entry(body.lines, body.positions._replace(limit=cells, cut=int(Cut.BODY), grain=grain)),
+    )
 
 
 def needs_weights(select: Select, items: int) -> bool:
     """Whether ranges on the device are too many to give each group programs for the worst case."""
-    return select == Select.REGIONS and groups(items) > _UNWEIGHED_GROUPS
+    return items > _UNWEIGHED_GROUPS * GROUP_RANGES and select == Select.REGIONS
 
 
 def groups(items: int) -> int:
     return -(-items // GROUP_RANGES)
 
 
-def programs_for(select: Select, entry: Entry, items: int) -> int:
-    """The programs for indices that the host does not read."""
+def block_lines(entry: Entry) -> int:
+    """About how many lines one id stands for."""
+    return max(entry.lines.total // entry.positions.limit, entry.positions.copies)
+
+
+def block_programs(lines: int, items: int, budget: Budget) -> int:
+    """The programs for each group of ids, where one id stands for ``lines``. Many of the ids may be -1."""
+    wanted = -(-lines * min(items, GROUP_RANGES) // (TILE_LINES * _TILES_EACH))
+    return min(wanted, max(budget.blocks // groups(items), budget.group))
+
+
+def programs_for(select: Select, entry: Entry, items: int, work: int | None, budget: Budget) -> int:
+    """The programs for an entry. ``work`` is that of regions which the host has summed."""
+    count, (lines, positions) = groups(items), entry
     if select == Select.BLOCKS:
-        return -(-entry.lines.total * items // TILE_LINES)
-    count, tiles = groups(items), -(-entry.lines.total // TILE_LINES)
+        return count * block_programs(block_lines(entry), items, budget)
+    most = lines.total if positions.cut in (Cut.NONE, Cut.BODY) else min(lines.total, items * positions.grain)
+    if work is not None and positions.cut == Cut.NONE:
+        return count + min(most, work * positions.copies * lines.per_row.value // lines.run) // (
+            TILE_LINES * _TILES_EACH
+        )
+    tiles = -(-most // TILE_LINES)
     if select == Select.TAILS:  # A group reaches its own rows only.
-        return count * -(-min(tiles, _RANGE_PROGRAMS) // count)
-    if needs_weights(select, items):
-        return count + min(tiles, _RANGE_PROGRAMS)
-    return count * min(tiles, max(_RANGE_PROGRAMS // count, _GROUP_PROGRAMS))
-
-
-def programs_for_work(entry: Entry, items: int, work: int) -> int:
-    """The programs for regions whose work the host has summed."""
-    tiles = work * entry.positions.copies * entry.lines.per_row.value // (entry.lines.run * TILE_LINES)
-    return groups(items) + min(tiles, _RANGE_PROGRAMS)
+        return count * -(-min(tiles, budget.blind) // count)
+    if work is not None or needs_weights(select, items):
+        return count + min(tiles, budget.weighed)
+    return count * min(tiles, max(budget.blind // count, budget.group))
 
 
 def merged(dims: Sequence[tuple[int, int]], *, keep_first: bool = False) -> list[tuple[int, int]]:
@@ -87,6 +114,19 @@ def merged(dims: Sequence[tuple[int, int]], *, keep_first: bool = False) -> list
         elif size > 1:
             joined.append((size, stride))
     return joined
+
+
+def _ranged(dims: Sequence[tuple[int, int]], indexed: Sequence[int], itemsize: int, start: int) -> Entry:
+    """Dims that lie inside a position in memory belong to it, and the rest repeat the ranges."""
+    others = sorted((dim for d, dim in enumerate(dims) if d not in indexed and dim[1]), key=lambda dim: dim[1])
+    size, stride = dims[indexed[-1]] if indexed else (1, 0)
+    inside = [dim for dim in others if dim[1] < stride or size == 1]
+    outside = merged(others[len(inside) :])
+    (run, _), *row_dims = merged([(itemsize, 1), *inside, *(dims[d] for d in reversed(indexed))], keep_first=True)
+    view = Footprint(run, (*row_dims, *outside))
+    align, slack = row_alignment(view, start)
+    positions = Positions(0, itemsize * _count(inside), divisor(run, 64), slack, _count(row_dims), _count(outside))
+    return Entry(_lines(view, align, slack), positions)
 
 
 def _lines(view: Footprint, align: int, slack: int) -> Lines:
