@@ -46,6 +46,17 @@ def test_few_and_many_ids_for_large_and_tiny_blocks(count):
         target.check()
 
 
+@pytest.mark.parametrize("listed", [1, 2])
+def test_ids_padded_at_their_end_and_in_between(listed):
+    targets = [Target.of(View((9, 700), (701, 1), 1), torch.float32) for _ in range(listed)]
+    ids = [-1] * 400
+    ids[0], ids[5], ids[127], ids[300] = 8, 0, 3, 4
+    fo.fill_blocks_([target.x for target in targets], tensor(ids, torch.int32), 5)
+    for target in targets:
+        target.expect_blocks(ids, 5, 0)
+        target.check()
+
+
 def test_it_returns_what_it_was_given():
     x = tensor([1, 2, 3])
     with runs("fill_entry_kernel"):

@@ -76,7 +76,7 @@ def test_every_length_at_every_offset(dtype):
 )
 def test_one_huge_region_among_many_tiny_ones(view, dim, form):
     limit, generator = limit_of(view, dim), np.random.default_rng(0)
-    begins = generator.integers(0, limit // 2, 2300)
+    begins = generator.integers(0, limit // 2, 4300)
     pairs = np.stack([begins, begins + generator.integers(0, 4, len(begins))], axis=1)
     pairs[2000] = limit // 2 + 9, limit - 1
     target = Target.of(view, torch.float16)
@@ -115,7 +115,7 @@ def test_row_major_regions_of_a_large_permuted_view(view, form, planned):
 
 
 @pytest.mark.skipif(BACKEND != "interpreter", reason="counts the work of each program under the interpreter")
-@pytest.mark.parametrize(("form", "tiny"), [("numpy", 2100), ("int64", 2100), ("int64", 130)])
+@pytest.mark.parametrize(("form", "tiny"), [("numpy", 4200), ("int64", 4200), ("int64", 130)])
 def test_no_program_takes_a_huge_region_alone(form, tiny, monkeypatch):
     from triton.runtime.interpreter import interpreter_builder as builder
 

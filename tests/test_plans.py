@@ -92,7 +92,7 @@ def test_only_regions_that_meet_take_a_further_launch():
 @pytest.mark.parametrize("form", ["numpy", "int32"])
 def test_many_regions_beside_whole_tensors(form):
     target, other, plan = Target.of(View((50000,), (1,), 1), torch.float32), ones(9), fo.FillPlan()
-    pairs = [(3 * i, 3 * i + 2) for i in range(2100)] + [(20000, 49999)]
+    pairs = [(3 * i, 3 * i + 2) for i in range(4200)] + [(20000, 49999)]
     plan.add(other)
     plan.add(target.x, 3, regions=given_as(form, pairs, True))
     with runs(*["weigh_kernel"] * (form == "int32"), "fill_table_kernel"):

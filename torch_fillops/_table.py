@@ -10,14 +10,14 @@ from ._entries import BUDGET, entries_of, host_regions, sum_work
 from ._indices import Checked, as_indices, in_memory
 from ._transfer import Buffer, Inside, send
 from ._values import stored_cell
-from .geometry.entries import block_lines, block_programs, groups, needs_weights, programs_for
+from .geometry.entries import block_programs, groups, needs_weights, programs_for
 from .geometry.fill import Footprint, footprint
 from .geometry.integers import cells_are_distinct
 from .geometry.overlap import Write, waves
 from .geometry.ranges import union
 from .kernels.fill_table import Row, fill_table_launch, pack
 from .kernels.launch import Launch
-from .kernels.records import GROUP_RANGES, TILE_LINES, Entry, Indices, Pattern, Select
+from .kernels.records import TILE_LINES, Entry, Indices, Pattern, Select
 
 
 class Fill(NamedTuple):
@@ -92,12 +92,11 @@ class _Table:
         device = self.buffer.device
         for launch, place, entries, work in self._waves:
             if ids is None:
-                launch[device](entries + work // TILE_LINES, at + place, entries, 0, 0, 0, 0, 0, 0)
+                launch[device](entries + work // TILE_LINES, at + place, entries, 0, 0, 0, 0, 0)
             else:
                 address, items, stride, _, width, _ = ids
-                quota = -(-work // block_programs(work // GROUP_RANGES, items, BUDGET))
-                each = entries + work // quota
-                launch[device](groups(items) * each, at + place, entries, address, items, stride, width, each, quota)
+                programs = block_programs(entries, work, items, BUDGET)
+                launch[device](programs, at + place, entries, work, address, items, stride, width)
 
     def _wave(self, rows: list[Row], blocks: bool) -> _Wave:
         rows = list(dict.fromkeys(rows))  # Tied weights list a tensor twice.
@@ -113,9 +112,7 @@ class _Table:
         pattern = self._pattern(value, tensor) if isinstance(value, Tensor) else value
         first, write = entries[0], Write(address, view, pattern)
         if regions is None:
-            return [
-                Row(address, pattern, first, block_lines(first) * GROUP_RANGES if blocks else first.lines.total)
-            ], write
+            return [Row(address, pattern, first, first.lines.total)], write
         if isinstance(regions, np.ndarray):
             regions = union(regions)
         if not len(regions):

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from .kernels import internals
 
+# CUDA takes so few bytes with the command, at once, without pinned memory or a wait. ROCm would wait.
+_INLINE_BYTES = 0 if torch.version.hip else 16384
+
 # A CUDA graph reads these again at every replay, and nothing tells us when the graph is gone.
 _captured: set[Tensor] = set()
 
@@ -28,6 +31,8 @@ def send(words: np.ndarray, device: int) -> Tensor:
     """The int64 ``words`` on a device, for launches that are queued next on its current stream."""
     if device < 0:
         return torch.from_numpy(words)
+    if words.nbytes <= _INLINE_BYTES and not _is_capturing(device):
+        return torch.from_numpy(words).cuda(device, non_blocking=True)
     return _upload(words, torch.empty(len(words), dtype=torch.int64, device=torch.device("cuda", device)))
 
 
@@ -109,9 +114,14 @@ class Buffer:
 
 def _upload(words: np.ndarray, target: Tensor) -> Tensor:
     """torch's allocator of pinned memory holds the staging buffer back until the copy is done."""
-    staged = torch.empty(len(words), dtype=torch.int64, device="cpu", pin_memory=True)
-    staged.numpy()[:] = words
-    with torch.cuda.device(target.get_device()):
-        if torch.cuda.is_current_stream_capturing():
-            _captured.add(staged)
+    staged = torch.from_numpy(words).pin_memory()
+    if _is_capturing(target.get_device()):
+        _captured.add(staged)
     return target.copy_(staged, non_blocking=True)
+
+
+def _is_capturing(device: int) -> bool:
+    if device == torch.cuda.current_device():
+        return torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from .indexing import divide, offset_of
 from .launch import Launch
-from .ranges import read_ranges
+from .ranges import BLOCKS, listed_ids, read_index, read_ranges
 from .records import (
     GROUP_RANGES,
     LINE_BYTES,
@@ -58,14 +58,42 @@ def _fill_lines(
 
 
 @triton.jit
-def fill_whole(base: tl.tensor, lines: Lines, tile: tl.tensor, low: tl.tensor, high: tl.tensor) -> None:
-    """Fill one tile of a view, if it has that many."""
-    line = tile * _TILE + tl.arange(0, _TILE)
-    end = tl.where(line < lines.total, lines.run, 0)
+def _fill_views(
+    base: tl.tensor, lines: Lines, line: tl.tensor, wanted: tl.tensor, low: tl.tensor, high: tl.tensor
+) -> None:
+    """Fill line number ``line`` of the view at each ``base``."""
     if len(lines.steps) > 0:
         row, line = divide(line, lines.per_row)
         base += offset_of(row, lines.steps)
-    _fill_lines(base, line, 0, end, lines.align, low, high)
+    _fill_lines(base, line, 0, tl.where(wanted, lines.run, 0), lines.align, low, high)
+
+
+@triton.jit
+def fill_whole(base: tl.tensor, lines: Lines, tile: tl.tensor, low: tl.tensor, high: tl.tensor) -> None:
+    """Fill one tile of a view, if it has that many."""
+    line = tile * _TILE + tl.arange(0, _TILE)
+    _fill_views(base, lines, line, line < lines.total, low, high)
+
+
+@triton.jit
+def fill_blocks(
+    base: tl.tensor, entry: Entry, ids: Indices, group: tl.tensor, tile: tl.tensor, low: tl.tensor, high: tl.tensor
+) -> None:
+    """Fill one tile of the blocks of a group of ids. Blocks are all of a size, so they need no search."""
+    lines, positions = entry
+    line = tile * _TILE + tl.arange(0, _TILE)
+    item = line // lines.total
+    block = read_index(ids, group * _GROUP + item, 0)
+    exists = (item < _GROUP) & (block >= 0) & (block < positions.limit)
+    _fill_views(base + tl.where(exists, block, 0) * positions.unit, lines, line - item * lines.total, exists, low, high)
+
+
+@triton.jit
+def find_ids(ids: Indices) -> tuple[tl.tensor, ...]:
+    """Divide the grid evenly among the groups of ids. Returns what ``find_group`` does, and the ``listed_ids``."""
+    shares = tl.num_programs(0) // ((tl.cast(ids.items, tl.int64) + _GROUP - 1) >> _GROUP_BITS).to(tl.int32)
+    group = (tl.program_id(0) // shares).to(tl.int64)
+    return group, tl.program_id(0) - group * shares, shares, listed_ids(ids, group)
 
 
 @triton.jit
@@ -99,9 +127,10 @@ def find_group(indices: Indices, copies: tl.tensor, share: tl.tensor, shares: tl
     if groups > 1:
         if indices.work != 0:
             total = tl.load(pointer(indices.work, 8) + groups)
-            quota = tl.maximum(total // tl.maximum(shares - groups, 1), tl.cast(_TILE * _LINE, tl.int64) // copies) + 1
+            two_tiles = tl.cast(2 * _TILE * _LINE, tl.int64) // copies
+            quota = tl.maximum(total // tl.maximum(shares - groups, 1), two_tiles) + 1
             if (share - groups) * quota < total:
-                group, share, shares = find_share(indices.work, groups, share, quota)
+                group, share, shares = find_share(indices.work, groups, share, 1, quota)
             else:
                 share = shares  # There is too little work for so many programs.
         else:
@@ -164,9 +193,15 @@ def fill_entry_kernel(
 ) -> None:
     """A table of one entry, passed as arguments. It needs no upload, and serves a view wherever it lies."""
     low, high = read_pattern(low, high, value, value_width)
-    indices = Indices(address, items, step, gap, width, work)
-    place = find_group(indices, entry.positions.copies, tl.program_id(0).to(INDEX), tl.num_programs(0).to(INDEX))
-    fill_group(tl.cast(base, tl.int64), entry, indices, place, low, high, SELECT)
+    base, indices = tl.cast(base, tl.int64), Indices(address, items, step, gap, width, work)
+    if SELECT == BLOCKS:
+        group, tile, shares, listed = find_ids(indices)
+        while tile * _TILE < listed * entry.lines.total:
+            fill_blocks(base, entry, indices, group, tile, low, high)
+            tile += shares
+    else:
+        place = find_group(indices, entry.positions.copies, tl.program_id(0).to(INDEX), tl.num_programs(0).to(INDEX))
+        fill_group(base, entry, indices, place, low, high, SELECT)
 
 
 def fill_entry_launch(entry: Entry, select: Select) -> Launch:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .fill_entry import fill_group, fill_whole, find_group
+from .fill_entry import fill_blocks, fill_group, fill_whole, find_group, find_ids
 from .launch import Launch
 from .ranges import BLOCKS, REGIONS, WHOLE
 from .records import TILE_LINES, Divisor, Entry, Indices, Lines, Pattern, Positions, Select, Step
@@ -30,7 +30,7 @@ class Row(NamedTuple):
     pattern: Pattern
     entry: Entry
     work: int
-    """In lines. For blocks, that of a full group of ids."""
+    """In lines. For blocks, that of one id."""
     indices: Indices = Indices()
 
 
@@ -49,11 +49,16 @@ def _read_lines(row: tl.tensor, RANK: tl.constexpr) -> Lines:
 
 
 @triton.jit
-def _read_positions(at: tl.tensor) -> Positions:
-    limit, unit, run = tl.load(at), tl.load(at + 1), _read_divisor(at + 2)
-    return Positions(
-        limit, unit, run, tl.load(at + 5), tl.load(at + 6), tl.load(at + 7), tl.load(at + 8), tl.load(at + 9)
-    )
+def _read_entry(row: tl.tensor, RANK: tl.constexpr) -> Entry:
+    at = row + (_HEAD + _STEP * RANK)
+    limit, unit, run, slack = tl.load(at), tl.load(at + 1), _read_divisor(at + 2), tl.load(at + 5)
+    rows, copies, cut, grain = tl.load(at + 6), tl.load(at + 7), tl.load(at + 8), tl.load(at + 9)
+    return Entry(_read_lines(row, RANK), Positions(limit, unit, run, slack, rows, copies, cut, grain))
+
+
+@triton.jit
+def _read_value(row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return read_pattern(tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), tl.load(row + 4))
 
 
 @triton.jit
@@ -62,53 +67,57 @@ def _read_indices(at: tl.tensor) -> Indices:
 
 
 @triton.jit
+def _find_row(
+    table: tl.tensor, entries: tl.tensor, job: tl.tensor, scale: tl.tensor, RANK: tl.constexpr, SELECT: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The row that a job belongs to, which of that row's jobs it is, and how many those are."""
+    WORDS: tl.constexpr = _HEAD + _STEP * RANK + _POSITIONS * (SELECT != WHOLE) + _INDICES * (SELECT == REGIONS)
+    number, share, shares = find_share(table, entries, job, scale, _TILE)
+    return pointer(table, 8) + (number * WORDS + entries + 1), share, shares
+
+
+@triton.jit
 def fill_table_kernel(
     table: tl.tensor,
     entries: tl.tensor,
+    work: tl.tensor,
     address: tl.tensor,
     items: tl.tensor,
     step: tl.tensor,
     width: tl.tensor,
-    programs: tl.tensor,
-    quota: tl.tensor,
     layout: "tuple[()]",
     RANK: tl.constexpr,
     SELECT: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """Each entry gets programs in proportion to its work. Blocks share one list of ids."""
-    AFTER_LINES: tl.constexpr = _HEAD + _STEP * RANK
-    ROW: tl.constexpr = AFTER_LINES + _POSITIONS * (SELECT != WHOLE) + _INDICES * (SELECT == REGIONS)
-    program = tl.program_id(0).to(INDEX)
+    """An entry gets a job, and another for each tile of its work. A program does one job, or several for blocks."""
     if SELECT == BLOCKS:
-        group = program // programs
-        number, share, shares = find_share(table, entries, program - group * programs, quota)
+        ids = Indices(address, items, step, 0, width, 0)
+        group, job, programs, listed = find_ids(ids)
+        while (listed > 0) & (job < listed * work // _TILE + entries):
+            row, tile, _ = _find_row(table, entries, job, listed, RANK, SELECT)
+            low, high = _read_value(row)
+            fill_blocks(tl.load(row), _read_entry(row, RANK), ids, group, tile, low, high)
+            job += programs
     else:
-        number, share, shares = find_share(table, entries, program, _TILE)
-    row = pointer(table, 8) + (number * ROW + entries + 1)
-    base, lines = tl.load(row), _read_lines(row, RANK)
-    low, high = read_pattern(tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), tl.load(row + 4))
-    if SELECT == WHOLE:
-        fill_whole(base, lines, share, low, high)
-    elif SELECT == BLOCKS:
-        entry, ids = Entry(lines, _read_positions(row + AFTER_LINES)), Indices(address, items, step, 0, width, 0)
-        fill_group(base, entry, ids, (group, share, shares), low, high, BLOCKS)
-    else:
-        entry, regions = Entry(lines, _read_positions(row + AFTER_LINES)), _read_indices(row + (ROW - _INDICES))
-        if regions.width == 0:
-            fill_whole(base, lines, share, low, high)
+        row, share, shares = _find_row(table, entries, tl.program_id(0).to(INDEX), 1, RANK, SELECT)
+        low, high = _read_value(row)
+        if SELECT == WHOLE:
+            fill_whole(tl.load(row), _read_lines(row, RANK), share, low, high)
         else:
-            fill_group(
-                base, entry, regions, find_group(regions, entry.positions.copies, share, shares), low, high, REGIONS
-            )
+            entry, regions = _read_entry(row, RANK), _read_indices(row + (_HEAD + _STEP * RANK + _POSITIONS))
+            if regions.width == 0:
+                fill_whole(tl.load(row), entry.lines, share, low, high)
+            else:
+                place = find_group(regions, entry.positions.copies, share, shares)
+                fill_group(tl.load(row), entry, regions, place, low, high, REGIONS)
 
 
 @functools.cache
 def fill_table_launch(rank: int, select: Select) -> Launch:
-    """The leading arguments are ``(grid, table, entries, address, items, step, width, programs, quota)``.
+    """The leading arguments are ``(programs, table, entries, work, address, items, step, width)``.
 
-    The last six are for blocks alone: the ids, the programs for each group of them, and the work that earns an entry
-    a further program. For other entries that is a tile.
+    The last five are for blocks alone: the sum of the entries' work, and the ids.
     """
     return Launch(fill_table_kernel, None, (), 64, RANK=rank, SELECT=int(select))
 

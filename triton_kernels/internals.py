@@ -106,7 +106,8 @@ def parameters_of(module: torch.nn.Module) -> list[Tensor | None]:
     parents = set()  # Modules may refer to each other in a ring.
     for member in modules:
         if member is not None:
-            parameters += member._parameters.values()
+            if own := member._parameters:
+                parameters += own.values()
             if (children := member._modules) and id(member) not in parents:
                 parents.add(id(member))
                 modules += children.values()

@@ -14,7 +14,7 @@ _GROUPS_WEIGHED = 8
 
 
 @triton.jit
-def _read_index(indices: Indices, item: tl.tensor, skip: tl.tensor) -> tl.tensor:
+def read_index(indices: Indices, item: tl.tensor, skip: tl.tensor) -> tl.tensor:
     """The index that lies ``skip`` bytes into each item, or -1 past the last item."""
     at = item * indices.step + indices.address + skip
     narrow = tl.load(pointer(at, 4), (item < indices.items) & (indices.width == 4), -1)
@@ -23,10 +23,17 @@ def _read_index(indices: Indices, item: tl.tensor, skip: tl.tensor) -> tl.tensor
 
 
 @triton.jit
+def listed_ids(ids: Indices, group: tl.tensor) -> tl.tensor:
+    """How many ids a group has before the negative ones at its end, with which a CUDA graph's fixed list is padded."""
+    place = tl.arange(0, _GROUP)
+    return tl.max(tl.where(read_index(ids, group * _GROUP + place, 0) >= 0, place + 1, 0)).to(tl.int64)
+
+
+@triton.jit
 def _read_regions(indices: Indices, item: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Begins and ends with ``0 <= begin <= end <= limit``."""
-    begin = tl.minimum(tl.maximum(_read_index(indices, item, 0), 0), limit)
-    return begin, tl.minimum(tl.maximum(_read_index(indices, item, indices.gap), begin), limit)
+    begin = tl.minimum(tl.maximum(read_index(indices, item, 0), 0), limit)
+    return begin, tl.minimum(tl.maximum(read_index(indices, item, indices.gap), begin), limit)
 
 
 @triton.jit
@@ -47,12 +54,8 @@ def read_ranges(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The positions that each item stands for. A range lies within the entry, unless it is empty: ``begin >= end``."""
     limit = positions.limit
-    if SELECT == BLOCKS:
-        block = _read_index(indices, item, 0)
-        exists = (block >= 0) & (block < limit)
-        begin, end = tl.where(exists, block, 0), tl.where(exists, block + 1, 0)
-    elif SELECT == TAILS:  # The rows lie end to end.
-        length = _read_index(indices, item, 0)
+    if SELECT == TAILS:  # The rows lie end to end.
+        length = read_index(indices, item, 0)
         begin, end = item * limit + tl.where(length < 0, limit, tl.minimum(length, limit)), (item + 1) * limit
     else:
         begin, end = _read_regions(indices, item, limit)

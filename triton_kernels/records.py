@@ -20,7 +20,7 @@ TILE_LINES = 128
 """The lines that a program of the table-driven fill writes at once, a thread to each."""
 
 GROUP_RANGES = 128
-"""The ranges that such a program chooses its lines from."""
+"""The ids or ranges that such a program chooses its lines from."""
 
 
 class Rule(enum.Enum):
@@ -168,7 +168,7 @@ class Positions(NamedTuple):
     limit: int = 0
     """The size of the dim."""
     unit: int = 0
-    """The bytes of that string in one position."""
+    """The bytes of that string in one position. For blocks, the stride."""
     run: Divisor = Divisor(1, 1, 0)
     slack: int = 0
     """No row starts further than this into its first line."""
@@ -181,7 +181,7 @@ class Positions(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """The geometry of one table-driven fill."""
+    """The geometry of one table-driven fill. For blocks, ``lines`` is block 0."""
 
     lines: Lines
     positions: Positions = Positions()

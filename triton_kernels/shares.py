@@ -9,11 +9,13 @@ _WAYS = tl.constexpr(128)
 
 
 @triton.jit
-def find_share(work: tl.tensor, jobs: tl.tensor, program: tl.tensor, quota: tl.tensor) -> tuple[tl.tensor, ...]:
+def find_share(
+    work: tl.tensor, jobs: tl.tensor, program: tl.tensor, scale: tl.tensor, quota: tl.tensor
+) -> tuple[tl.tensor, ...]:
     """The job of a program, which of that job's programs it is, and how many those are.
 
-    ``work`` is the address of ``jobs + 1`` running sums, from 0. Job ``j`` starts at program ``j + work[j] // quota``,
-    so each has a program, and at least one for each ``quota`` of its work. A round of the search tests 128 jobs.
+    ``work`` is the address of ``jobs + 1`` running sums, from 0. Job ``j`` starts at program
+    ``j + work[j] * scale // quota``, so each has a program, and at least one for each ``quota`` of its scaled work.
     """
     sums = pointer(work, 8)
     job = tl.cast(0, tl.int64)
@@ -21,8 +23,8 @@ def find_share(work: tl.tensor, jobs: tl.tensor, program: tl.tensor, quota: tl.t
     while beyond - job > 1:
         stride = (beyond - job + _WAYS - 1) // _WAYS
         probe = job + tl.arange(0, _WAYS) * stride
-        started = (probe < beyond) & (tl.load(sums + probe, probe < beyond, 0) < (program - probe + 1) * quota)
+        started = (probe < beyond) & (tl.load(sums + probe, probe < beyond, 0) * scale < (program - probe + 1) * quota)
         job += (tl.sum(started.to(tl.int32)) - 1) * stride
         beyond = tl.minimum(job + stride, beyond)
-    before = tl.load(sums + job) // quota
-    return job, program - job - before, tl.load(sums + job + 1) // quota - before + 1
+    before = tl.load(sums + job) * scale // quota
+    return job, program - job - before, tl.load(sums + job + 1) * scale // quota - before + 1

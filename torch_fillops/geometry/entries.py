@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..kernels.records import GROUP_RANGES, LINE_BYTES, TILE_LINES, Cut, Entry, Lines, Positions, Select, Step
-from .fill import Footprint, row_alignment
+from .fill import Footprint, footprint, row_alignment
 from .integers import divisor
 
 
@@ -20,13 +20,13 @@ class Budget(NamedTuple):
     weighed: int
 
 
-GPU_BUDGET = Budget(blind=4096, group=512, blocks=8192, weighed=16384)
+GPU_BUDGET = Budget(blind=4096, group=768, blocks=8192, weighed=16384)
 """From an H200, where an idle program costs 1 to 2 ns. Under the interpreter it costs milliseconds."""
 INTERPRETER_BUDGET = Budget(blind=32, group=16, blocks=32, weighed=64)
 
 _UNWEIGHED_GROUPS = 16
-_TILES_EACH = 2
-"""A program's first tile of ranges costs twice as much as a further one."""
+_TILES_EACH = 3
+"""For regions of known size. A program's first tile costs about twice as much as a further one."""
 _LEAST_CUT = 2**18
 """A view with fewer elements takes less time one element at a time than two more entries do."""
 
@@ -52,6 +52,10 @@ def part_entries(
     that is innermost in memory. Their bodies are then filled in the order of memory, and only their ends by element.
     """
     dims = [(size, stride * itemsize) for size, stride in zip(shape, strides, strict=True)]
+    if select == Select.BLOCKS and dim is not None:
+        block = footprint((*shape[:dim], *shape[dim + 1 :]), (*strides[:dim], *strides[dim + 1 :]), itemsize)
+        every_block = Footprint(block.run, (*block.dims, dims[dim]))
+        return (Entry(_lines(block, *row_alignment(every_block, start)), Positions(*dims[dim])),)
     cells = math.prod(shape)
     lines, positions = _ranged(dims, indexed_dims(select, len(shape), dim), itemsize, start)
     positions = positions._replace(limit=cells if dim is None else shape[dim])
@@ -76,22 +80,18 @@ def groups(items: int) -> int:
     return -(-items // GROUP_RANGES)
 
 
-def block_lines(entry: Entry) -> int:
-    """About how many lines one id stands for."""
-    return max(entry.lines.total // entry.positions.limit, entry.positions.copies)
-
-
-def block_programs(lines: int, items: int, budget: Budget) -> int:
-    """The programs for each group of ids, where one id stands for ``lines``. Many of the ids may be -1."""
-    wanted = -(-lines * min(items, GROUP_RANGES) // (TILE_LINES * _TILES_EACH))
-    return min(wanted, max(budget.blocks // groups(items), budget.group))
+def block_programs(entries: int, lines: int, items: int, budget: Budget) -> int:
+    """The programs for entries whose blocks have ``lines`` in all. Each group of ids gets as many."""
+    count = groups(items)
+    jobs = entries + lines * min(items, GROUP_RANGES) // TILE_LINES
+    return count * min(jobs, max(budget.blocks // count, budget.group))
 
 
 def programs_for(select: Select, entry: Entry, items: int, work: int | None, budget: Budget) -> int:
     """The programs for an entry. ``work`` is that of regions which the host has summed."""
     count, (lines, positions) = groups(items), entry
     if select == Select.BLOCKS:
-        return count * block_programs(block_lines(entry), items, budget)
+        return block_programs(1, lines.total, items, budget)
     most = lines.total if positions.cut in (Cut.NONE, Cut.BODY) else min(lines.total, items * positions.grain)
     if work is not None and positions.cut == Cut.NONE:
         return count + min(most, work * positions.copies * lines.per_row.value // lines.run) // (
