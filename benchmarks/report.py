@@ -13,7 +13,8 @@ Row = dict[str, Any]
 
 BEGIN, END = "<!-- results begin -->", "<!-- results end -->"
 LABELS = {"ours": "torch-fillops", "eager": "torch eager", "compiled": "torch.compile"}
-CHARTED_FAMILIES = ("fill", "pad", "norm_reshape")
+CHARTED_FAMILIES = ("fill", "clear", "zero_regions", "pad", "norm_reshape")
+CLEARING_FAMILIES = ("clear", "zero_regions", "zero_grad", "regions_other", "scale")
 _COLOURS = {"ours": "#0b7285", "eager": "#adb5bd", "compiled": "#f08c00"}
 
 
@@ -25,13 +26,16 @@ def tables(results: Row) -> str:
     rows, versions, ceilings = results["cases"], results["versions"], results["ceilings_tb_s"]
     large = [row for row in rows if row["large"]]
     families = {row["family"]: [r for r in large if r["family"] == row["family"]] for row in large}
+    clearing = [row for family in CLEARING_FAMILIES for row in rows if row["family"] == family]
+    others = [row for row in rows if row not in clearing]
     dense = [row for row in large if "masked" in row["device_us"]]
     sections = [
         f"Measured on one {results['card']} on {results['date']}, with torch {versions['torch']} and Triton "
         f"{versions['triton']}. The ceilings were {ceilings['fill']:.2f} TB/s for a fill and {ceilings['copy']:.2f} "
         f"TB/s for a copy.\n"
         f"Importing the package added {results['import_seconds']:.2f} s to importing torch and Triton. "
-        f"The most that a call allocated beyond its result was {max(row['extra_bytes'] for row in rows):,} bytes.",
+        f"No fill, pad or reshape allocated more than {max((row['extra_bytes'] for row in others), default=0):,} bytes "
+        f"beyond its result.",
         "### Families\n\nLarge cases, as time over floor: the geometric mean, and the worst case in brackets.",
         _table(
             ["Family", "Cases", *LABELS.values()],
@@ -48,8 +52,11 @@ def tables(results: Row) -> str:
                 ]
                 for group in families.values()
                 for row in group
+                if row in others
             ),
         ),
+        "### Lists, blocks, regions and tails\n\nTimes are in µs a call. Our memory is all that we allocate or keep.",
+        _clearing_table(clearing),
         "### Step-back beside a masked tail\n\nDense fills, as time over floor.",
         _table(
             ["Case", "Step-back", "Masked tail"],
@@ -64,7 +71,7 @@ def tables(results: Row) -> str:
                     *(_number(row["wall_us"].get(c), 1) for c in ("ours", "operator", "eager", "compiled")),
                     _number(row["wall_us"]["ours"] / row["wall_us"]["eager"], 2),
                 ]
-                for row in rows
+                for row in others
                 if not row["large"]
             ),
         ),
@@ -112,6 +119,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     chart(results, picture)
     options.page.write_text(page.partition(BEGIN)[0] + body + page.partition(END)[2], encoding="utf-8")
     print(f"Wrote {options.page} and {picture}")
+
+
+def _clearing_table(rows: Sequence[Row]) -> str:
+    header = ["Case", "Family", "MB cleared", "Device time", "Over floor", "Wall time", "Wall time without a plan"]
+    header += ["torch eager wall time", "torch.compile wall time", "Our memory, bytes", "New plan"]
+    return _table(
+        header,
+        (
+            [
+                *(f"`{row['name']}`", row["family"], _number(row["written_bytes"] / 1e6, 2)),
+                *(_number(row["device_us"]["ours"], 1), _number(over_floor(row, "ours") if row["large"] else None, 2)),
+                *(_number(row["wall_us"].get(c), 1) for c in ("ours", "function", "eager", "compiled")),
+                *(f"{row['extra_bytes']:,}", f"{row['new_plan_us']:,}" if "new_plan_us" in row else ""),
+            ]
+            for row in rows
+        ),
+    )
 
 
 def _summary(rows: Sequence[Row], contender: str) -> str:

@@ -58,6 +58,7 @@ def test_the_report_replaces_only_its_part_of_the_page(tmp_path):
         **{"card": "Card", "date": "2026-01-01", "versions": {"torch": "2", "triton": "3"}, "import_seconds": 0.1},
         **{"ceilings_tb_s": {"fill": 1, "copy": 1}, "cases": [row("a", 100), row("b", 400), row("c", 200, False)]},
     }
+    results["cases"].append(row("d", 150) | dict(family="scale", written_bytes=3e6, extra_bytes=1200, new_plan_us=7))
     (tmp_path / "results.json").write_text(json.dumps(results))
     page = tmp_path / "page.md"
     page.write_text(f"before\n{report.BEGIN}\nstale\n{report.END}\nafter\n")
@@ -66,6 +67,7 @@ def test_the_report_replaces_only_its_part_of_the_page(tmp_path):
     assert (text[:7], text[-6:], "stale" in text) == ("before\n", "after\n", False)
     assert "| `fill` | 2 | 2.00 (4.00) | 4.00 (4.00) |  |" in text
     assert "| `c` | fill | 200.0 |  | 400.0 |  | 0.50 |" in text
+    assert "| `d` | scale | 3.00 | 150.0 | 1.50 | 150.0 |  | 400.0 |  | 1,200 | 7 |" in text
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -37,7 +37,14 @@ def _load_if_split(edge: tl.tensor, byte: tl.tensor, wanted: tl.tensor) -> tl.te
 
 @triton.jit
 def _fill_lines(
-    row: tl.tensor, line: tl.tensor, begin: tl.tensor, end: tl.tensor, align: tl.tensor, low: tl.tensor, high: tl.tensor
+    row: tl.tensor,
+    line: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    align: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    CACHE: tl.constexpr = "",
 ) -> None:
     """Of the row at each address ``row``, fill the bytes ``[begin, end)`` that lie in line number ``line``."""
     base = (row & -align) + line * _LINE
@@ -54,25 +61,31 @@ def _fill_lines(
     slot = tl.arange(0, _TILE * _VECTORS)
     handed = tl.gather(base + (at + (tl.maximum(stop - at, 0) >> 4)), slot // _VECTORS, 0)
     vector = slot % _VECTORS
-    store_word((handed & -16) + vector * 16, low, high, vector < (handed.to(tl.int32) & 15), 16)
+    store_word((handed & -16) + vector * 16, low, high, vector < (handed.to(tl.int32) & 15), 16, CACHE)
 
 
 @triton.jit
 def _fill_views(
-    base: tl.tensor, lines: Lines, line: tl.tensor, wanted: tl.tensor, low: tl.tensor, high: tl.tensor
+    base: tl.tensor,
+    lines: Lines,
+    line: tl.tensor,
+    wanted: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    CACHE: tl.constexpr,
 ) -> None:
     """Fill line number ``line`` of the view at each ``base``."""
     if len(lines.steps) > 0:
         row, line = divide(line, lines.per_row)
         base += offset_of(row, lines.steps)
-    _fill_lines(base, line, 0, tl.where(wanted, lines.run, 0), lines.align, low, high)
+    _fill_lines(base, line, 0, tl.where(wanted, lines.run, 0), lines.align, low, high, CACHE)
 
 
 @triton.jit
 def fill_whole(base: tl.tensor, lines: Lines, tile: tl.tensor, low: tl.tensor, high: tl.tensor) -> None:
     """Fill one tile of a view, if it has that many."""
     line = tile * _TILE + tl.arange(0, _TILE)
-    _fill_views(base, lines, line, line < lines.total, low, high)
+    _fill_views(base, lines, line, line < lines.total, low, high, "")
 
 
 @triton.jit
@@ -85,15 +98,20 @@ def fill_blocks(
     item = line // lines.total
     block = read_index(ids, group * _GROUP + item, 0)
     exists = (item < _GROUP) & (block >= 0) & (block < positions.limit)
-    _fill_views(base + tl.where(exists, block, 0) * positions.unit, lines, line - item * lines.total, exists, low, high)
+    starts = base + tl.where(exists, block, 0) * positions.unit
+    # Freed blocks are not read soon, so they stream past the cache.
+    _fill_views(starts, lines, line - item * lines.total, exists, low, high, ".cs")
 
 
 @triton.jit
 def find_ids(ids: Indices) -> tuple[tl.tensor, ...]:
-    """Divide the grid evenly among the groups of ids. Returns what ``find_group`` does, and the ``listed_ids``."""
-    shares = tl.num_programs(0) // ((tl.cast(ids.items, tl.int64) + _GROUP - 1) >> _GROUP_BITS).to(tl.int32)
-    group = (tl.program_id(0) // shares).to(tl.int64)
-    return group, tl.program_id(0) - group * shares, shares, listed_ids(ids, group)
+    """Deal the programs out to the groups of ids in turn, so that they all work on one tensor at a time.
+
+    Returns what ``find_group`` does, and the group's ``listed_ids``.
+    """
+    groups = ((tl.cast(ids.items, tl.int64) + _GROUP - 1) >> _GROUP_BITS).to(tl.int32)
+    group, share = (tl.program_id(0) % groups).to(tl.int64), (tl.program_id(0) // groups).to(tl.int64)
+    return group, share, tl.num_programs(0) // groups, listed_ids(ids, group)
 
 
 @triton.jit

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from .words import pointer
 
-_WAYS = tl.constexpr(128)
+_WAYS = tl.constexpr(32)
+"""The jobs that one round of the search tests."""
 
 
 @triton.jit

@@ -40,14 +40,16 @@ def bfloat16_bits(number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_word(address: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, WORD: tl.constexpr) -> None:
+def store_word(
+    address: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, WORD: tl.constexpr, CACHE: tl.constexpr = ""
+) -> None:
     """Store one aligned word of the pattern at each address."""
     words = pointer(address, WORD, WORD)
     if WORD == 16:
         half = tl.arange(0, 2)[None, :]
-        tl.store(words[:, None] + half, tl.where(half == 0, low, high), mask[:, None])
+        tl.store(words[:, None] + half, tl.where(half == 0, low, high), mask[:, None], cache_modifier=CACHE)
     else:
-        tl.store(words, low.to(words.dtype.element_ty), mask)
+        tl.store(words, low.to(words.dtype.element_ty), mask, cache_modifier=CACHE)
 
 
 @triton.jit
