@@ -29,6 +29,11 @@ def identities(out, REDUCTION: tl.constexpr):
 
 
 @triton.jit
+def zeros_by_default(out):
+    tl.store(out + tl.arange(0, 4), clear(accumulator((4,), out.dtype.element_ty) + 1))
+
+
+@triton.jit
 def row_peaks(x, peaks, rows, COLUMNS: tl.constexpr):
     peak = accumulator([COLUMNS], tl.float32, "max")
     row = 0
@@ -69,6 +74,13 @@ def test_a_tile_is_cleared_inside_a_loop():
     x, peaks = tensor([[9.0, math.nan], [math.inf, 1.0], [-3.0, -2.0]]), tensor([0.0] * 3)
     row_peaks[(1,)](x, peaks, 3, 2)
     assert peaks[1:].tolist() == [math.inf, -2]
+
+
+@pytest.mark.kernels
+def test_the_default_is_a_sum():
+    out = tensor([math.nan] * 4)
+    zeros_by_default[(1,)](out)
+    assert out.tolist() == [0] * 4
 
 
 @pytest.mark.kernels
@@ -125,10 +137,11 @@ def test_kernels_that_use_it_compile_with_inductor():
     def function(x):
         y = x + 1
         identities[(1,)](y, "max")
+        zeros_by_default[(1,)](y)
         span_of_literal[(1,)](y, 17, 2, -0.0, 32)
         return y
 
-    assert_same_bits(function(tensor([0.0] * 20)), tensor([-math.inf] * 16 + [1.0, -0.0, -0.0, 1.0]))
+    assert_same_bits(function(tensor([0.0] * 20)), tensor([0.0] * 4 + [-math.inf] * 12 + [1.0, -0.0, -0.0, 1.0]))
 
 
 @pytest.mark.skipif(BACKEND == "interpreter", reason="Triton cannot compile under TRITON_INTERPRET=1")
@@ -144,6 +157,7 @@ def test_everything_compiles_and_a_span_takes_wide_stores(pointer):
     span = ptx(span_of_literal, {"x": pointer, "start": "i32", "n": "i32"}, VALUE=0.1, BLOCK=2048)
     assert re.search(r"st\.global(\.v4\.b32|\.v2\.b64)", span)
     assert "st.global" in ptx(identities, {"out": pointer}, REDUCTION="min")
+    assert "st.global" in ptx(zeros_by_default, {"out": pointer})
     assert "st.global" in ptx(row_peaks, {"x": "*fp32", "peaks": pointer, "rows": "i32"}, COLUMNS=8)
 
 

@@ -162,6 +162,8 @@ def test_freed_or_shrunk_storage_raises_until_it_is_back(runner_of):
         x.untyped_storage().resize_(size)
         with pytest.raises(RuntimeError, match="needs 16 bytes of storage"):
             run()
+    with pytest.raises(RuntimeError, match="needs 16 bytes of storage"):
+        run(check=False)
     assert other.tolist() == [1] * 4
     x.untyped_storage().resize_(16)
     x.fill_(1)
@@ -260,6 +262,16 @@ def test_a_bad_entry_is_refused_and_leaves_the_plan_as_it_was():
             plan.add(*arguments, **options)
     plan.run()
     assert x.tolist() == [0, 1, 1]
+
+
+@pytest.mark.kernels
+def test_ids_with_no_storage_and_a_mix_with_meta_tensors_are_refused():
+    x = ones(2)
+    with pytest.raises((TypeError, RuntimeError), match="storage"):
+        fo.BlockPlan(x).run(TwoTensor(tensor([0]), tensor([0])))
+    with pytest.raises(ValueError, match="meta"):
+        plan_of(x, x.to("meta")).run()
+    assert x.all()
 
 
 @both_plans

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import as_int, as_ints
-from ._storage import check_storage, check_strided
+from ._storage import check_aligned, check_storage, check_strided
 from .geometry.integers import reach
 from .kernels.records import Indices, Select
 
@@ -81,11 +81,14 @@ def as_argument(indices: Checked) -> Tensor:
     return indices if isinstance(indices, Tensor) else torch.tensor(indices, device="cpu")
 
 
-def in_memory(indices: Tensor, work: int = 0) -> Indices:
+def in_memory(indices: Tensor) -> Indices:
     """Where the kernels find the numbers of a tensor."""
-    shape, strides, width = indices.shape, indices.stride(), indices.itemsize
+    address, shape, strides, width = indices.data_ptr(), indices.shape, indices.stride(), indices.itemsize
     check_storage(indices, reach(shape, strides))
-    return Indices(indices.data_ptr(), shape[0], strides[0] * width, strides[-1] * width, width, work)
+    check_aligned(address, width)
+    if shape[0] and not address:
+        raise TypeError(f"indices need a storage of their own, got a {type(indices).__name__} that has none")
+    return Indices(address, shape[0], strides[0] * width, strides[-1] * width, width, 0)
 
 
 def _check_shape(select: Select, shape: Sequence[int], input: Tensor) -> None:

@@ -12,7 +12,7 @@ from ._fill import fill_with_torch
 from ._in_place import refuse_gradients
 from ._indices import Checked, Numbers, Regions, as_dim, as_ids, as_indices, extent
 from ._library import check_writable
-from ._lists import as_list
+from ._lists import as_list, check_no_mixed_meta
 from ._parts_with_torch import fill_part_with_torch, host_copy
 from ._recent import Recent, addresses_of
 from ._storage import check_storage, check_strided
@@ -88,6 +88,7 @@ class _Plan:
         if torch.is_grad_enabled() and any_requires_grad(watched):
             refuse_gradients()
         if built is None or check:
+            self._last = None  # Should this raise, not even an unchecked run may use the old addresses.
             built = self._recent.find(watched, addresses_of(watched)) or self._recent.add(watched, self._build())
             self._last = built
         if built.inference is not None:
@@ -95,6 +96,7 @@ class _Plan:
         return built
 
     def _build(self) -> _Built:
+        check_no_mixed_meta(self._written)
         for tensor in self._watched:
             check_storage(tensor, reach(tensor.shape, tensor.stride()))
         steps = [self._checked(step) for step in self._steps if not _has_no_data(step.tensor)]

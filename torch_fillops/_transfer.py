@@ -102,8 +102,8 @@ class Buffer:
         stream = torch.cuda.current_stream(self.device)
 
         def allocate() -> Tensor:
-            with torch.cuda.stream(stream):
-                return torch.empty(self._size, dtype=torch.int64, device=stream.device)
+            torch.cuda.set_stream(stream)  # Not as a context, whose exit would start up GPU 0.
+            return torch.empty(self._size, dtype=torch.int64, device=stream.device)
 
         with ThreadPoolExecutor(1) as helper:
             words = helper.submit(allocate).result()

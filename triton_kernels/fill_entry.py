@@ -44,7 +44,7 @@ def _fill_lines(
     align: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
-    CACHE: tl.constexpr = "",
+    CACHE: tl.constexpr = tl.constexpr(""),
 ) -> None:
     """Of the row at each address ``row``, fill the bytes ``[begin, end)`` that lie in line number ``line``."""
     base = (row & -align) + line * _LINE

@@ -40,7 +40,7 @@ def _is_negative_zero(value: float) -> bool:
 
 
 @triton.jit
-def accumulator(shape: tl.constexpr, dtype: tl.constexpr, reduction: tl.constexpr = "sum") -> tl.tensor:
+def accumulator(shape: tl.constexpr, dtype: tl.constexpr, reduction: tl.constexpr = tl.constexpr("sum")) -> tl.tensor:
     """A tile in registers that holds the identity of ``reduction`` in ``dtype``.
 
     That is 0 for ``"sum"`` and 1 for ``"prod"``. For ``"max"`` it is -inf, or the lowest value of a dtype that has no
@@ -54,7 +54,7 @@ def accumulator(shape: tl.constexpr, dtype: tl.constexpr, reduction: tl.constexp
 
 
 @triton.jit
-def clear(acc: tl.tensor, reduction: tl.constexpr = "sum") -> tl.tensor:
+def clear(acc: tl.tensor, reduction: tl.constexpr = tl.constexpr("sum")) -> tl.tensor:
     """An ``accumulator`` shaped and typed like ``acc``. Unlike ``acc * 0`` it clears NaN and infinities too."""
     return accumulator(acc.shape, acc.dtype, reduction)
 

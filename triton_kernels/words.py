@@ -41,7 +41,12 @@ def bfloat16_bits(number: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store_word(
-    address: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, WORD: tl.constexpr, CACHE: tl.constexpr = ""
+    address: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    mask: tl.tensor,
+    WORD: tl.constexpr,
+    CACHE: tl.constexpr = tl.constexpr(""),
 ) -> None:
     """Store one aligned word of the pattern at each address."""
     words = pointer(address, WORD, WORD)
