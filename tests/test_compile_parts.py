@@ -102,6 +102,16 @@ def test_compiled_training_matches_eager(dynamic):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in results))
 
 
+def test_a_number_of_ids_that_depends_on_data():
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def function(x):
+        ids = (x < 0).nonzero()
+        fo.zero_regions_(x, torch.cat([ids + 1, ids + 2], 1))
+        return fo.fill_blocks_(x, ids[:, 0], 7)
+
+    assert function(tensor([1, -1, 2, 3, -1])).tolist() == [1, 7, 0, 3, 7]
+
+
 @pytest.mark.parametrize("decompose", [False, True])
 def test_export_saves_and_loads(tmp_path, decompose):
     class Model(torch.nn.Module):

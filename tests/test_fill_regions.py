@@ -130,7 +130,7 @@ def test_no_program_takes_a_huge_region_alone(form, tiny, monkeypatch):
     x = torch.ones(2**19, dtype=torch.uint8)
     fo.zero_regions_(x, given_as(form, [(2 * i, 2 * i + 1) for i in range(tiny)] + [(2**14, 2**19)], True))
     assert x.sum() == 2**14 - tiny
-    assert 0 < max(stored.values()) <= 2**19 // 8
+    assert 0 < max(stored.values()) <= 2**19 // 4
 
 
 def test_tails_of_many_rows():

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -11,6 +12,7 @@ from torch_fillops.geometry.fold import fan_in, read_once
 from torch_fillops.geometry.gather import gather_layout
 from torch_fillops.geometry.integers import divisor
 from torch_fillops.geometry.pad import Border, pad_mapping, padded_dims
+from torch_fillops.geometry.ranges import intersect, union
 
 from .helpers import shapes, views
 from .pad_reference import MODES, source_cells
@@ -74,3 +76,18 @@ def test_border_bounds_hold_for_every_width(mode):
         positions = [[p for p, cell in enumerate(cells) if cell == offset + i] for i in range(dim.extent)]
         assert max(map(len, positions)) <= fan_in(dim)
         assert all(positions[i] in ([], [i + dim.lower]) for i in read_once(dim))
+
+
+some_ranges = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=6)
+
+
+@settings(max_examples=300)
+@given(some_ranges, some_ranges)
+def test_unions_hold_the_same_positions_and_meet_as_sets_do(first, second):
+    def positions(ranges):
+        return {position for begin, end in ranges for position in range(begin, end)}
+
+    a, b = (union(np.array(ranges, np.int64).reshape(-1, 2)) for ranges in (first, second))
+    assert positions(a) == positions(first)
+    assert (np.diff(a.reshape(-1)) > 0).all()
+    assert intersect(a, b) == bool(positions(first) & positions(second))

@@ -2,6 +2,7 @@
 
 import math
 import re
+import runpy
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 import torch_fillops as fo
 
-from .helpers import BACKEND, DEVICE, as_bytes, assert_same_bits, bytes_of, noise, tensor
+from .helpers import BACKEND, DEVICE, ROOT, as_bytes, assert_same_bits, bytes_of, noise, tensor
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
@@ -121,6 +122,15 @@ def test_a_literal_keeps_its_bits(dtype, value):
     x = noise([40], dtype)
     span_of_literal[(1,)](x, 0, 40, value, 32)
     assert_same_bits(x, torch.empty(40, dtype=dtype).fill_(value))
+
+
+@pytest.mark.kernels
+def test_the_kernel_in_the_docs(tmp_path):
+    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/language.md").read_text("utf-8"), re.DOTALL)
+    (tmp_path / "kernel.py").write_text(source)
+    x, peaks = tensor([[-3.0, -2, -1, 9], [-5, 9, 9, 9]]), tensor([0.0, 0])
+    runpy.run_path(str(tmp_path / "kernel.py"))["peaks_and_padding"][(2,)](x, peaks, tensor([3, 1]), 4, 2)
+    assert (x.tolist(), peaks.tolist()) == ([[-3, -2, -1, 0], [-5, 0, 0, 0]], [-1, -5])
 
 
 @pytest.mark.huge

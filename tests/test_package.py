@@ -75,7 +75,7 @@ def test_the_backend_is_the_one_that_the_environment_asks_for():
 def test_the_demo_picks_its_backend_and_passes(tmp_path):
     output = run_python("-m", "torch_fillops", cwd=tmp_path)
     assert f"backend: {'triton' if torch.cuda.is_available() else 'interpreter'}" in output
-    assert (output.count(" ok"), output.count(" us, torch")) == (5, 4 * torch.cuda.is_available())
+    assert (output.count(" ok"), output.count(" us, torch")) == (6, 5 * torch.cuda.is_available())
 
 
 def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):

@@ -53,6 +53,14 @@ def checks(device: str) -> Iterator[Check]:
         lambda: [buffer.zero_() for buffer in torchs],
     )
 
+    caches = [torch.ones((2, 1024, 8192) if large else (2, 8, 64), device=device).bfloat16() for _ in range(12)]
+    copies, freed = [cache.clone() for cache in caches], torch.arange(1, caches[0].shape[1], 3, device=device)
+    yield Check(
+        f"fill_blocks_, {len(freed)} blocks of {len(caches)} caches",
+        lambda: fo.fill_blocks_(caches, freed, dim=1),
+        lambda: [cache.index_fill_(1, freed, 0) for cache in copies],
+    )
+
     images = torch.randn((8, 128, 128, 256) if large else (2, 8, 8, 64), device=device).bfloat16().movedim(-1, 1)
     yield Check(
         f"norm_reshape, channels-last bf16 {list(images.shape)}",

@@ -1,7 +1,7 @@
 """``fill_blocks_``: the same slices of one tensor or of many."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -19,6 +19,10 @@ from .kernels.records import Select
 _BLOCKS = Select.BLOCKS
 
 
+@overload
+def fill_blocks_(tensors: Tensor, ids: Numbers, value: Value = 0, *, dim: int = 0) -> Tensor: ...
+@overload
+def fill_blocks_(tensors: Iterable[Tensor], ids: Numbers, value: Value = 0, *, dim: int = 0) -> list[Tensor]: ...
 def fill_blocks_(tensors: Tensor | Iterable[Tensor], ids: Numbers, value: Value = 0, *, dim: int = 0) -> Any:
     """Fill slice ``i`` along ``dim`` for each ``i`` of ``ids``, in a tensor or in each of a list. Returns that.
 

@@ -58,7 +58,7 @@ def ordinary_tables(tensors: list[Tensor], values: Number | list[Number], dim: i
     except RuntimeError:  # A sparse tensor has none.
         return None
     # As bytes, the values keep their types and the signs of their zeros.
-    recent = _recent(addresses, tensors[0].shape, marshal.dumps(values, 2), dim)
+    recent = recent_tables(addresses, tensors[0].shape, marshal.dumps(values, 2), dim)
     tables = recent.find(tensors, addresses)
     if tables is None and all(map(is_ordinary, tensors)):
         for tensor in tensors:
@@ -85,7 +85,7 @@ def fill_list(tensors: list[Tensor], values: Sequence[Any], ids: Checked | None 
             converted.append(value_pattern(value, tensor))
     if listed:
         patterns, addresses = tuple(pattern for pattern, _keep_alive in converted), addresses_of(listed)
-        recent = _recent(addresses, listed[0].shape, patterns, dim)
+        recent = recent_tables(addresses, listed[0].shape, patterns, dim)
         tables = recent.find(listed, addresses) or recent.add(listed, _build(listed, patterns, dim))
         tables.run() if ids is None else tables.run_blocks(ids)
     numbers = host_copy(ids) if plain and ids is not None else None
@@ -97,7 +97,8 @@ def fill_list(tensors: list[Tensor], values: Sequence[Any], ids: Checked | None 
 
 
 @functools.lru_cache(_CACHED_LISTS)
-def _recent(*key: Hashable) -> "Recent[Tables]":
+def recent_tables(*key: Hashable) -> "Recent[Tables]":
+    """The key must hold the length of the list, and all that its tables depend on besides its tensors."""
     return Recent()
 
 

@@ -14,7 +14,7 @@ from ._indices import Checked, Numbers, Regions, as_dim, as_ids, as_indices, ext
 from ._library import check_writable
 from ._lists import as_list, check_no_mixed_meta
 from ._parts_with_torch import fill_part_with_torch, host_copy
-from ._recent import Recent, addresses_of
+from ._recent import Recent
 from ._storage import check_storage, check_strided
 from ._values import check_value, stored_cell, value_pattern
 from .geometry.integers import reach
@@ -89,7 +89,7 @@ class _Plan:
             refuse_gradients()
         if built is None or check:
             self._last = None  # Should this raise, not even an unchecked run may use the old addresses.
-            built = self._recent.find(watched, addresses_of(watched)) or self._recent.add(watched, self._build())
+            built = self._recent.find(watched) or self._recent.add(watched, self._build())
             self._last = built
         if built.inference is not None:
             check_writable(built.inference)

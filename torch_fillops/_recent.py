@@ -1,7 +1,7 @@
 """What was built for a list of tensors, found again only while they lie exactly as they did."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,11 +22,16 @@ class Recent(Generic[Built]):
     """The last few builds. It holds no tensor, and each test is a loop in C, which keeps a long list cheap."""
 
     def __init__(self) -> None:
-        self._builds: list[tuple[tuple[int, ...], list[int], Callable[..., bool], Built]] = []
+        self._builds: list[tuple[tuple[int, ...], list[int], Callable[[Sequence[Tensor]], bool], Built]] = []
 
-    def find(self, tensors: Sequence[Tensor], addresses: tuple[int, ...]) -> Built | None:
+    def find(self, tensors: Sequence[Any], addresses: tuple[int, ...] | None = None) -> Built | None:
+        """The list must be as long as those before it. Without its ``addresses``, it may hold anything."""
         for known, held, same_layouts, built in self._builds:
-            if known == addresses and same_layouts(tensors) and held == list(map(_size, map(_storage, tensors))):
+            if (
+                same_layouts(tensors)
+                and known == (addresses or addresses_of(tensors))
+                and held == list(map(_size, map(_storage, tensors)))
+            ):
                 return built
         return None
 

@@ -81,6 +81,8 @@ class _Table:
         self._before: list[Callable[[Tensor], object]] = []
         """What each run does first to the words of the buffer."""
         self._cells: dict[Hashable, Pattern] = {}
+        blind = sum(isinstance(fill.regions, Tensor) for fill in fills)
+        self._budget = BUDGET._replace(blind=BUDGET.blind // max(blind, 1))
         found = [pair for fill in fills if (pair := self._rows(fill, blocks))]
         ordered = waves([write for _, write in found])
         self._waves = [self._wave([row for i in wave for row in found[i][0]], blocks) for wave in ordered]
@@ -125,7 +127,7 @@ class _Table:
             indices = indices._replace(address=Inside(place + indices.address), work=place)
             write = _narrowed(write, tensor, regions, dim)
         # An entry gets one program, and another for each tile of its work.
-        lines = [(programs_for(select, entry, len(regions), work, BUDGET) - 1) * TILE_LINES for entry in entries]
+        lines = [(programs_for(select, entry, len(regions), work, self._budget) - 1) * TILE_LINES for entry in entries]
         return [Row(address, pattern, *row, indices) for row in zip(entries, lines, strict=True)], write
 
     def _pattern(self, value: Tensor, like: Tensor) -> Pattern:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ._fill_many import fill_many_
-from ._lists import ordinary_tables
+from ._lists import ordinary_tables, recent_tables
 from .kernels.internals import advance_versions, any_requires_grad, parameters_of, thread_is_plain
 
 
@@ -26,13 +26,12 @@ def zero_grad(params: Module | torch.optim.Optimizer | Tensor | Iterable[Tensor]
     plain = thread_is_plain()
     parameters = _parameters(params, plain)
     try:
-        grads = [grad for grad in [p.grad for p in parameters if p is not None] if grad is not None]
+        grads = [p.grad for p in parameters if p is not None]
     except AttributeError:
         wrong = next(p for p in parameters if not isinstance(p, Tensor))
         raise TypeError(f"each of params must be a tensor, got {type(wrong).__name__}") from None
-    if plain and (tables := ordinary_tables(grads, 0)) is not None and not any_requires_grad(grads):
-        tables.run()
-        advance_versions(grads)
+    grads = [grad for grad in grads if grad is not None]
+    if plain and grads and _zero_ordinary(grads, id(parameters[0])):
         return
     for grad in grads:
         if grad.requires_grad:  # After `backward(create_graph=True)`.
@@ -41,6 +40,19 @@ def zero_grad(params: Module | torch.optim.Optimizer | Tensor | Iterable[Tensor]
     for grad in grads:
         if not _is_dense(grad):
             grad.zero_()
+
+
+def _zero_ordinary(grads: list[Tensor], owner: int) -> bool:
+    """Launch without the dispatcher, if nothing needs it. The tables of the same owner's last calls are tried first."""
+    recent = recent_tables(len(grads), owner)
+    tables = recent.find(grads)
+    if tables is None:
+        if any_requires_grad(grads) or (tables := ordinary_tables(grads, 0)) is None:
+            return False
+        recent.add(grads, tables)
+    tables.run()
+    advance_versions(grads)
+    return True
 
 
 def _parameters(params: Any, plain: bool) -> list[Any]:

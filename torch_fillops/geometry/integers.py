@@ -1,6 +1,7 @@
 """Divisors, index widths and strides."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,7 +39,7 @@ def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
     """The cells from the first of a view to its last, both included."""
     if 0 in shape:
         return 0
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
 def cells_are_distinct(shape: Sequence[int], strides: Sequence[int]) -> bool:

@@ -7,13 +7,16 @@ from ..kernels.records import GROUP_RANGES, LINE_BYTES
 
 def union(ranges: np.ndarray) -> np.ndarray:
     """The same positions as sorted ranges that are neither empty nor touching."""
-    ranges = ranges[ranges[:, 0] < ranges[:, 1]]
-    if (ranges[1:, 0] > ranges[:-1, 1]).all():
+    begins, ends = ranges[:, 0], ranges[:, 1]
+    edges = ranges.reshape(-1)
+    if not np.count_nonzero(edges[1:] <= edges[:-1]):
         return ranges
-    ranges = ranges[ranges[:, 0].argsort()]
-    begins, ends = ranges[:, 0], np.maximum.accumulate(ranges[:, 1])
-    gaps = begins[1:] > ends[:-1]
-    return np.stack([begins[np.r_[True, gaps]], ends[np.r_[gaps, True]]], axis=1)
+    # Sorted apart, the begins and ends still cover each position as often.
+    filled = begins < ends
+    begins, ends = np.sort(begins[filled]), np.sort(ends[filled])
+    bounds = np.ones(len(begins) + 1, bool)
+    bounds[1:-1] = begins[1:] > ends[:-1]
+    return np.stack([begins[bounds[:-1]], ends[bounds[1:]]], axis=1)
 
 
 def intersect(a: np.ndarray, b: np.ndarray) -> bool:
@@ -23,7 +26,7 @@ def intersect(a: np.ndarray, b: np.ndarray) -> bool:
 
 def running_work(ranges: np.ndarray, unit: int) -> np.ndarray:
     """The work before each group of a union, and after the last, as ``weigh_kernel`` counts it."""
-    weights = (ranges[:, 1] - ranges[:, 0]) * unit + LINE_BYTES
-    sums = np.zeros(-(-len(ranges) // GROUP_RANGES) + 1, np.int64)
-    np.add.reduceat(weights, np.arange(0, len(ranges), GROUP_RANGES)).cumsum(out=sums[1:])
+    starts = np.arange(0, len(ranges), GROUP_RANGES)
+    sums = np.zeros(len(starts) + 1, np.int64)
+    np.add.accumulate(np.add.reduceat((ranges[:, 1] - ranges[:, 0]) * unit + LINE_BYTES, starts), out=sums[1:])
     return sums
