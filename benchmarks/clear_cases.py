@@ -8,7 +8,7 @@ import torch_fillops as fo
 
 from .case import Call, Case, Workload, contenders, in_place_case, random_input, select_view, value_of
 
-_LONGEST_COMPILED_LIST = 1000
+_LONGEST_COMPILED_LIST = 500
 
 
 def _fill_many(workload: Workload, device: torch.device) -> Case:

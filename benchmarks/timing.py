@@ -3,6 +3,7 @@
 import gc
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -49,6 +50,16 @@ def wall_times(contenders: dict[str, Callable[[], Any]], calls: int) -> dict[str
             torch.cuda.synchronize()
             times[name].append((time.perf_counter() - start) * 1e6 / calls)
     return {name: statistics.median(rounds) for name, rounds in times.items()}
+
+
+def setup_time(call: Callable[[], Any]) -> float:
+    """The wall time of one call, with Python's cycle collector off, whose pauses depend on all else in the process."""
+
+    def once() -> None:
+        call()
+        torch.cuda.synchronize()
+
+    return 1e6 * statistics.median(timeit.repeat(once, number=1, repeat=_ROUNDS))
 
 
 def peak_bytes(call: Callable[[], Any]) -> int:

@@ -154,6 +154,13 @@ def test_a_layout_guard_tells_apart_all_that_a_table_depends_on():
     assert not any(same([other]) or twice([x, other]) for other in others)
 
 
+def test_an_address_guard_sees_each_tensor():
+    x, empty = randn(4), randn(4)[2:2]
+    same = internals.address_guard([x, empty, x[1:]])
+    assert same([x[:1], empty, x[1:]])
+    assert not same([x, empty, x[2:]])
+
+
 def test_stored_programs_can_rebuild_their_views():
     """The encoding is in exported programs: x[1, 1:3] of a 3 x 4 base, as int32."""
     x = torch.ones(3, 4, device=DEVICE)

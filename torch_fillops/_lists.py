@@ -14,7 +14,7 @@ from ._fill import fill_with_torch
 from ._indices import Checked, as_dim
 from ._library import check_writable
 from ._parts_with_torch import fill_part_with_torch, host_copy
-from ._recent import Recent, addresses_of
+from ._recent import Recent
 from ._storage import check_storage
 from ._values import check_value, number_pattern, stored_cell, value_dtype, value_pattern
 from .geometry.integers import reach
@@ -54,12 +54,12 @@ def ordinary_tables(tensors: list[Tensor], values: Number | list[Number], dim: i
     if torch.is_grad_enabled() and any_requires_grad(tensors):
         return None
     try:
-        addresses = addresses_of(tensors)
+        addresses = tuple(map(Tensor.data_ptr, tensors))
     except RuntimeError:  # A sparse tensor has none.
         return None
     # As bytes, the values keep their types and the signs of their zeros.
     recent = recent_tables(addresses, tensors[0].shape, marshal.dumps(values, 2), dim)
-    tables = recent.find(tensors, addresses)
+    tables = recent.find(tensors)
     if tables is None and all(map(is_ordinary, tensors)):
         for tensor in tensors:
             check_writable(tensor)
@@ -84,9 +84,9 @@ def fill_list(tensors: list[Tensor], values: Sequence[Any], ids: Checked | None 
             listed.append(tensor)
             converted.append(value_pattern(value, tensor))
     if listed:
-        patterns, addresses = tuple(pattern for pattern, _keep_alive in converted), addresses_of(listed)
+        patterns, addresses = tuple(pattern for pattern, _keep_alive in converted), tuple(map(Tensor.data_ptr, listed))
         recent = recent_tables(addresses, listed[0].shape, patterns, dim)
-        tables = recent.find(listed, addresses) or recent.add(listed, _build(listed, patterns, dim))
+        tables = recent.find(listed) or recent.add(listed, _build(listed, patterns, dim))
         tables.run() if ids is None else tables.run_blocks(ids)
     numbers = host_copy(ids) if plain and ids is not None else None
     for tensor, cell in plain:

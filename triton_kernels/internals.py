@@ -106,9 +106,10 @@ def parameters_of(module: torch.nn.Module) -> list[Tensor | None]:
     parents = set()  # Modules may refer to each other in a ring.
     for member in modules:
         if member is not None:
-            if own := member._parameters:
+            state = member.__dict__  # Each attribute of a module costs a search for `__getattr__`.
+            if own := state["_parameters"]:
                 parameters += own.values()
-            if (children := member._modules) and id(member) not in parents:
+            if (children := state["_modules"]) and id(member) not in parents:
                 parents.add(id(member))
                 modules += children.values()
     return parameters
@@ -207,6 +208,14 @@ def layout_guard(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool
     if not repeats:
         return lambda given: check(*given)
     return lambda given: check(*itertools.compress(given, is_first)) and all(given[a] is given[b] for a, b in repeats)
+
+
+def address_guard(tensors: Sequence[Tensor]) -> Callable[[list[Tensor]], bool]:
+    """A test that a list of this length has these addresses. GPU builds of torch make it in one C++ call."""
+    addresses, places = list(map(Tensor.data_ptr, tensors)), list(range(len(tensors)))
+    if in_one_call := getattr(_C, "_tensors_data_ptrs_at_indices_equal", None):
+        return lambda given: in_one_call(given, addresses, places)
+    return lambda given: list(map(Tensor.data_ptr, given)) == addresses
 
 
 def direct_launcher(
