@@ -48,8 +48,9 @@ def host_regions(ranges: np.ndarray, entry: Entry) -> tuple[np.ndarray, Indices,
 
 def sum_work(sums: Tensor, regions: Indices, entry: Entry) -> None:
     """Set ``sums``, which has a word for each group of regions and one more, to their running work."""
-    weigh(sums.get_device(), regions._replace(work=sums.data_ptr()), entry.positions.limit, entry.positions.unit)
-    sums.cumsum_(0)
+    weights = torch.empty_like(sums)  # Another stream may be reading a plan's sums, which must never hold these.
+    weigh(sums.get_device(), regions._replace(work=weights.data_ptr()), entry.positions.limit, entry.positions.unit)
+    torch.cumsum(weights, 0, out=sums)
 
 
 def fill_entries(select: Select, input: Tensor, indices: Checked, pattern: Pattern, dim: int | None) -> None:

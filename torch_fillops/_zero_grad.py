@@ -34,8 +34,10 @@ def zero_grad(params: Module | torch.optim.Optimizer | Tensor | Iterable[Tensor]
     if plain and grads and _zero_ordinary(grads, id(parameters[0])):
         return
     for grad in grads:
-        if grad.requires_grad:  # After `backward(create_graph=True)`.
-            grad.requires_grad_(False) if grad.grad_fn is None else grad.detach_()
+        if grad.requires_grad and grad.grad_fn is not None:  # After `backward(create_graph=True)`.
+            grad.detach_()
+        elif grad.requires_grad:
+            grad.requires_grad_(False)
     fill_many_([grad for grad in grads if _is_dense(grad)])
     for grad in grads:
         if not _is_dense(grad):
@@ -69,6 +71,5 @@ def _parameters(params: Any, plain: bool) -> list[Any]:
 
 def _is_dense(grad: Tensor) -> bool:
     """Sparse gradients and those of a subclass know best how to zero themselves."""
-    return (
-        grad.layout == torch.strided and not grad.is_nested and (type(grad) is Tensor or torch.compiler.is_compiling())
-    )
+    is_subclass = type(grad) is not Tensor and not torch.compiler.is_compiling()
+    return grad.layout == torch.strided and not (grad.is_nested or is_subclass)

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .fill_entry import fill_blocks, fill_group, fill_whole, find_group, find_ids
+from .fill_entry import fill_blocks, fill_group, fill_whole
 from .launch import Launch
 from .ranges import BLOCKS, REGIONS, WHOLE
 from .records import TILE_LINES, Divisor, Entry, Indices, Lines, Pattern, Positions, Select, Step
-from .shares import find_share
+from .shares import find_group, find_ids, find_share
 from .words import pointer, read_pattern
 
 _TILE = tl.constexpr(TILE_LINES)

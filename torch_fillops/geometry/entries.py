@@ -26,9 +26,9 @@ INTERPRETER_BUDGET = Budget(blind=32, group=16, blocks=32, weighed=64)
 
 _UNWEIGHED_GROUPS = 16
 _TILES_EACH = 3
-"""For regions of known size. A program's first tile costs about twice as much as a further one."""
+"""For regions of known size. Several tiles share the cost of reading and summing a group."""
 _LEAST_CUT = 2**18
-"""A view with fewer elements takes less time one element at a time than two more entries do."""
+"""A smaller view is not worth two more launches."""
 
 
 def indexed_dims(select: Select, rank: int, dim: int | None) -> tuple[int, ...]:
@@ -94,9 +94,8 @@ def programs_for(select: Select, entry: Entry, items: int, work: int | None, bud
         return block_programs(1, lines.total, items, budget)
     most = lines.total if positions.cut in (Cut.NONE, Cut.BODY) else min(lines.total, items * positions.grain)
     if work is not None and positions.cut == Cut.NONE:
-        return count + min(most, work * positions.copies * lines.per_row.value // lines.run) // (
-            TILE_LINES * _TILES_EACH
-        )
+        touched = work * positions.copies * lines.per_row.value // lines.run
+        return count + min(most, touched) // (TILE_LINES * _TILES_EACH)
     tiles = -(-most // TILE_LINES)
     if select == Select.TAILS:  # A group reaches its own rows only.
         return count * -(-min(tiles, budget.blind) // count)
