@@ -34,8 +34,8 @@ def tables(results: Row) -> str:
         f"{versions['triton']}. The ceilings were {ceilings['fill']:.2f} TB/s for a fill and {ceilings['copy']:.2f} "
         f"TB/s for a copy.\n"
         f"Importing the package added {results['import_seconds']:.2f} s to importing torch and Triton. "
-        f"No fill, pad or reshape allocated more than {max((row['extra_bytes'] for row in others), default=0):,} bytes "
-        f"beyond its result.",
+        f"Beyond their results, fills, pads and reshapes of one tensor allocated "
+        f"{max((row['extra_bytes'] for row in others), default=0):,} bytes.",
         "### Families\n\nLarge cases, as time over floor: the geometric mean, and the worst case in brackets.",
         _table(
             ["Family", "Cases", *LABELS.values()],
