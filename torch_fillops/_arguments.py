@@ -52,6 +52,13 @@ def as_ints(numbers: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
     return integers
 
 
+def dim_from_front(dim: SupportsIndex, rank: int) -> int:
+    number = as_int(dim, "dim")
+    if not -rank <= number < rank:
+        raise IndexError(f"dim must be in [{-rank}, {rank - 1}] for an input of {rank} dims, got {number}")
+    return number % rank
+
+
 def check_tensor(tensor: Any, name: str = "input") -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")

@@ -60,6 +60,10 @@ def fill_entries(select: Select, input: Tensor, indices: Checked, pattern: Patte
     if not launches:
         return
     check_storage(input, cells)
+    if isinstance(indices, np.ndarray) and select == Select.REGIONS:
+        indices = union(indices)
+    if not indices.shape[0]:
+        return
     if isinstance(indices, Tensor):
         if indices.is_neg() or indices.untyped_storage().data_ptr() == input.untyped_storage().data_ptr():
             indices = indices.clone()  # The kernel reads stored bits, which the fill must not overwrite.
@@ -68,8 +72,6 @@ def fill_entries(select: Select, input: Tensor, indices: Checked, pattern: Patte
             sums = torch.empty(groups(found.items) + 1, dtype=torch.int64, device=input.device)
             sum_work(sums, found, launches[0].layout)
             found = found._replace(work=sums.data_ptr())
-    elif not len(indices := union(indices) if select == Select.REGIONS else indices):
-        return
     elif select == Select.REGIONS:
         words, found, work = host_regions(indices, launches[0].layout)
         sent = send(words, device)
@@ -77,9 +79,8 @@ def fill_entries(select: Select, input: Tensor, indices: Checked, pattern: Patte
     else:
         sent = send(indices, device)
         found = in_memory(sent)
-    if found.items:
-        for launch in launches:
-            launch[device](programs_for(select, launch.layout, found.items, work, BUDGET), address, *pattern, *found)
+    for launch in launches:
+        launch[device](programs_for(select, launch.layout, found.items, work, BUDGET), address, *pattern, *found)
 
 
 @functools.lru_cache(CACHE_SIZE)

@@ -56,7 +56,7 @@ def _fill_ordinary(tensors: list[Tensor], ids: Any, value: Any, dim: int) -> boo
         check_writable(tensors[0])
         _fill_blocks(tensors, ids, value, dim)
     elif (tables := ordinary_tables(tensors, value, dim)) is not None:
-        tables.run_blocks(tables.as_ids(ids, tensors))
+        tables.run(tables.as_ids(ids, tensors))
     else:
         return False
     advance_versions(tensors)
@@ -77,10 +77,8 @@ def _fill_blocks(tensors: list[Tensor], ids: Any, value: Any = 0, dim: int = 0) 
     checked = as_ids(ids, tensors, dim)
     if len(tensors) == 1:
         fill_part(_BLOCKS, tensors[0], checked, value, as_dim(_BLOCKS, tensors[0], dim))
-    elif type(value) in NUMBER_TYPES and (tables := ordinary_tables(tensors, value, dim)) is not None:
-        tables.run_blocks(checked)
     else:
-        fill_list(tensors, [value] * len(tensors), checked, dim)
+        fill_list(tensors, value, checked, dim)
 
 
 def _fake(tensors: list[Tensor], ids: Tensor, value: Any = 0, dim: int = 0) -> None:

@@ -116,11 +116,9 @@ def _extremes(dtype: torch.dtype) -> tuple[Number, Number]:
 
 
 def _fill_many(tensors: list[Tensor], values: Any = 0) -> None:
-    each = _each_value(tensors, values)
-    if set(map(type, each)).issubset(NUMBER_TYPES) and (tables := ordinary_tables(tensors, values)) is not None:
-        tables.run()
-    else:
-        fill_list(tensors, each)
+    if isinstance(values, list):
+        _check_count(tensors, values)
+    fill_list(tensors, values)
 
 
 def _fill_many_fake(tensors: list[Tensor], values: Any = 0) -> None:

@@ -100,7 +100,7 @@ def _as_tiles(tiles: Any, mapping: Any) -> Sequence[int]:
     several = isinstance(tiles, Iterable) and getattr(tiles, "ndim", 1) > 0
     numbers = as_ints(tiles, "tiles") if several else (as_int(tiles, "tiles"),)
     for tile in numbers:
-        if not (tile in mapping if isinstance(mapping, Mapping) else 0 <= tile < len(mapping)):
+        if tile not in known:
             raise IndexError(f"tiles must be among the {len(mapping)} tiles of mapping, got {tile}")
     return numbers
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._arguments import as_int, as_ints
+from ._arguments import as_ints, dim_from_front
 from ._storage import check_aligned, check_storage, check_strided
 from .geometry.integers import reach
 from .kernels.records import Indices, Select
@@ -26,12 +26,10 @@ def as_dim(select: Select, input: Tensor, dim: SupportsIndex | None) -> int | No
     """``dim`` counted from the front. Only regions take None."""
     if dim is None and select == _REGIONS:
         return None
-    number, rank = as_int(dim, "dim"), input.dim()  # type: ignore[arg-type]
-    if not -rank <= number < rank:
-        raise IndexError(f"dim must be at least {-rank} and below {rank} for shape {tuple(input.shape)}, got {number}")
-    if select == _TAILS and number % rank == 0:
-        raise ValueError(f"dim must not be dim 0, which has one length for each of its rows, got {number}")
-    return number % rank
+    number = dim_from_front(dim, input.dim())  # type: ignore[arg-type]
+    if select == _TAILS and number == 0:
+        raise ValueError(f"dim must not be dim 0, which has one length for each of its rows, got {dim}")
+    return number
 
 
 def extent(input: Tensor, dim: int | None) -> int:

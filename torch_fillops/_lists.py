@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import Number, check_tensor
+from ._arguments import NUMBER_TYPES, Number, check_tensor
 from ._backend import HAS_TRITON, is_ordinary, uses_kernels
 from ._fill import fill_with_torch
 from ._indices import Checked, as_dim
@@ -69,8 +69,17 @@ def ordinary_tables(tensors: list[Tensor], values: Number | list[Number], dim: i
     return tables
 
 
-def fill_list(tensors: list[Tensor], values: Sequence[Any], ids: Checked | None = None, dim: int | None = None) -> None:
-    """Fill any tensors, or their blocks. Everything is converted and checked first, so a bad entry stops all writes."""
+def fill_list(tensors: list[Tensor], values: Any, ids: Checked | None = None, dim: int | None = None) -> None:
+    """Fill any tensors, or their blocks, with one value or with a list of one for each."""
+    each = values if isinstance(values, list) else [values] * len(tensors)
+    if set(map(type, each)).issubset(NUMBER_TYPES) and (tables := ordinary_tables(tensors, values, dim)) is not None:
+        tables.run(ids)
+    else:
+        _convert_and_fill(tensors, each, ids, dim)
+
+
+def _convert_and_fill(tensors: list[Tensor], values: Sequence[Any], ids: Checked | None, dim: int | None) -> None:
+    """Convert and check everything first, so that a bad entry leaves all the tensors as they were."""
     if any(isinstance(value, Tensor) for value in values):
         values = _snapshot(tensors, values)
     # A device takes one path for all its tensors, or the list would lose its order.
@@ -87,7 +96,7 @@ def fill_list(tensors: list[Tensor], values: Sequence[Any], ids: Checked | None 
         patterns, addresses = tuple(pattern for pattern, _keep_alive in converted), tuple(map(Tensor.data_ptr, listed))
         recent = recent_tables(addresses, listed[0].shape, patterns, dim)
         tables = recent.find(listed) or recent.add(listed, _build(listed, patterns, dim))
-        tables.run() if ids is None else tables.run_blocks(ids)
+        tables.run(ids)
     numbers = host_copy(ids) if plain and ids is not None else None
     for tensor, cell in plain:
         if numbers is None:

@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
-from ._arguments import NUMBER_TYPES, Number, Value, as_int, as_ints, as_value, check_tensor
+from ._arguments import NUMBER_TYPES, Number, Value, as_int, as_ints, as_value, check_tensor, dim_from_front
 from ._backend import CACHE_SIZE, is_ordinary
 from ._gather import gather, gather_ordinary
 from ._gradients import ValueGradient
@@ -83,12 +83,9 @@ def pad_dim(
             [3, 4]])
     """
     check_tensor(input)
-    rank, index, names = input.dim(), as_int(dim, "dim"), _as_names(mode)
-    if not -rank <= index < rank:
-        raise IndexError(f"dim must be in [{-rank}, {rank - 1}] for an input of {rank} dims, got {index}")
+    later, names = input.dim() - 1 - dim_from_front(dim, input.dim()), _as_names(mode)
     if len(names) != 1:
         raise ValueError(f"mode must be one name, got {len(names)}")
-    later = rank - 1 - index % rank
     return pad(input, [0, 0] * later + [as_int(lower, "lower"), as_int(upper, "upper")], names, value)
 
 

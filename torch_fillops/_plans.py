@@ -47,13 +47,13 @@ class _Plan:
         self._steps: list[_Step] = []
         self._written: list[Tensor] = []
         self._watched: list[Tensor] = []
-        """All the tensors whose addresses a table holds."""
+        """All the tensors whose addresses a table holds. It is gathered again whenever ``_last`` is None."""
         self._recent: Recent[_Built] = Recent()
         self._last: _Built | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has other tensors, so it must not inherit their addresses."""
-        return {**vars(self), "_recent": Recent(), "_last": None, "_watched": []}
+        return {**vars(self), "_recent": Recent(), "_last": None}
 
     def _add(self, tensor: Tensor, value: Value, regions: Regions | None, dim: int | None) -> None:
         converted = as_value(value)
@@ -65,7 +65,7 @@ class _Plan:
         step = self._checked(_Step(tensor, converted, regions, dim))  # type: ignore[arg-type]
         self._steps.append(step._replace(dim=dim))
         self._written.append(tensor)
-        self._recent, self._last, self._watched = Recent(), None, []
+        self._recent, self._last = Recent(), None
 
     def _checked(self, step: _Step) -> _Step:
         """Check a step against its tensor as it is now, and count its dim from the front."""
@@ -180,11 +180,11 @@ class BlockPlan(_Plan):
         """Fill the blocks of ``ids``, which are as in ``fill_blocks_``. ``check`` is as in ``FillPlan.run``."""
         tables, plain, _ = self._ready(check)
         if tables is not None and not plain:
-            tables.run_blocks(tables.as_ids(ids, self._written))
+            tables.run(tables.as_ids(ids, self._written))
         elif self._written:
             checked = as_ids(ids, self._written, self._dim)
             if tables is not None:
-                tables.run_blocks(checked)
+                tables.run(checked)
             self._run_plain(plain, checked)
         advance_versions(self._written)
 

@@ -48,20 +48,20 @@ class Tables:
             for device, listed in by_device.items()
         ]
 
-    def run(self) -> None:
-        for table in self._tables:
-            table.run()
-
     def as_ids(self, ids: Any, tensors: Sequence[Tensor]) -> Checked:
         """Check ids for the tensors of these tables, with no step for each of them."""
         for number in self._one_on_each_device:
             ids = as_indices(Select.BLOCKS, ids, tensors[number], self._limit)
         return ids
 
-    def run_blocks(self, ids: Checked) -> None:
+    def run(self, ids: Checked | None = None) -> None:
+        """Tables for blocks take ids, and no others do."""
         if isinstance(ids, Tensor) and (ids.is_neg() or ids.untyped_storage().data_ptr() in self._written):
             ids = ids.clone()  # The kernel reads stored bits, which the fill must not overwrite.
         for table in self._tables:
+            if ids is None:
+                table.run()
+                continue
             sent = ids if isinstance(ids, Tensor) else send(ids, table.buffer.device)
             if (found := in_memory(sent)).items:
                 table.run(found)
