@@ -43,10 +43,11 @@ def measure(workload: Workload, ceilings: timing.Ceilings, *, compiled: bool) ->
     torch.compiler.reset()
     case = cases.build(workload, torch.device("cuda"))
     calls = dict(case.calls)
-    if "compiled" in calls and not (compiled and _compiles(calls["compiled"])):
-        del calls["compiled"]
+    for name in ("compiled", "compiled_dynamic", "ours_dynamic"):
+        if name in calls and not (compiled and _compiles(calls[name])):
+            del calls[name]
     kept_bytes = timing.kept_bytes(calls["ours"]) if case.in_place else 0
-    for name in calls.keys() - {"eager", "compiled"}:
+    for name in calls.keys() - {"eager", "compiled", "compiled_dynamic"}:
         case.check(calls[name])
     floor = (case.read_bytes + case.written_bytes) / (ceilings.copy if case.read_bytes else ceilings.fill)
     large = floor >= LARGE_FLOOR_US

@@ -4,7 +4,9 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from .helpers import shapes, views
+import torch_fillops as fo
+
+from .helpers import ANY_GATHER, DEVICE, as_bytes, bytes_of, runs, shapes, tensor, views
 
 NUMPY_MODES = {
     "constant": "constant",
@@ -48,6 +50,38 @@ def source_indices(shape, pad, modes):
 def reference_pad(x, pad, modes, value):
     """Differentiable in ``x`` and in the tensor ``value``."""
     return torch.cat([x.flatten(), value.reshape(1)])[source_indices(x.shape, pad, modes).to(x.device)]
+
+
+def check_pad(x, pad, modes, kernel=ANY_GATHER, *, on_device=False, **options):
+    value, joined = 77 if "constant" in modes else None, as_bytes(x)
+    if "prefix" in options:
+        joined = torch.cat([as_bytes(options["prefix"]), joined], options.get("prefix_dim", 2) % x.dim())
+    cells = torch.cat([joined.reshape(-1, x.itemsize), bytes_of(77, x.dtype)[None]])
+    expected = cells[source_indices(joined.shape[:-1], pad, modes)]
+    with runs(*[kernel] * (expected.numel() > 0)):
+        result = fo.pad(x, pad, modes, tensor(77).to(x.dtype) if value and on_device else value, **options)
+    assert result.dtype == x.dtype
+    assert torch.equal(as_bytes(result), expected)
+    return result
+
+
+def check_gradients(x, pad, modes, make_grad, **options):
+    """Small integers sum exactly in fp32 in any order, so the result is the exact sum rounded once."""
+    exact = torch.complex128 if x.is_complex() else torch.float64
+    sources = [options["prefix"], x] if "prefix" in options else [x]
+    inputs = [t.requires_grad_() for t in (*sources, torch.zeros((), dtype=exact, device=DEVICE))]
+    result = fo.pad(x, pad, modes, inputs[-1] if "constant" in modes else None, **options)
+    grad = make_grad(result.shape)
+    actual = torch.autograd.grad(result, inputs, grad, materialize_grads=True)
+    *parts, value = wide = [t.detach().cpu().to(exact).requires_grad_() for t in inputs]
+    padded = reference_pad(torch.cat(parts, options.get("prefix_dim", 0)), pad, modes, value)
+    for ours, expected in zip(actual, torch.autograd.grad(padded, wide, grad.cpu().to(exact)), strict=True):
+        assert torch.equal(ours.cpu(), expected.to(ours.dtype))
+
+
+def small_integers(shape, dtype):
+    real, imaginary = torch.randint(-120, 121, (2, *shape), device=DEVICE)
+    return (real + 1j * imaginary if dtype.is_complex else real).to(dtype)
 
 
 @st.composite

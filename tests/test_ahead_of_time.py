@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from torch_fillops import _fill, _gather, _norm_reshape, _pad, _pad_backward, kernels
-from torch_fillops.kernels.records import Select
+from torch_fillops.geometry.ragged import item_layout, ragged_layout
+from torch_fillops.kernels.records import Regroup, Select
 
 from .helpers import BACKEND
 
@@ -56,10 +57,25 @@ def reshape(x):
     return _gather._plan(_norm_reshape._mapping(x.shape, x.stride(), "group", None, 4, False), x.itemsize, 0)
 
 
+def joined(x, prefix, widths, mode, memory_format=None):
+    mapping = _pad._mapping(x.shape, x.stride(), widths, mode, memory_format, _pad._as_prefix(prefix, 2, x))
+    return _gather._plan(mapping, x.itemsize, 0, 0)
+
+
 def fold(grad, widths, mode):
-    return _pad_backward._launches(
-        _pad_backward._plan(grad.shape, grad.stride(), False, widths, mode).dims, grad.dtype
-    )[0]
+    return _pad_backward._launches(0, grad.shape, grad.stride(), grad.dtype, widths, mode, (0, 0, False))[1][0][0]
+
+
+def ragged(kind, item, strides, itemsize=2, max_len=99):
+    from torch_fillops.kernels.ragged import ragged_launch
+
+    items = item_layout(item, [strides], itemsize, 16)
+    layout, bits = ragged_layout(kind, items, 9, max_len, 500, False, (8, 800))
+    return ragged_launch(layout, kind, items.word, bits, False)
+
+
+def last(*shape):
+    return meta(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
 
 
 # The launch, and whether its stores and its loads must be 128 bits wide.
@@ -85,9 +101,22 @@ VARIANTS = {
     "pad, long rows": (lambda: pad(meta(9, 9, 999), (1, 1, 1, 1), "circular,constant"), True, False),
     "pad, long rows, 64-bit": (lambda: pad(meta(2**22, 999, dtype=torch.uint8), (1, 1), "symmetric"), True, False),
     "pad, transposed": (lambda: pad(meta(9, 99, 128).mT, (3, 0), "constant"), False, True),
+    "pad, small planes": (lambda: pad(meta(2**16, 7, 7), (1, 1, 1, 1), "reflect"), True, False),
+    "pad, 8-bit planes": (lambda: pad(meta(2**16, 7, 7, dtype=torch.uint8), (1, 1, 1, 1), "reflect"), False, False),
+    "pad, three channels": (lambda: pad(last(2, 3, 99, 99), (1, 1, 1, 1), "reflect"), True, False),
+    "prefix, wide words": (lambda: joined(last(2, 8, 4, 9), last(2, 8, 2, 9), (1, 1), "constant"), True, True),
+    "prefix, long rows": (lambda: joined(meta(2, 8, 4, 999), meta(2, 8, 2, 999), (1, 1), "reflect"), True, False),
+    "prefix, short rows": (lambda: joined(meta(999, 99, 4, 9), meta(999, 99, 2, 9), (1, 1), "constant"), True, False),
+    "prefix, mixed layouts": (lambda: joined(meta(2, 64, 4, 62), last(2, 64, 2, 62), (1, 1), "constant"), True, True),
+    "pad_packed": (lambda: ragged(Regroup.PAD, (64,), (64, 1)), True, True),
+    "unpad": (lambda: ragged(Regroup.UNPAD, (4, 16), (128, 32, 1)), True, True),
+    "unpad, odd items, 64-bit": (lambda: ragged(Regroup.UNPAD, (7,), (7, 1), max_len=2**31), True, False),
+    "pad_sequence": (lambda: ragged(Regroup.STACK, (64,), (64, 1)), True, True),
+    "pad_sequence, time first": (lambda: ragged(Regroup.INTERLEAVE, (), (1,), 8), True, False),
     "reshape": (lambda: reshape(meta(2, 64, 256)), True, True),
     "reshape, channels-last": (lambda: reshape(meta(2, 256, 64).mT), True, True),
     "fold, bf16": (lambda: fold(meta(9, 9, 9), (1, 1, 1, 1), "reflect,replicate"), False, False),
+    "fold, channels-last": (lambda: fold(last(9, 64, 9, 9), (1, 1, 1, 1), "reflect"), True, True),
     "fold, wide fp64": (lambda: fold(meta(9, 999, dtype=torch.float64), (900, 0), "replicate"), False, False),
     "fold, corner fp16": (lambda: fold(meta(999, 999, dtype=torch.float16), (900, 0) * 2, "replicate"), False, False),
 }

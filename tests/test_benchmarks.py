@@ -21,6 +21,16 @@ SMALL = {
     "pad": ("pad", {"op": "pad", "pad": [1, 1, -1, 0], "mode": ["reflect", "replicate"]}, 128, 192),
     "norm_reshape": ("norm_reshape", {"op": "reshape", "groups": 2, "strided": True}, 192, 192),
     "pad backward": ("pad_backward", {"op": "pad", "pad": [1, 1, 0, 0], "mode": "circular"}, 288, 192),
+    "prefix": (
+        "pad",
+        dict(op="pad", pad=[1, 0], mode="constant", prefix_frames=1, memory_format="channels_last"),
+        256,
+        320,
+    ),
+    "prefix backward": ("pad_backward", dict(op="pad", pad=[1, 0, 0, 0], mode="reflect", prefix_frames=1), 240, 192),
+    "pad_packed": ("ragged", {"op": "packed_to_padded", "lengths": [3], "side": "left", "value": 2}, 144, 192),
+    "unpad": ("ragged", {"op": "padded_to_packed", "lengths": [3], "side": "left"}, 144, 144),
+    "pad_sequence": ("ragged", {"op": "pad_sequence", "shortest": 1, "side": "right"}, 192, 192),
 }
 
 
@@ -37,14 +47,9 @@ def test_a_case_counts_its_traffic_and_catches_a_wrong_result(name):
 
 
 def test_filters_by_name_and_family(capsys):
-    run.main(["--list", "--family", "pad", "--name", "wan21_cat_pad", "stem_*"])
-    assert capsys.readouterr().out.split() == [
-        "wan21_cat_pad",
-        "pad",
-        *["pad", "takes", "no", "prefix"],
-        "stem_reflect_bf16",
-        "pad",
-    ]
+    run.main(["--list", "--family", "pad", "norm_act_pad", "--name", "hunyuan_gn_silu", "stem_*"])
+    listed = " ".join(capsys.readouterr().out.split())
+    assert listed == "stem_reflect_bf16 pad hunyuan_gn_silu norm_act_pad no operator for norm"
     with pytest.raises(SystemExit):
         run.main(["--name", "nothing"])
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.autograd import forward_ad
 
 import torch_fillops as fo
 
@@ -42,6 +41,22 @@ SAMPLES = {
     "pad.default": lambda: (channels_last(2, 3, 4, 5, requires_grad=True), [1, 2, 1, -1], "reflect,circular"),
     "pad.Tensor": lambda: (randn(3, 4, requires_grad=True), [1, 2], "constant", randn(1, requires_grad=True)),
     "_pad_backward.default": lambda: (channels_last(1, 3, 3, 4, 5, requires_grad=True), [1, 1], "replicate"),
+    "pad.default with a prefix": lambda: (
+        *(randn(2, 3, 4, 5, requires_grad=True), [1, 2, 1, 0], "reflect", None),
+        *(channels_last(2, 3, 2, 5, requires_grad=True), 2, torch.channels_last),
+    ),
+    "_pad_backward.default of a prefix": lambda: (randn(2, 9, 3, requires_grad=True).mT, [1, 1], "wrap", 2, 3, True),
+    "pad_packed.default": lambda: (randn(3, 5, requires_grad=True).t(), tensor([0, 2, 5]), 4, "left", 2),
+    "pad_packed.Tensor": lambda: (
+        randn(5, requires_grad=True),
+        tensor([0, 2]),
+        4,
+        "right",
+        randn(1, requires_grad=True),
+    ),
+    "unpad.default": lambda: (channels_last(2, 3, 4, 5, requires_grad=True), tensor([0, 2, 5], torch.int32), 6),
+    "pad_sequence.default": lambda: ([randn(2, 3, requires_grad=True), randn(3, 4).t()], False, 1.5, "left", 3),
+    "pad_sequence.Tensor": lambda: ([randn(2), randn(3, requires_grad=True)], True, randn((), requires_grad=True)),
     "norm_reshape.default": lambda: (channels_last(2, 4, 3, 3, requires_grad=True), "group", 2),
     "norm_unreshape.default": lambda: (randn(4, 2, 3, requires_grad=True), "layer", [2, 4, 3]),
 }
@@ -49,7 +64,7 @@ SAMPLES = {
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_opcheck(name):
-    packet, overload = name.split(".")
+    packet, overload = name.split()[0].split(".")
     assert set(torch.library.opcheck(getattr(getattr(ops, packet), overload), SAMPLES[name]()).values()) == {"SUCCESS"}
 
 
@@ -223,6 +238,49 @@ def test_compiled_training_matches_torch(dynamic):
         torch.testing.assert_close(*(torch.autograd.grad(y, inputs, grad) for y in (actual, expected)))
 
 
+@static_and_dynamic
+def test_compiled_prefixes_and_ragged_batches_train_as_eager_ones(dynamic):
+    def function(x, prefix, offsets, value):
+        y = fo.pad(x * 2, (1, 1, 1, 0), "replicate", prefix=prefix, memory_format=torch.channels_last)
+        packed = fo.pad_to(y, multiple=(8, 4), dim=(2, 3), value=value).flatten(0, 1)
+        padded = fo.pad_packed(packed, offsets, x.shape[1] + 1, side="left", value=value).sin()
+        stacked = fo.pad_sequence([packed[:2], packed], padding_value=value, multiple=5)
+        return y, fo.unpad(padded, offsets, packed.shape[0]), stacked, fo.pad_packed(packed, [0, 1, 3], 2)
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic)
+    for call, (channels, height, width) in enumerate([(3, 4, 5), (4, 9, 7)][: 1 + dynamic]):
+        x, prefix = randn(2, channels, height, width, requires_grad=True), channels_last(2, channels, 6, width)
+        inputs, offsets = (
+            (x, prefix.requires_grad_(), tensor(0.5, requires_grad=True)),
+            tensor([0, 1, 1, 2, 5, 5, 5, 6]),
+        )
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            actual = compiled(x, prefix, offsets, inputs[2])
+        expected = function(x, prefix, offsets, inputs[2])
+        grads = [torch.randn_like(result) for result in expected]
+        torch.testing.assert_close(actual, expected, check_stride=True)
+        torch.testing.assert_close(*(torch.autograd.grad(y, inputs, grads) for y in (actual, expected)))
+
+
+@pytest.mark.parametrize("decompose", [False, True])
+def test_export_of_prefixes_and_ragged_batches(tmp_path, decompose):
+    class Model(torch.nn.Module):
+        def forward(self, x, offsets):
+            padded = fo.pad_packed(x, offsets, 3, side="left", value=-1)
+            joined = fo.pad(padded[None], (1, 0), prefix=padded[None], memory_format=torch.channels_last)
+            return (
+                joined,
+                fo.unpad(padded, offsets, x.shape[0]),
+                fo.pad_sequence([x[:1], fo.pad_to(x, multiple=4, dim=0)]),
+            )
+
+    sizes = ({0: torch.export.Dim.DYNAMIC},) * 2
+    program = torch.export.export(Model(), (randn(5, 2), tensor([0, 2, 5])), dynamic_shapes=sizes)
+    torch.export.save(program.run_decompositions() if decompose else program, tmp_path / "model.pt2")
+    inputs = randn(7, 2), tensor([0, 3, 4, 7])
+    torch.testing.assert_close(torch.export.load(tmp_path / "model.pt2").module()(*inputs), Model()(*inputs))
+
+
 def test_new_sizes_and_widths_reuse_a_dynamic_graph():
     @torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
     def function(x, width):
@@ -291,33 +349,3 @@ def test_export_saves_and_loads(tmp_path, decompose):
     y = F.pad(x, (1, 2), "reflect").view(4, 2, 12).transpose(0, 1)
     y[1, 1], y[0, :, 1], y[0, :, 2], y[0, :, 3], y[1, :, 0] = 0, 3, 0.5, 4, 1
     assert_same_bits(torch.export.load(tmp_path / "model.pt2").module()(x), y + 1.5)
-
-
-DIFFERENTIABLE = {
-    "pad": lambda x: fo.pad(x, (1, 1), "reflect"),
-    "fill_": lambda x: fo.fill_(x * 2, 1),
-    "full": lambda x: fo.full((2,), x[0, 0]),
-    "norm_reshape": lambda x: fo.norm_reshape(x, "layer"),
-    "fill_many_": lambda x: fo.fill_many_([x * 2])[0],
-    "fill_regions_": lambda x: fo.fill_regions_(x * 2, [(0, 1)], 1),
-    "fill_tails_": lambda x: fo.fill_tails_(x * 2, tensor([0, 1])),
-    "fill_blocks_": lambda x: fo.fill_blocks_(x * 2, [0]),
-}
-
-
-@pytest.mark.parametrize("function", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
-def test_unsupported_transforms_raise_and_never_give_zeros(function):
-    x = randn(2, 3)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(function, (x,), (x,))
-    with pytest.raises(NotImplementedError, match="forward-mode"), forward_ad.dual_level():
-        function(forward_ad.make_dual(x, x))
-    with pytest.raises(NotImplementedError, match=r"torch\.func"):
-        torch.func.grad(lambda x: function(x).sum())(x)
-
-
-def test_vmap_loops_over_a_pad_and_refuses_a_fill():
-    x = randn(2, 3, 4)
-    assert_same_bits(torch.vmap(lambda x: fo.pad(x, (1, 1), "reflect"))(x), F.pad(x, (1, 1), "reflect"))
-    with pytest.raises(RuntimeError, match="fillops::zero_"):
-        torch.vmap(fo.zero_)(x)

@@ -72,7 +72,7 @@ def test_border_bounds_hold_for_every_width(mode):
         cells = source_cells(extent, lower, upper, mode)
         if cells is None or not (cells >= 0).any():
             continue
-        offset, (dim,) = padded_dims([extent], [1], [1], [Border(lower, upper, mode)])
+        (offset,), (dim,) = padded_dims([extent], [1], [1], [Border(lower, upper, mode)])
         positions = [[p for p, cell in enumerate(cells) if cell == offset + i] for i in range(dim.extent)]
         assert max(map(len, positions)) <= fan_in(dim)
         assert all(positions[i] in ([], [i + dim.lower]) for i in read_once(dim))

@@ -159,6 +159,51 @@ def test_a_graph_of_plans_reads_new_indices_and_outlives_them(warm):
         assert torch.equal(parts.x, expected)
 
 
+def ragged_step(values, offsets, value):
+    padded = fo.pad_packed(values, offsets, 3, value=value)
+    listed = fo.pad_packed(values, [0, 1, 4], 3), fo.pad_sequence([values[:1], values[1:]], True)
+    return padded, fo.unpad(padded, offsets, 4), *listed
+
+
+def test_ragged_batches_cause_no_sync_forward_or_backward():
+    values, value, offsets = randn(4, requires_grad=True), tensor(1.0, requires_grad=True), tensor([0, 2, 4])
+    with no_sync():
+        sum(result.sum() for result in ragged_step(values, offsets, value)).backward()
+    assert (values.grad.tolist(), value.grad.item()) == ([4] * 4, 2)
+
+
+def test_a_graph_of_ragged_batches_reads_new_offsets():
+    values, value, offsets, graph = randn(4), tensor(1.0), tensor([0, 2, 4]), torch.cuda.CUDAGraph()
+    ragged_step(values, offsets, value)
+    with torch.cuda.graph(graph):
+        results = ragged_step(values, offsets, value)
+    values.copy_(tensor([1, 2, 3, 4])), value.fill_(9), offsets.copy_(tensor([0, 3, 3]))
+    graph.replay()
+    listed = [[1, 0, 0], [2, 3, 4]]
+    assert [result.tolist() for result in results] == [[[1, 2, 3], [9, 9, 9]], [1, 2, 3, 0], listed, listed]
+
+
+@pytest.mark.parametrize("pad", [(1, 1, 2, 2), (3000, 0, 0, 0)], ids=str)
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_backward_repeats_its_bits_with_the_same_kernels_in_deterministic_mode(mode, pad):
+    x = randn(4, 16, 67, 130, requires_grad=True)
+    result = fo.pad(x, pad, mode)
+    grad, seen = torch.randn_like(result), []
+    (expected,) = torch.autograd.grad(result, x, grad, retain_graph=True)
+    for deterministic in (True, False):
+        torch.use_deterministic_algorithms(deterministic)
+        try:
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+                repeats = [torch.autograd.grad(result, x, grad, retain_graph=True)[0] for _ in range(20)]
+                torch.cuda.synchronize()
+        finally:
+            torch.use_deterministic_algorithms(False)
+        seen.append({event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA})
+        assert all(torch.equal(repeat, expected) for repeat in repeats)
+    assert "fold_kernel" in seen[0]
+    assert seen[0] == seen[1]
+
+
 def test_a_warm_plan_is_one_kernel_and_no_copy_in_a_graph_too():
     caches, ids, graph = [randn(4, 5), randn(4, 9)], tensor([1]), torch.cuda.CUDAGraph()
     plan = fo.BlockPlan(caches)
@@ -191,6 +236,8 @@ def test_indices_on_the_cpu_are_checked_for_a_gpu_tensor():
         lambda: fo.zero_regions_(x, torch.tensor([[0, 7]])),
         lambda: torch.ops.fillops.fill_tails_(x, torch.tensor([0, -1])),
         lambda: fo.fill_blocks_([x.cpu(), x], torch.tensor([2])),
+        lambda: fo.pad_packed(x, torch.tensor([0, 3]), 3),
+        lambda: torch.ops.fillops.unpad(x, torch.tensor([0, 1, 7]), 6),
         lambda: fo.BlockPlan([x, x]).run(torch.tensor([-1])),
     ):
         with pytest.raises(IndexError, match="got"):

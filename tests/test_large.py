@@ -1,12 +1,14 @@
 """Every kernel past 2^31: in offsets on any backend, and in elements on a GPU."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import torch_fillops as fo
 
-from .helpers import ANY_GATHER, DEVICE, assert_same_bits, noise, runs
+from .helpers import DEVICE, assert_same_bits, noise, runs
 
 
 @pytest.fixture(autouse=True)
@@ -59,9 +61,24 @@ def test_pads_reach_far_offsets(shape, strides, kernel):
 def test_gradients_reach_far_offsets():
     grad, x = far_apart([6], [1], torch.float16), noise([2, 4], torch.float16).requires_grad_()
     result = fo.pad(x, (2, 0), "circular")
-    with runs(ANY_GATHER, "fold_kernel"):
+    with runs("fold_kernel"):
         result.backward(grad)
     assert_same_bits(x.grad, grad[:, 2:] + F.pad(grad[:, :2], (2, 0)))
+
+
+@pytest.mark.parametrize("length", [5, 400])
+def test_a_prefix_reaches_far_offsets(length):
+    prefix, x = far_apart([3, length], [length, 1], torch.uint8), noise([2, 2, length], torch.uint8)
+    with runs("gather"):
+        result = fo.pad(x, (2, 3), prefix=prefix, prefix_dim=1)
+    assert_same_bits(result, F.pad(torch.cat([prefix, x], 1), (2, 3)))
+
+
+def test_ragged_batches_reach_far_offsets():
+    x = far_apart([6], [1], torch.uint8)
+    with runs(*["ragged_kernel"] * 3):
+        results = fo.pad_packed(x, [0, 1, 2], 1), fo.unpad(x, [0, 6, 12], 12), fo.pad_sequence([x[:0], x])[:, 1]
+    assert all(torch.equal(result.reshape(2, 6), x) for result in results)
 
 
 def random_integers(shape, dtype):
@@ -138,10 +155,46 @@ def test_pad_to_more_than_2_31_elements(dtype, kernel):
 @pytest.mark.huge
 def test_gradient_with_more_than_2_31_border_cells():
     grad = random_integers((2**30 + 5, 3), torch.float16)
-    with runs(ANY_GATHER, "fold_kernel"):
+    with runs("fold_kernel"):
         result = torch.ops.fillops._pad_backward(grad, [0, 1], "reflect")
     for part, folded in zip(grad.split(2**27), result.split(2**27), strict=True):
         assert torch.equal(folded, torch.stack([part[:, 0] + part[:, 2], part[:, 1]], 1))
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize(
+    ("shape", "layout", "kernel"),
+    [
+        ((2**22 + 3, 8, 5, 7), torch.contiguous_format, "gather_kernel"),
+        ((2**15 + 3, 16, 5, 500), torch.contiguous_format, "gather_rows_kernel"),
+        ((2**15 + 3, 16, 5, 500), torch.channels_last, "transpose_kernel"),
+    ],
+)
+def test_a_prefix_and_its_gradient_with_more_than_2_31_elements(shape, layout, kernel):
+    x = random_integers(shape, torch.float16)
+    prefix = (x[:, :, 1:] + 1).requires_grad_()
+    with runs(kernel):
+        result = fo.pad(x, (1, 0), "replicate", prefix=prefix, memory_format=layout)
+    assert result.numel() > 2**31
+    assert torch.equal(result[:, :, :4, 1:], prefix)
+    assert torch.equal(result[:, :, 4:, 1:], x)
+    assert torch.equal(result[..., 0], result[..., 1])
+    (grad,) = torch.autograd.grad(result, prefix, result.detach())
+    assert torch.equal(grad[..., 1:], prefix[..., 1:])
+    assert torch.equal(grad[..., 0], 2 * prefix[..., 0])
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("item", [(), (16,)], ids=str)
+def test_ragged_batches_of_more_than_2_31_elements(item):
+    long = 2**31 // math.prod(item) + 5
+    values, offsets = random_integers((long + 3, *item), torch.uint8), torch.tensor([0, 3, long + 3], device=DEVICE)
+    with runs(*["ragged_kernel"] * 3):
+        padded = fo.pad_packed(values, offsets, long, side="left")
+        assert torch.equal(fo.unpad(padded, offsets, long + 3, side="left"), values)
+        assert torch.equal(fo.pad_sequence([values[:3], values[3:]], padding_side="left").transpose(0, 1), padded)
+    assert torch.equal(padded.flatten(0, 1)[long - 3 :], values)
+    assert not padded[0, :-3].any()
 
 
 @pytest.mark.huge

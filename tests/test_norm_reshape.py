@@ -57,7 +57,7 @@ def test_reshape_and_inverse_follow_the_definition_on_any_view(case, dtype, data
 
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH[:4], ids=str)
 @pytest.mark.parametrize("strided", [False, True])
-@pytest.mark.parametrize("shape", [(3, 32, 12, 12), (2, 48, 7, 7), (5, 6, 4, 4), (1, 2, 33, 70)])
+@pytest.mark.parametrize("shape", [(3, 32, 12, 12), (2, 48, 7, 7), (5, 10, 4, 4), (1, 8, 33, 20)])
 def test_channels_last_goes_in_tiles(dtype, strided, shape):
     x = noise((shape[0], *shape[2:], shape[1]), dtype).movedim(-1, 1)
     with runs("transpose_kernel"):

@@ -34,6 +34,19 @@ fill_blocks_(Tensor(a!)[] tensors, Tensor ids, Scalar value=0, int dim=0) -> ()
 fill_blocks_.Tensor(Tensor(a!)[] tensors, Tensor ids, Tensor value, int dim=0) -> ()
 pad(Tensor input, SymInt[] pad, str mode="constant", Scalar? value=None) -> Tensor
 pad.Tensor(Tensor input, SymInt[] pad, str mode="constant", Tensor? value=None) -> Tensor
+pad(Tensor input, SymInt[] pad, str mode="constant", Scalar? value=None, Tensor? prefix=None, int prefix_dim=2, \
+MemoryFormat? memory_format=None) -> Tensor
+pad.Tensor(Tensor input, SymInt[] pad, str mode="constant", Tensor? value=None, Tensor? prefix=None, int prefix_dim=2, \
+MemoryFormat? memory_format=None) -> Tensor
+_pad_backward(Tensor grad, SymInt[] pad, str mode, int prefix_dim=0, SymInt prefix_size=0, bool for_prefix=False) \
+-> Tensor
+pad_packed(Tensor values, Tensor offsets, SymInt max_len, str side="right", Scalar value=0) -> Tensor
+pad_packed.Tensor(Tensor values, Tensor offsets, SymInt max_len, str side, Tensor value) -> Tensor
+unpad(Tensor input, Tensor offsets, SymInt total, str side="right") -> Tensor
+pad_sequence(Tensor[] sequences, bool batch_first=False, Scalar padding_value=0, str padding_side="right", \
+SymInt multiple=1) -> Tensor
+pad_sequence.Tensor(Tensor[] sequences, bool batch_first, Tensor padding_value, str padding_side="right", \
+SymInt multiple=1) -> Tensor
 norm_reshape(Tensor input, str kind, SymInt? num_groups=None, *, bool strided=False) -> Tensor
 norm_unreshape(Tensor input, str kind, SymInt[] shape, SymInt? num_groups=None, *, bool strided=False) -> Tensor
 _copy(Tensor input) -> Tensor

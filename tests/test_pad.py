@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_fillops as fo
+from torch_fillops.geometry import gather
 
 from .helpers import (
     ALL_DTYPES,
-    ANY_GATHER,
     DEVICE,
     ONE_OF_EACH_WIDTH,
     as_bytes,
@@ -25,19 +25,9 @@ from .helpers import (
     tensor,
     views,
 )
-from .pad_reference import MODES, pads, source_cells, source_indices
+from .pad_reference import MODES, check_pad, pads, source_cells, source_indices
 
 V = [1, 2, 3, 4, 5]
-
-
-def check_pad(x, pad, modes, kernel=ANY_GATHER, *, on_device=False):
-    value = 77 if "constant" in modes else None
-    cells = torch.cat([as_bytes(x).reshape(-1, x.itemsize), bytes_of(77, x.dtype)[None]])
-    expected = cells[source_indices(x.shape, pad, modes)]
-    with runs(*[kernel] * (expected.numel() > 0)):
-        result = fo.pad(x, pad, modes, tensor(77).to(x.dtype) if value and on_device else value)
-    assert result.dtype == x.dtype
-    assert torch.equal(as_bytes(result), expected)
 
 
 @given(pads(), st.sampled_from(ONE_OF_EACH_WIDTH), st.booleans())
@@ -78,11 +68,32 @@ def test_long_rows_at_any_alignment(dtype, length, offset, pad, modes):
         ((2, 150, 48), (2, 0), ["constant"]),
         ((2, 61, 32), (1, 2, 0, 0, 1, 0), ["reflect", "constant", "constant"]),
         ((3, 13, 67), (1, 2, 3, 1), ["replicate", "constant"]),
-        ((1, 300, 3), (4, 0, 0, 1), ["circular", "symmetric"]),
+        ((1, 300, 9), (4, 0, 0, 1), ["circular", "symmetric"]),
     ],
 )
 def test_transposed_inputs_go_in_tiles(dtype, shape, pad, modes):
     check_pad(noise(shape, dtype).transpose(1, 2), pad, modes, "transpose_kernel")
+
+
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH[:2], ids=str)
+@pytest.mark.parametrize("channels", [3, 5])
+@pytest.mark.parametrize("mode", MODES)
+def test_rows_of_pixels_count_as_long_rows(mode, channels, dtype):
+    x = noise([2, 3, 201, channels], dtype).movedim(-1, 1)
+    check_pad(x, (3, 2, 1, 1), [mode, "reflect"], "gather_rows_kernel")
+    check_pad(x, (-2, 1), [mode], "gather_rows_kernel", prefix=x[..., :2], prefix_dim=3)
+
+
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH[:2], ids=str)
+@pytest.mark.parametrize("planes", [256, 299])
+def test_small_planes_share_their_offsets(monkeypatch, planes, dtype):
+    monkeypatch.setattr(gather, "_MIN_REPEATED_BYTES", 0)
+    x, prefix = noise([planes, 3, 5], dtype), noise([3, planes, 5], dtype).transpose(0, 1)
+    with recorded_launches() as seen:
+        fo.pad(x, (1, 1, 2, 0), ("reflect", "constant"))
+    assert all(launch.constants["REPEATS"] > 1 for launch in seen)
+    check_pad(x, (1, 1, 2, 0), ("reflect", "constant"), "gather_kernel")
+    check_pad(x, (2, 0, 0, 1), ("constant", "symmetric"), "gather_kernel", prefix=prefix, prefix_dim=1)
 
 
 @pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
@@ -199,6 +210,32 @@ def test_pad_dim_pads_one_dim(dim):
     assert_same_bits(fo.pad_dim(x, 2, 1, dim, "symmetric"), torch.from_numpy(expected))
 
 
+@pytest.mark.parametrize(
+    ("options", "widths"),
+    [
+        (dict(size=9), [(0, 0), (0, 0), (0, 4)]),
+        (dict(size=np.int64(5), side="left"), [(0, 0), (0, 0), (0, 0)]),
+        (dict(size=(6, 4), dim=(-1, 0), side="left"), [(1, 0), (0, 0), (1, 0)]),
+        (dict(size=torch.Size([6, 7]), dim=[1, 2]), [(0, 0), (0, 2), (0, 2)]),
+        (dict(multiple=4, dim=range(3)), [(0, 1), (0, 0), (0, 3)]),
+        (dict(multiple=np.array([2, 7]), dim=(0, 1)), [(0, 1), (0, 3), (0, 0)]),
+        (dict(multiple=8, dim=()), [(0, 0)] * 3),
+    ],
+)
+def test_pad_to_a_size_or_a_multiple(options, widths):
+    x = randn(3, 4, 5)
+    assert_same_bits(
+        fo.pad_to(x, mode="reflect", **options), torch.from_numpy(np.pad(x.cpu().numpy(), widths, "reflect"))
+    )
+    expected = np.pad(x.cpu().numpy(), widths, constant_values=2)
+    assert_same_bits(fo.pad_to(x, value=2, **options), torch.from_numpy(expected))
+
+
+def test_pad_to_takes_a_mode_for_each_dim():
+    padded = fo.pad_to(tensor([[[1, 2]]]), (2, 3), dim=(0, 2), mode=("constant", "wrap"), value=9)
+    assert padded.tolist() == [[[1, 2, 1]], [[9, 9, 9]]]
+
+
 @pytest.mark.parametrize("device", [DEVICE, "meta"])
 @pytest.mark.parametrize(
     ("call", "error", "message"),
@@ -218,6 +255,16 @@ def test_pad_dim_pads_one_dim(dim):
         (lambda x: fo.pad_dims(x, (1,), (1,)), ValueError, "all 2 dims"),
         (lambda x: fo.pad_dim(x, 1, 1, 2), IndexError, r"dim must be in \[-2, 1\]"),
         (lambda x: fo.pad_dim(x, 1, 1, 0, ("edge", "wrap")), ValueError, "one name"),
+        (lambda x: fo.pad_to(x), ValueError, "exactly one of size and multiple"),
+        (lambda x: fo.pad_to(x, 4, multiple=2), ValueError, "exactly one of size and multiple"),
+        (lambda x: fo.pad_to(x, 2), ValueError, "at least the 3 cells of dim 1, got 2"),
+        (lambda x: fo.pad_to(x, multiple=0), ValueError, "multiple must be at least 1"),
+        (lambda x: fo.pad_to(x, (4, 4)), ValueError, "one for each of the 1 dims, got 2"),
+        (lambda x: fo.pad_to(x, 4, dim=(1, -1)), ValueError, "must not repeat"),
+        (lambda x: fo.pad_to(x, 4, dim=2), IndexError, "dim must be in"),
+        (lambda x: fo.pad_to(x, 4, side="both"), ValueError, "side must be"),
+        (lambda x: fo.pad_to(x, 4, mode=("edge", "wrap")), ValueError, "mode must be one for all"),
+        (lambda x: fo.pad_to(x, 4.0), TypeError, "size takes integers"),
         (lambda x: fo.pad(x.shape, (1, 1)), TypeError, "input must be a tensor"),
     ],
 )

@@ -5,29 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_fillops as fo
+from torch_fillops.geometry import fold
 
 from .helpers import ANY_GATHER, DEVICE, assert_same_bits, randn, runs, tensor, views
-from .pad_reference import MODES, pads, reference_pad
+from .pad_reference import MODES, check_gradients, pads, small_integers
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
-
-
-def check_gradients(x, pad, modes, make_grad):
-    """Small integers sum exactly in fp32 in any order, so the result is the exact sum rounded once."""
-    exact = torch.complex128 if x.is_complex() else torch.float64
-    inputs = [x.requires_grad_(), torch.zeros((), dtype=exact, device=DEVICE, requires_grad=True)]
-    result = fo.pad(x, pad, modes, inputs[1] if "constant" in modes else None)
-    grad = make_grad(result.shape)
-    actual = torch.autograd.grad(result, inputs, grad, materialize_grads=True)
-    wide = [t.detach().cpu().to(exact).requires_grad_() for t in inputs]
-    expected = torch.autograd.grad(reference_pad(wide[0], pad, modes, wide[1]), wide, grad.cpu().to(exact))
-    assert torch.equal(actual[0].cpu(), expected[0].to(x.dtype))
-    assert actual[1].item() == expected[1].item()
-
-
-def small_integers(shape, dtype):
-    real, imaginary = torch.randint(-120, 121, (2, *shape), device=DEVICE)
-    return (real + 1j * imaginary if dtype.is_complex else real).to(dtype)
 
 
 @given(pads(max_cells=200), st.sampled_from(DTYPES), st.data())
@@ -52,6 +35,46 @@ def test_wide_and_cropped_borders(mode, shape, pad):
     check_gradients(x, pad, [mode] * (len(pad) // 2), lambda shape: small_integers(shape, x.dtype))
 
 
+@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize("dtype", DTYPES[1:3], ids=str)
+@pytest.mark.parametrize("planes", [1, 3, 9, 17])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["contiguous", "channels-last"])
+def test_any_number_of_planes_takes_one_launch(layout, planes, dtype, mode):
+    x = torch.zeros(planes, 8, 3, 5, dtype=dtype, device=DEVICE).contiguous(memory_format=layout)
+
+    def make_grad(shape):
+        return small_integers(shape, dtype).contiguous(memory_format=layout)
+
+    with runs(ANY_GATHER, "fold_kernel"):
+        check_gradients(x, (2, 1, 1, 1), [mode] * 2, make_grad)
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+def test_large_planes_are_copied_and_only_their_borders_summed(monkeypatch, mode):
+    monkeypatch.setattr(fold, "_SMALL_CELLS", 0)
+    x = torch.zeros(41, 301, device=DEVICE)
+    with runs(ANY_GATHER, ANY_GATHER, "fold_kernel", "fold_kernel"):
+        check_gradients(x, (2, 3, 1, 1), [mode] * 2, lambda shape: small_integers(shape, x.dtype))
+
+
+@pytest.mark.parametrize("mode", ["replicate", "circular", "reflect"])
+@pytest.mark.parametrize(
+    ("shape", "pad"),
+    [((2, 3), (2500, 4100)), ((20, 3), (20, 9)), ((3, 8), (0, 0, 3000, 1)), ((3, 3), (30, 0, 0, 600))],
+    ids=["columns", "many rows", "rows", "corner"],
+)
+def test_threads_share_the_terms_of_a_wide_border(mode, shape, pad):
+    x = torch.zeros(shape, device=DEVICE)
+    check_gradients(x, pad, [mode] * (len(pad) // 2), lambda shape: small_integers(shape, x.dtype))
+
+
+def test_the_gradient_has_the_order_of_dims_that_it_came_in():
+    x, grad = randn(2, 5, 4, requires_grad=True), randn(2, 7, 5).transpose(1, 2)
+    (actual,) = torch.autograd.grad(fo.pad(x, (2, 1), "reflect"), x, grad)
+    torch.testing.assert_close(actual, torch.autograd.grad(F.pad(x, (2, 1), "reflect"), x, grad)[0])
+    assert actual.stride() == (20, 1, 5)
+
+
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "symmetric"])
 @pytest.mark.parametrize("pad", [(-5, 6), (7, -6)])
 def test_crops_past_the_whole_input(mode, pad):
@@ -69,7 +92,7 @@ def test_crops_past_the_whole_input(mode, pad):
 def test_known_gradients(pad, mode, expected):
     x = randn(5, requires_grad=True)
     total = fo.pad(x, pad, mode).sum()
-    with runs(ANY_GATHER, "fold_kernel"):
+    with runs(*[ANY_GATHER] * (min(pad) < 0), "fold_kernel"):
         total.backward()
     assert x.grad.tolist() == expected
 

@@ -7,8 +7,10 @@ from ._fill_blocks import fill_blocks_
 from ._fill_many import clear_accumulators, fill_many_
 from ._fill_regions import fill_regions_, fill_tails_, zero_regions_, zero_tiles_
 from ._norm_reshape import add_field_dim, drop_field_dim, norm_reshape, norm_unreshape, resolve_partials_dtype
-from ._pad import pad, pad_dim, pad_dims
+from ._pad import pad
+from ._pad_forms import pad_dim, pad_dims, pad_to
 from ._plans import BlockPlan, FillPlan
+from ._ragged import pad_packed, pad_sequence, unpad
 from ._zero_grad import zero_grad
 
 if _HAS_TRITON:
@@ -34,7 +36,11 @@ __all__ = [
     "pad",
     "pad_dim",
     "pad_dims",
+    "pad_packed",
+    "pad_sequence",
+    "pad_to",
     "resolve_partials_dtype",
+    "unpad",
     "zero_",
     "zero_grad",
     "zero_regions_",

@@ -52,11 +52,17 @@ def as_ints(numbers: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
     return integers
 
 
-def dim_from_front(dim: SupportsIndex, rank: int) -> int:
-    number = as_int(dim, "dim")
+def dim_from_front(dim: SupportsIndex, rank: int, name: str = "dim") -> int:
+    number = as_int(dim, name)
     if not -rank <= number < rank:
-        raise IndexError(f"dim must be in [{-rank}, {rank - 1}] for an input of {rank} dims, got {number}")
+        raise IndexError(f"{name} must be in [{-rank}, {rank - 1}] for an input of {rank} dims, got {number}")
     return number % rank
+
+
+def is_left(side: str, name: str = "side") -> bool:
+    if side not in ("left", "right"):
+        raise ValueError(f"{name} must be 'left' or 'right', got {side!r}")
+    return side == "left"
 
 
 def check_tensor(tensor: Any, name: str = "input") -> None:

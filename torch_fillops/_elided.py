@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from ._batching import Batching
 from ._library import define
 from .geometry.integers import reach
 from .kernels import internals
@@ -68,4 +69,4 @@ def _clone(input: Tensor) -> Tensor:
     return input.clone()
 
 
-_OPAQUE_COPY = define("_copy(Tensor input) -> Tensor", _clone, _clone, _clone)
+_OPAQUE_COPY = define("_copy(Tensor input) -> Tensor", _clone, _clone, lambda grad, input: [grad], Batching(0))

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ._arguments import NUMBER_TYPES, Number, Value, as_ints, as_value, check_tensor
 from ._backend import CACHE_SIZE, HAS_TRITON, is_ordinary, uses_kernels
-from ._gradients import ValueGradient
+from ._batching import Batching
+from ._gradients import Like, value_gradient
 from ._in_place import define_in_place
 from ._library import check_writable, define
 from ._storage import bits_view, check_aligned, check_storage
@@ -18,7 +19,6 @@ from ._values import check_value, number_pattern, stored_cell, value_pattern
 from .errors import ArgumentError
 from .geometry.fill import fill_layout, footprint
 from .geometry.integers import dense_strides, reach, row_major, surely
-from .kernels import internals
 from .kernels.internals import advance_versions, thread_is_plain
 from .kernels.records import LINE_BYTES
 
@@ -201,54 +201,16 @@ def _inferred_dtype(value: Any) -> torch.dtype:
     return torch.int64
 
 
-class _Fill(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, value: Number | Tensor) -> Tensor:
-        fill_(input, value)
-        ctx.mark_dirty(input)
-        ctx.value_gradient = ValueGradient(value) if isinstance(value, Tensor) else None
-        return input
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        for_input, for_value = ctx.needs_input_grad
-        return torch.zeros_like(grad) if for_input else None, ctx.value_gradient(grad) if for_value else None
+def _fill_gradients(grad: Tensor, input: Like, value: Any = 0) -> list[Tensor | None]:
+    return [torch.zeros_like(grad) if input.requires_grad else None, *value_gradient(value, lambda: [grad])]
 
 
-def check_recordable(input: Tensor) -> None:
-    """Refuse a write that autograd cannot record. It would do so itself, but only after the write."""
-    base = internals.view_base(input)
-    if input.requires_grad and (input if base is None else base).is_leaf:
-        raise RuntimeError("input is a leaf that requires grad, or a view of one: fill it under torch.no_grad()")
-    if base is not None and internals.autograd_forbids_write(input):
-        raise RuntimeError(
-            "input is a view that autograd cannot change in place (one of several outputs, or made under no_grad): "
-            "take it again by indexing, or clone it"
-        )
-
-
-def _differentiate_fill(input: Tensor, value: Number | Tensor = 0) -> None:
-    check_recordable(input)
-    _Fill.apply(input, value)
-
-
-class _Full(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, size: Sequence[int], value: Tensor, options: dict[str, Any]) -> Tensor:
-        ctx.value_gradient = ValueGradient(value)
-        return _FULL_TENSOR(size, value, **options)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
-        return None, ctx.value_gradient(grad), None
-
-
-def _differentiate_full(size: Sequence[int], value: Tensor, **options: Any) -> Tensor:
-    return _Full.apply(size, value, options)
+def _full_gradients(grad: Tensor, size: Sequence[int], value: Like, **options: Any) -> list[Tensor | None]:
+    return value_gradient(value, lambda: [grad])
 
 
 _FILL, _FILL_TENSOR, _ZERO = (
-    define_in_place(schema, fill_view, _fill_fake, _differentiate_fill, _fill_by_copy)
+    define_in_place(schema, fill_view, _fill_fake, _fill_gradients, Batching(0), _fill_by_copy)
     for schema in (
         "fill_(Tensor(a!) input, Scalar value) -> ()",
         "fill_.Tensor(Tensor(a!) input, Tensor value) -> ()",
@@ -256,7 +218,7 @@ _FILL, _FILL_TENSOR, _ZERO = (
     )
 )
 _FULL, _FULL_TENSOR = (
-    define(schema, _full, _full_fake, _differentiate_full)
+    define(schema, _full, _full_fake, _full_gradients, None)
     for schema in (
         "full(SymInt[] size, Scalar fill_value, *, ScalarType? dtype=None, Device? device=None) -> Tensor",
         "full.Tensor(SymInt[] size, Tensor fill_value, *, ScalarType? dtype=None, Device? device=None) -> Tensor",

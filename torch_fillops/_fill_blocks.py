@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from ._arguments import NUMBER_TYPES, Value, as_int, as_value
+from ._autograd import refuse_gradients
 from ._backend import is_ordinary
-from ._in_place import define_in_place, refuse_gradients
+from ._batching import Batching
+from ._in_place import define_in_place
 from ._indices import Numbers, as_argument, as_dim, as_ids
 from ._library import check_writable
 from ._lists import as_list, check_no_mixed_meta, fill_list, ordinary_tables
-from ._parts import check_part, differentiate_part, fill_part, fill_parts_by_copies
+from ._parts import check_part, dim_before_samples, fill_part, fill_parts_by_copies, part_gradients
 from .kernels.internals import advance_versions, thread_is_plain
 from .kernels.records import Select
 
@@ -87,10 +89,12 @@ def _fake(tensors: list[Tensor], ids: Tensor, value: Any = 0, dim: int = 0) -> N
         check_part(_BLOCKS, tensor, ids, value, dim)
 
 
-def _differentiate(tensors: list[Tensor], ids: Tensor, value: Any = 0, dim: int = 0) -> None:
-    if len(tensors) != 1:
-        refuse_gradients()
-    differentiate_part(_operator_on_one, tensors[0], ids, value, dim)
+def _gradients(grad: Tensor, tensors: Any, ids: Tensor, value: Any, dim: int) -> list[Tensor | None]:
+    return part_gradients(_operator_on_one, grad, ids, value, dim)
+
+
+def _for_all_samples(tensors: list[Tensor], ids: Tensor, value: Any, dim: int) -> tuple[Any, ...]:
+    return tensors, ids, value, [dim_before_samples(tensor, dim) for tensor in tensors][-1]
 
 
 def _by_copies(tensors: list[Tensor], ids: Tensor, value: Any = 0, dim: int = 0) -> None:
@@ -98,7 +102,7 @@ def _by_copies(tensors: list[Tensor], ids: Tensor, value: Any = 0, dim: int = 0)
 
 
 _FILL_BLOCKS, _FILL_BLOCKS_TENSOR = (
-    define_in_place(schema, _fill_blocks, _fake, _differentiate, _by_copies)
+    define_in_place(schema, _fill_blocks, _fake, _gradients, Batching(-1, _for_all_samples), _by_copies)
     for schema in (
         "fill_blocks_(Tensor(a!)[] tensors, Tensor ids, Scalar value=0, int dim=0) -> ()",
         "fill_blocks_.Tensor(Tensor(a!)[] tensors, Tensor ids, Tensor value, int dim=0) -> ()",

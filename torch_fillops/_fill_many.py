@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ._arguments import NUMBER_TYPES, Number, Value, as_value
+from ._batching import Batching
 from ._fill import fill_by_copies, full
-from ._in_place import define_in_place, refuse_gradients
+from ._in_place import define_in_place
 from ._lists import as_list, check_no_mixed_meta, fill_list, ordinary_tables
 from ._values import check_value, value_dtype
 from .kernels.internals import advance_versions, thread_is_plain
@@ -145,7 +146,7 @@ def _clear_fake(tensors: list[Tensor], reduction: str = "sum") -> None:
 
 
 _FILL_MANY, _FILL_MANY_SCALARS, _FILL_MANY_TENSOR, _FILL_MANY_TENSORS = (
-    define_in_place(schema, _fill_many, _fill_many_fake, refuse_gradients, _fill_many_by_copies)
+    define_in_place(schema, _fill_many, _fill_many_fake, None, Batching(0), _fill_many_by_copies)
     for schema in (
         "fill_many_(Tensor(a!)[] tensors, Scalar values=0) -> ()",
         "fill_many_.ScalarList(Tensor(a!)[] tensors, Scalar[] values) -> ()",
@@ -157,6 +158,7 @@ _CLEAR = define_in_place(
     'clear_accumulators(Tensor(a!)[] tensors, str reduction="sum") -> ()',
     _clear,
     _clear_fake,
-    refuse_gradients,
+    None,
+    Batching(0),
     _clear_by_copies,
 )

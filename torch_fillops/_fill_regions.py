@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ._arguments import NUMBER_TYPES, Value, as_int, as_ints, as_value, check_tensor
 from ._backend import is_ordinary
+from ._batching import Batching
 from ._in_place import define_in_place
 from ._indices import Numbers, Regions, as_argument, as_dim, as_indices, extent
 from ._library import check_writable
-from ._parts import PartFill, check_part, differentiate_part, fill_part, fill_parts_by_copies
+from ._parts import PartFill, check_part, dim_before_samples, fill_part, fill_parts_by_copies, part_gradients
 from .kernels.internals import advance_versions, thread_is_plain
 from .kernels.records import Select
 
@@ -133,11 +134,15 @@ def _define(schema: str, select: Select, fill: PartFill) -> Any:
         dim = as_dim(select, input, dim)
         fill_part(select, input, as_indices(select, indices, input, extent(input, dim)), value, dim)
 
+    def for_all_samples(input: Tensor, *args: Any) -> tuple[Any, ...] | None:
+        return None if args[-1] is None else (input, *args[:-1], dim_before_samples(input, args[-1]))
+
     return define_in_place(
         schema,
         completed(kernel),
         completed(lambda *args: check_part(select, *args)),
-        completed(lambda *args: differentiate_part(fill, *args)),
+        lambda grad, input, indices, *rest: part_gradients(fill, grad, indices, rest[0], rest[-1]),
+        Batching(-1, for_all_samples),
         completed(lambda input, *args: fill_parts_by_copies(select, fill, [input], *args)),
     )
 

@@ -10,11 +10,10 @@ from torch import Tensor
 from ._arguments import Number
 from ._backend import CACHE_SIZE, HAS_TRITON, uses_kernels
 from ._fill import fill_view, fill_with_torch
-from ._storage import bits_view, check_aligned, check_storage
+from ._storage import bits_view, check_aligned, check_storage, empty_like, resolve_like
 from ._values import number_pattern, stored_cell, value_pattern
 from .geometry.dims import Dim, Mapping
 from .geometry.gather import gather_layout
-from .kernels import internals
 from .kernels.records import VECTOR_BYTES, GatherLayout, Pattern, SeamLayout
 
 if HAS_TRITON:
@@ -26,58 +25,62 @@ if HAS_TRITON:
 _ZERO = Pattern(0, 0)
 
 
-def gather(input: Tensor, mapping: Mapping, value: Number | Tensor = 0) -> Tensor:
-    """A new tensor with the cells of ``input`` where ``mapping`` points, and ``value`` where it points nowhere."""
-    if input.is_quantized:
-        flat = internals.empty_quantized((math.prod(mapping.shape),), input)
-        result = flat.as_strided(mapping.shape, mapping.strides)
-    else:
-        result = input.new_empty_strided(mapping.shape, mapping.strides)
+def gather(input: Tensor, mapping: Mapping, value: Number | Tensor = 0, prefix: Tensor | None = None) -> Tensor:
+    """A new tensor with the cells of ``input`` where ``mapping`` points, and ``value`` where it points nowhere.
 
+    A ``prefix`` must be ``stored_alike``.
+    """
+    result = empty_like(input, mapping.shape, mapping.strides)
     if mapping.reads_nothing:
         fill_view(result, value)
         return result
     if uses_kernels(input):
         pattern, _keep_alive = value_pattern(value, input)
-        _launch(result, input, mapping, pattern)
+        _launch(result, input, prefix, mapping, pattern)
     else:
-        _gather_with_torch(result, input, mapping, stored_cell(value, input))
-
-    # The stored bits were moved, so a lazy view is resolved here, in place.
-    if input.is_conj():
-        result.conj_physical_()
-    return result.neg_() if input.is_neg() else result
+        _gather_with_torch(result, input, prefix, mapping, stored_cell(value, input))
+    return resolve_like(result, input)
 
 
-def gather_ordinary(input: Tensor, mapping: Mapping, value: Any) -> Tensor:
-    """``gather`` in less host time, for an input that ``is_ordinary`` and a value that is a number or None."""
+def gather_ordinary(input: Tensor, mapping: Mapping, value: Any, prefix: Tensor | None = None) -> Tensor:
+    """``gather`` in less host time, for tensors that are ordinary and a value that is a number or None."""
     if mapping.reads_nothing:
         return gather(input, mapping, 0 if value is None else value)
-    result = input.new_empty_strided(mapping.shape, mapping.strides)
-    _launch(result, input, mapping, _ZERO if value is None else number_pattern(value, input.dtype))
+    result = empty_like(input, mapping.shape, mapping.strides)
+    _launch(result, input, prefix, mapping, _ZERO if value is None else number_pattern(value, input.dtype))
     return result
 
 
-def _launch(result: Tensor, input: Tensor, mapping: Mapping, pattern: Pattern) -> None:
+def _launch(result: Tensor, input: Tensor, prefix: Tensor | None, mapping: Mapping, pattern: Pattern) -> None:
     check_storage(input, mapping.reach)
     itemsize = input.itemsize
     address = input.data_ptr() + mapping.offset * itemsize
-    _plan(mapping, itemsize, address % VECTOR_BYTES)[input.get_device()](result.data_ptr(), address, *pattern)
+    if prefix is None:
+        launch, prefix_address = _plan(mapping, itemsize, address % VECTOR_BYTES), 0
+    else:
+        check_storage(prefix, mapping.prefix_reach)
+        prefix_address = prefix.data_ptr() + mapping.prefix_offset * itemsize
+        launch = _plan(mapping, itemsize, address % VECTOR_BYTES, prefix_address % VECTOR_BYTES)
+    launch[input.get_device()](result.data_ptr(), address, prefix_address, *pattern)
 
 
 @functools.lru_cache(CACHE_SIZE)
-def _plan(mapping: Mapping, itemsize: int, start: int) -> "Launch":
-    check_aligned(start, itemsize)
-    layout = gather_layout(mapping.dims, itemsize, start)
+def _plan(mapping: Mapping, itemsize: int, *starts: int) -> "Launch":
+    check_aligned(math.gcd(*starts), itemsize)
+    layout = gather_layout(mapping.dims, itemsize, *starts)
     if isinstance(layout, SeamLayout):
         return gather_rows_launch(layout)
     return gather_launch(layout) if isinstance(layout, GatherLayout) else transpose_launch(layout)
 
 
-def _gather_with_torch(result: Tensor, input: Tensor, mapping: Mapping, cell: Tensor) -> None:
+def _gather_with_torch(result: Tensor, input: Tensor, prefix: Tensor | None, mapping: Mapping, cell: Tensor) -> None:
     check_storage(input, mapping.reach)
     dims = mapping.dims[::-1]
-    source = bits_view(input, [dim.extent for dim in dims], [dim.stride for dim in dims], mapping.offset)
+    if prefix is None:
+        source = bits_view(input, [dim.extent for dim in dims], [dim.stride for dim in dims], mapping.offset)
+    else:
+        check_storage(prefix, mapping.prefix_reach)
+        source = _join(input, prefix, mapping)
     target = bits_view(result, [dim.size for dim in dims], [dim.target for dim in dims])
     if any(dim.mode == "constant" for dim in dims):
         fill_with_torch(result, cell)
@@ -87,6 +90,20 @@ def _gather_with_torch(result: Tensor, input: Tensor, mapping: Mapping, cell: Te
         elif dim.mode is not None:
             source = source.index_select(d, _source_cells(dim, input.device))
     target.copy_(source)
+
+
+def _join(input: Tensor, prefix: Tensor, mapping: Mapping) -> Tensor:
+    dims = mapping.dims[::-1]
+    ((d, split),) = ((d, dim.split) for d, dim in enumerate(dims) if dim.split is not None)
+    parts = []
+    for source, tensor, cells, skip in (
+        (1, prefix, split, mapping.prefix_offset),
+        (0, input, dims[d].extent - split, mapping.offset + split * dims[d].stride),
+    ):
+        if cells:
+            shape = [cells if dim is dims[d] else dim.extent for dim in dims]
+            parts.append(bits_view(tensor, shape, [dim.strides[source] for dim in dims], skip))
+    return torch.cat(parts, d)
 
 
 def _source_cells(dim: Dim, device: torch.device) -> Tensor:

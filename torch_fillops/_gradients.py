@@ -1,22 +1,38 @@
-"""Sums that backward passes share."""
+"""What backward passes share."""
 
 import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 
-class ValueGradient:
-    """Sums the gradients of filled cells into one that is shaped, typed and placed like the value."""
+class Like(NamedTuple):
+    """What a backward pass knows of an input, which it does not keep alive."""
 
-    def __init__(self, value: Tensor) -> None:
-        self.shape, self.dtype, self.device = value.shape, value.dtype, value.device
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
 
-    def __call__(self, *parts: Tensor) -> Tensor:
-        sums = [(part.float() if part.itemsize == 1 else part).sum(dtype=accumulation_dtype(part)) for part in parts]
-        total = functools.reduce(torch.add, sums)
-        total = total.real if total.is_complex() and not self.dtype.is_complex else total
-        return total.to(self.device, self.dtype).reshape(self.shape)
+    def zeros(self) -> Tensor:
+        return torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
+
+
+def value_gradient(value: Any, filled: Callable[[], Iterable[Tensor]]) -> list[Tensor | None]:
+    """No entry for a number. For the ``Like`` of a tensor, the sum over the gradients that ``filled()`` lists."""
+    if not isinstance(value, Like):
+        return []
+    if not value.requires_grad:
+        return [None]
+    total = functools.reduce(torch.add, map(wide_sum, filled()))
+    total = total.real if total.is_complex() and not value.dtype.is_complex else total
+    return [total.to(value.device, value.dtype).reshape(value.shape)]
+
+
+def wide_sum(tensor: Tensor, dims: tuple[int, ...] | None = None) -> Tensor:
+    return (tensor.float() if tensor.itemsize == 1 else tensor).sum(dims, dtype=accumulation_dtype(tensor))
 
 
 def accumulation_dtype(tensor: Tensor) -> torch.dtype:

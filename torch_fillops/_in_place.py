@@ -16,18 +16,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._autograd import Gradients
+from ._batching import Batching
 from ._elided import keep_copy
-from ._library import LIBRARY, Kernel, define, tensors_in
+from ._library import LIBRARY, Kernel, define
+from ._roles import tensors_in
 from ._storage import storage_view
 from .kernels import internals
 
 
-def define_in_place(schema: str, kernel: Kernel, fake: Kernel, differentiate: Kernel, by_copies: Kernel) -> Any:
+def define_in_place(
+    schema: str, kernel: Kernel, fake: Kernel, gradients: Gradients | None, batching: Batching, by_copies: Kernel
+) -> Any:
     """``define`` for an operator that writes to its first argument, a tensor or a list of them.
 
     ``by_copies`` does the same with functional operators and ``copy_``.
     """
-    op = define(schema, kernel, fake, differentiate)
+    op = define(schema, kernel, fake, gradients, batching)
     name, _, parameters = schema.removesuffix(") -> ()").partition("(")
     written, comma, others = parameters.partition(",")
     is_list = "[]" in written
@@ -37,7 +42,7 @@ def define_in_place(schema: str, kernel: Kernel, fake: Kernel, differentiate: Ke
         kernel(views if is_list else views[0], *args)
 
     twin_schema = f"_on_bases_{name}(Tensor(a!)[] bases, SymInt[] places, str kinds{comma}{others}) -> ()"
-    twin = define(twin_schema, on_bases, lambda *args: None, refuse_gradients)
+    twin = define(twin_schema, on_bases, lambda *args: None, None, None)
 
     def functionalize(mode: Any, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         tensors = args[0] if is_list else [args[0]]
@@ -54,13 +59,6 @@ def define_in_place(schema: str, kernel: Kernel, fake: Kernel, differentiate: Ke
 
     torch.library.register_torch_dispatch(op, internals.FunctionalTensorMode, functionalize, lib=LIBRARY)
     return op
-
-
-def refuse_gradients(*args: Any) -> None:
-    """The ``differentiate`` of operators that autograd does not follow."""
-    raise RuntimeError(
-        "tensors and values in a list or plan must not require grad in grad mode: use torch.no_grad(), or fill_"
-    )
 
 
 def _base_of(tensor: Tensor) -> Tensor:

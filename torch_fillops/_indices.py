@@ -1,5 +1,6 @@
-"""Ids, regions and lengths as arguments. The host checks those that it holds, and never reads those on the device."""
+"""Ids, regions, lengths and offsets. The host checks those that it holds, and never reads those on the device."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
@@ -18,7 +19,7 @@ Checked = np.ndarray | Tensor
 """An int64 array whose numbers are in range, or a tensor on the device of what it indexes."""
 
 _BLOCKS, _REGIONS, _TAILS = Select.BLOCKS, Select.REGIONS, Select.TAILS
-_NAMES = {_BLOCKS: "ids", _REGIONS: "regions", _TAILS: "lengths"}
+_NAMES = {_BLOCKS: "ids", _REGIONS: "regions", _TAILS: "lengths", Select.SEQUENCES: "offsets"}
 _DTYPES = (torch.int64, torch.int32)
 
 
@@ -64,6 +65,24 @@ def as_ids(ids: Any, tensors: Sequence[Tensor], dim: int) -> Checked:
     return ids
 
 
+def as_offsets(offsets: Any, input: Tensor, total: int, max_len: int) -> Checked:
+    """Check the bounds of sequences that have ``total`` items in all, and ``max_len`` at most in one."""
+    offsets = list(offsets) if isinstance(offsets, Iterator) else offsets
+    checked = as_indices(Select.SEQUENCES, offsets, input, total)
+    if torch.compiler.is_compiling():
+        lengths = [b - a for a, b in itertools.pairwise(offsets)] if isinstance(offsets, (list, tuple, range)) else []
+    else:
+        lengths = [] if isinstance(checked, Tensor) else np.diff(checked).tolist()
+    for number, length in enumerate(lengths):
+        if length < 0:
+            raise ValueError(f"offsets must not decrease, got a length of {length} for sequence {number}")
+        if length > max_len:
+            raise ValueError(
+                f"offsets must give no sequence more than {max_len} items, got {length} for number {number}"
+            )
+    return checked
+
+
 def check_index_tensor(select: Select, indices: Tensor, input: Tensor) -> None:
     """The checks that need no data, which fake operators make too."""
     if indices.dtype not in _DTYPES:
@@ -95,6 +114,8 @@ def _check_shape(select: Select, shape: Sequence[int], input: Tensor) -> None:
             raise ValueError(f"regions must be (begin, end) pairs, of shape [R, 2], got shape {tuple(shape)}")
     elif len(shape) != 1:
         raise ValueError(f"{_NAMES[select]} must have one dim, got shape {tuple(shape)}")
+    elif select == Select.SEQUENCES and shape[0] == 0:
+        raise ValueError("offsets must have one entry more than there are sequences, got none")
     elif select == _TAILS and shape[0] != input.shape[0]:
         raise ValueError(f"lengths must have one entry for each of the {input.shape[0]} rows, got {shape[0]}")
 
@@ -109,7 +130,7 @@ def _check_item(select: Select, item: Any, limit: int) -> None:
     elif select == _BLOCKS and not 0 <= item < limit:
         raise IndexError(f"ids must be at least 0 and below {limit}, got {item}")
     elif not 0 <= item <= limit:
-        raise IndexError(f"lengths must lie between 0 and {limit}, got {item}")
+        raise IndexError(f"{_NAMES[select]} must lie between 0 and {limit}, got {item}")
 
 
 def _checked_items(select: Select, indices: Iterable[Any], input: Tensor, limit: int) -> list[Any]:

@@ -1,12 +1,14 @@
 """Registration: what every operator does in the dispatcher before its kernel runs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from ._autograd import Call, Gradients, differentiate, has_tangent
+from ._batching import Batching, batching_rule
+from ._roles import Signature, tensors_in
 from ._storage import check_strided
 from .kernels import internals
 
@@ -15,17 +17,17 @@ LIBRARY = torch.library.Library("fillops", "DEF")
 Kernel = Callable[..., Any]
 
 
-def define(schema: str, kernel: Kernel, fake: Kernel, differentiate: Kernel) -> Any:
+def define(schema: str, kernel: Kernel, fake: Kernel, gradients: Gradients | None, batching: Batching | None) -> Any:
     """Register an operator, and return it. An in-place one writes to its first argument only.
 
-    ``differentiate`` is called in place of ``kernel`` when an argument needs a gradient. The dispatcher leaves out
-    arguments that equal their defaults, so all three functions repeat the schema's.
+    The dispatcher leaves out arguments that equal their defaults, so ``kernel`` and ``fake`` repeat the schema's.
     """
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     name = schema.partition("(")[0]
     packet, _, overload = name.partition(".")
     op = getattr(getattr(torch.ops.fillops, packet), overload or "default")
-    in_place = "(a!)" in schema
+    signature = Signature(internals.parameters_in_schema(op))
+    call, in_place = Call(op, signature, gradients), signature.in_place
 
     def written_by(args: Sequence[Any]) -> list[Tensor]:
         return list(tensors_in(args[:1])) if in_place else []
@@ -48,17 +50,16 @@ def define(schema: str, kernel: Kernel, fake: Kernel, differentiate: Kernel) -> 
                 op.redispatch(keyset & internals.AFTER_IN_PLACE, *args)
         internals.advance_versions(written)
 
-    def autograd_kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        if internals.in_forward_mode() and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors_in(args)):
-            raise NotImplementedError(f"{op} does not support forward-mode differentiation")
-        if torch.is_grad_enabled() and internals.any_requires_grad(*args):
-            if internals.under_torch_func():
-                raise NotImplementedError(f"{op} cannot be differentiated by torch.func: use torch.autograd")
-            return differentiate(*args, **kwargs)
+    def below_autograd(keyset: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if internals.only_backend_left(keyset):  # Each redispatch would cost as much as the launch.
             return in_place_kernel(keyset, *args) if in_place else kernel(*args, **kwargs)
         with internals.below_autograd():
             return op.redispatch(keyset & internals.AFTER_AUTOGRAD, *args, **kwargs)
+
+    def autograd_kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        if (torch.is_grad_enabled() and internals.any_requires_grad(*args)) or has_tangent(args):
+            return differentiate(call, lambda: below_autograd(keyset, args, kwargs), args, kwargs)
+        return below_autograd(keyset, args, kwargs)
 
     for entry in (backend_kernel, in_place_kernel, autograd_kernel):
         internals.hide_from_dynamo(entry)
@@ -70,17 +71,28 @@ def define(schema: str, kernel: Kernel, fake: Kernel, differentiate: Kernel) -> 
     for key in ("Conjugate", "Negative"):
         LIBRARY.impl(name, torch.library.fallthrough_kernel, key)
     torch.library.register_fake(op, fake, lib=LIBRARY)
+    torch.library.register_vmap(op, batching_rule(op, signature, batching), lib=LIBRARY)
+    if in_place and gradients is not None and overload == "Tensor":
+        _guard_captured_tensors(op, name)
     return op
+
+
+def _guard_captured_tensors(op: Any, name: str) -> None:
+    """A value's derivative is lost if it is written to a tensor from outside the transformed function.
+
+    ``torch.func`` refuses such a write only for an operator that returns its input, so one of torch's asks for us.
+    """
+    transform = torch.library.get_kernel(op, internals.TORCH_FUNC_KEY)
+
+    def guarded(keyset: Any, *args: Any) -> None:
+        written, *others = tensors_in(args)
+        if others and internals.is_transformed(others[-1]):
+            written.detach().unsqueeze(0)[:0].zero_()
+        transform.call_boxed(keyset, *args)
+
+    LIBRARY.impl(name, guarded, internals.TORCH_FUNC_KEY, with_keyset=True)
 
 
 def check_writable(tensor: Tensor) -> None:
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("an inference tensor cannot be changed in place outside inference mode: clone it first")
-
-
-def tensors_in(args: Sequence[Any]) -> Iterator[Tensor]:
-    for arg in args:
-        if isinstance(arg, Tensor):
-            yield arg
-        elif isinstance(arg, list):
-            yield from tensors_in(arg)

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ._arguments import as_int, as_ints, check_tensor
 from ._backend import CACHE_SIZE, is_ordinary
+from ._batching import Batching
 from ._gather import gather
+from ._gradients import Like
 from ._library import define
 from .geometry.dims import Mapping
 from .geometry.integers import dense_strides, row_major, surely
@@ -151,36 +153,38 @@ def _empty_contiguous(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_empty_strided(shape, dense_strides(shape, row_major(len(shape))))
 
 
-class _Permute(torch.autograd.Function):
-    """The reshape, or its inverse if there is a ``shape``. Each is the other's gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, kind: str, shape: Any, num_groups: int | None, strided: bool) -> Tensor:
-        ctx.inverse = (kind, input.shape if shape is None else None, num_groups, strided)
-        return _permute(input, kind, shape, num_groups, strided)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
-        return _permute(grad, *ctx.inverse), None, None, None, None
+def _reshape_gradients(grad: Tensor, input: Like, kind: str, num_groups: int | None, **options: bool) -> list[Tensor]:
+    return [_UNRESHAPE(grad, kind, input.shape, num_groups, **options)]
 
 
-def _permute(input: Tensor, kind: str, shape: Sequence[int] | None, num_groups: int | None, strided: bool) -> Tensor:
-    if shape is None:
-        return _RESHAPE(input, kind, num_groups, strided=strided)
-    return _UNRESHAPE(input, kind, shape, num_groups, strided=strided)
+def _unreshape_gradients(
+    grad: Tensor, input: Like, kind: str, shape: Sequence[int], num_groups: int | None, **options: bool
+) -> list[Tensor]:
+    return [_RESHAPE(grad, kind, num_groups, **options)]
+
+
+def _reshape_samples(input: Tensor, kind: str, num_groups: int | None) -> tuple[Any, ...]:
+    """The samples of a ``vmap`` are one more field dim, the last, so that each result can be viewed in any shape."""
+    parse_grouping(input.shape[:-1], kind, num_groups, False)
+    return input, kind, num_groups
+
+
+def _unreshape_samples(input: Tensor, kind: str, shape: Sequence[int], num_groups: int | None) -> tuple[Any, ...]:
+    _inverse_grouping(input.shape[:-1], kind, shape, num_groups, False)
+    return input, kind, [*shape, input.shape[-1]], num_groups
 
 
 _RESHAPE = define(
     "norm_reshape(Tensor input, str kind, SymInt? num_groups=None, *, bool strided=False) -> Tensor",
     _reshape,
     _reshape_fake,
-    lambda input, kind, num_groups=None, *, strided=False: _Permute.apply(input, kind, None, num_groups, strided),
+    _reshape_gradients,
+    Batching(-1, _reshape_samples, -1),
 )
 _UNRESHAPE = define(
     "norm_unreshape(Tensor input, str kind, SymInt[] shape, SymInt? num_groups=None, *, bool strided=False) -> Tensor",
     _unreshape,
     _unreshape_fake,
-    lambda input, kind, shape, num_groups=None, *, strided=False: _Permute.apply(
-        input, kind, shape, num_groups, strided
-    ),
+    _unreshape_gradients,
+    Batching(-1, _unreshape_samples, -1),
 )

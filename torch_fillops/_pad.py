@@ -1,4 +1,4 @@
-"""``pad``, ``pad_dims`` and ``pad_dim``."""
+"""``pad``."""
 
 import functools
 from collections.abc import Sequence
@@ -9,87 +9,84 @@ from torch import Tensor
 
 from ._arguments import NUMBER_TYPES, Number, Value, as_int, as_ints, as_value, check_tensor, dim_from_front
 from ._backend import CACHE_SIZE, is_ordinary
+from ._batching import Batching
 from ._gather import gather, gather_ordinary
-from ._gradients import ValueGradient
+from ._gradients import Like, value_gradient
 from ._library import define
 from ._pad_backward import filled_parts, pad_backward
+from ._storage import stored_alike
 from ._values import check_value
 from .errors import ArgumentError
 from .geometry.dims import Mapping
-from .geometry.integers import dense_strides, suggested_order, surely
-from .geometry.pad import pad_mapping, padded_shape, parse_borders, parse_modes, unpadded_shape
-from .kernels.internals import thread_is_plain
+from .geometry.integers import dense_strides, memory_order, surely
+from .geometry.pad import (
+    Prefix,
+    cropped_shape,
+    joined_shape,
+    pad_mapping,
+    padded_shape,
+    parse_borders,
+    parse_modes,
+    part_borders,
+    result_order,
+    unpadded_shape,
+)
+from .kernels.internals import has_plain_keys, thread_is_plain
+
+Format = torch.memory_format | None
 
 
 def pad(
-    input: Tensor, pad: Sequence[SupportsIndex], mode: str | Sequence[str] = "constant", value: Value | None = None
+    input: Tensor,
+    pad: Sequence[SupportsIndex],
+    mode: str | Sequence[str] = "constant",
+    value: Value | None = None,
+    *,
+    prefix: Tensor | None = None,
+    prefix_dim: SupportsIndex = 2,
+    memory_format: Format = None,
 ) -> Tensor:
     """Pad ``input`` by ``pad = (lower, upper, ...)``, last dim first, as ``torch.nn.functional.pad`` does.
 
     ``mode`` is ``"constant"``, ``"reflect"``, ``"replicate"`` (or ``"edge"``), ``"circular"`` (or ``"wrap"``) or
     ``"symmetric"``, or one name for each pair of widths. Negative widths crop, and widths beyond the input repeat the
     pattern. Cells outside the input along a constant dim are ``value``: a number, or a tensor of one element, which
-    gets a gradient. The result is a new tensor, channels-last if ``input`` is.
+    gets a gradient. The result is a new tensor in ``memory_format``, by default channels-last if ``input`` is.
+
+    With a ``prefix``, what is padded is ``torch.cat([prefix, input], prefix_dim)``, which is never built.
 
     >>> pad(torch.tensor([[1, 2, 3]]), (2, 0, 0, 1), ("reflect", "constant"), 9)
     tensor([[3, 2, 1, 2, 3],
             [9, 9, 9, 9, 9]])
     """
-    widths, modes = as_ints(pad, "pad"), mode if type(mode) is str else ",".join(_as_names(mode))
+    widths, modes = as_ints(pad, "pad"), mode if type(mode) is str else ",".join(mode_names(mode))
+    if memory_format is not None and not isinstance(memory_format, torch.memory_format):
+        raise TypeError(f"memory_format must be a torch.memory_format or None, got {memory_format!r}")
+    joint = 2
+    if prefix is not None:
+        check_tensor(input)
+        check_tensor(prefix, "prefix")
+        joint = as_int(prefix_dim, "prefix_dim")
+        if prefix.dtype != input.dtype:
+            dtype = torch.promote_types(prefix.dtype, input.dtype)
+            prefix, input = prefix.to(dtype), input.to(dtype)
     usual_value = value is None or (modes == "constant" and type(value) in NUMBER_TYPES)
     if thread_is_plain() and usual_value and is_ordinary(input):
-        return gather_ordinary(input, _mapping(input.shape, input.stride(), widths, modes), value)
+        if prefix is None:
+            return gather_ordinary(input, _mapping(input.shape, input.stride(), widths, modes, memory_format), value)
+        if is_ordinary(prefix):
+            mapping = _mapping(
+                input.shape, input.stride(), widths, modes, memory_format, _as_prefix(prefix, joint, input)
+            )
+            return gather_ordinary(input, mapping, value, prefix)
     check_tensor(input)
     filler = None if value is None else as_value(value)
-    return (_PAD_TENSOR if isinstance(filler, Tensor) else _PAD)(input, widths, modes, filler)
+    return (_PAD_TENSOR if isinstance(filler, Tensor) else _PAD)(
+        input, widths, modes, filler, prefix, joint, memory_format
+    )
 
 
-def pad_dims(
-    input: Tensor,
-    lower: Sequence[SupportsIndex],
-    upper: Sequence[SupportsIndex],
-    mode: str | Sequence[str] = "constant",
-    value: Value | None = None,
-) -> Tensor:
-    """``pad`` with one ``lower`` and one ``upper`` width for every dim, dim 0 first. So is a list of modes.
-
-    >>> pad_dims(torch.tensor([[1, 2]]), (1, 0), (0, 1))
-    tensor([[0, 0, 0],
-            [1, 2, 0]])
-    """
-    check_tensor(input)
-    lows, highs = as_ints(lower, "lower"), as_ints(upper, "upper")
-    if len(lows) != input.dim() or len(highs) != input.dim():
-        raise ValueError(
-            f"lower and upper must each have a width for all {input.dim()} dims, got {len(lows)} and {len(highs)}"
-        )
-    widths = [width for dim in reversed(range(input.dim())) for width in (lows[dim], highs[dim])]
-    return pad(input, widths, _as_names(mode)[::-1], value)
-
-
-def pad_dim(
-    input: Tensor,
-    lower: SupportsIndex,
-    upper: SupportsIndex,
-    dim: SupportsIndex,
-    mode: str | Sequence[str] = "constant",
-    value: Value | None = None,
-) -> Tensor:
-    """``pad`` along ``dim`` alone, by ``lower`` cells before and ``upper`` after.
-
-    >>> pad_dim(torch.tensor([[1, 2], [3, 4]]), 1, 0, dim=0, mode="replicate")
-    tensor([[1, 2],
-            [1, 2],
-            [3, 4]])
-    """
-    check_tensor(input)
-    later, names = input.dim() - 1 - dim_from_front(dim, input.dim()), _as_names(mode)
-    if len(names) != 1:
-        raise ValueError(f"mode must be one name, got {len(names)}")
-    return pad(input, [0, 0] * later + [as_int(lower, "lower"), as_int(upper, "upper")], names, value)
-
-
-def _as_names(mode: str | Sequence[str]) -> list[str]:
+def mode_names(mode: str | Sequence[str]) -> list[str]:
     if isinstance(mode, str):
         return mode.split(",")
     if not isinstance(mode, Sequence) or not all(isinstance(name, str) for name in mode):
@@ -98,17 +95,44 @@ def _as_names(mode: str | Sequence[str]) -> list[str]:
 
 
 @functools.lru_cache(CACHE_SIZE)
-def _mapping(shape: tuple[int, ...], strides: tuple[int, ...], pad: tuple[int, ...], mode: str) -> Mapping:
-    return pad_mapping(shape, strides, parse_borders(len(shape), pad, mode))
+def _mapping(
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    pad: tuple[int, ...],
+    mode: str,
+    memory_format: Format = None,
+    prefix: Prefix | None = None,
+) -> Mapping:
+    return pad_mapping(shape, strides, parse_borders(len(shape), pad, mode), memory_format, prefix)
 
 
-def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Number | Tensor | None = None) -> Tensor:
-    mapping = _mapping(input.shape, input.stride(), tuple(pad), mode)
-    if value is None:
-        return gather(input, mapping)
-    if mode != "constant":
+def _as_prefix(prefix: Tensor | None, dim: int, input: Tensor) -> Prefix | None:
+    if prefix is None:
+        return None
+    if prefix.dtype != input.dtype:
+        raise TypeError(f"prefix must have the dtype of input, {input.dtype}, got {prefix.dtype}")
+    if prefix.device != input.device:
+        raise ArgumentError(f"prefix must be on the device of input, {input.device}, got {prefix.device}")
+    return Prefix(dim_from_front(dim, input.dim(), "prefix_dim"), prefix.shape, prefix.stride())
+
+
+def _pad(
+    input: Tensor,
+    pad: Sequence[int],
+    mode: str = "constant",
+    value: Number | Tensor | None = None,
+    prefix: Tensor | None = None,
+    prefix_dim: int = 2,
+    memory_format: Format = None,
+) -> Tensor:
+    if prefix is not None and prefix.dtype == input.dtype:
+        input, prefix = stored_alike([input, prefix])
+    mapping = _mapping(
+        input.shape, input.stride(), tuple(pad), mode, memory_format, _as_prefix(prefix, prefix_dim, input)
+    )
+    if value is not None and mode != "constant":
         _check_value(input, mode, value, readable=True)
-    return gather(input, mapping, value)
+    return gather(input, mapping, 0 if value is None else value, prefix)
 
 
 def _check_value(input: Tensor, mode: str, value: Any, *, readable: bool) -> None:
@@ -123,60 +147,97 @@ def _check_value(input: Tensor, mode: str, value: Any, *, readable: bool) -> Non
         raise ArgumentError(f"value must be None or 0 when no dim is constant, got another value in mode {mode!r}")
 
 
-def _pad_fake(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Tensor:
+def _pad_fake(
+    input: Tensor,
+    pad: Sequence[int],
+    mode: str = "constant",
+    value: Any = None,
+    prefix: Tensor | None = None,
+    prefix_dim: int = 2,
+    memory_format: Format = None,
+) -> Tensor:
     _check_value(input, mode, value, readable=False)
-    return _empty_in_layout_of(input, padded_shape(input.shape, parse_borders(input.dim(), pad, mode)))
+    extents = joined_shape(input.shape, _as_prefix(prefix, prefix_dim, input))
+    shape = padded_shape(extents, parse_borders(input.dim(), pad, mode))
+    return input.new_empty_strided(
+        shape, dense_strides(shape, result_order(input.shape, input.stride(), memory_format))
+    )
 
 
-def _pad_backward_fake(grad: Tensor, pad: Sequence[int], mode: str) -> Tensor:
-    return _empty_in_layout_of(grad, unpadded_shape(grad.shape, parse_borders(grad.dim(), pad, mode)))
+def _pad_backward_fake(
+    grad: Tensor, pad: Sequence[int], mode: str, prefix_dim: int = 0, prefix_size: int = 0, for_prefix: bool = False
+) -> Tensor:
+    borders = parse_borders(grad.dim(), pad, mode)
+    borders = part_borders(unpadded_shape(grad.shape, borders), borders, (prefix_dim, prefix_size, for_prefix))
+    shape = cropped_shape(grad.shape, borders)
+    return grad.new_empty_strided(shape, dense_strides(shape, memory_order(grad.shape, grad.stride())))
 
 
-def _empty_in_layout_of(input: Tensor, shape: Sequence[int]) -> Tensor:
-    return input.new_empty_strided(shape, dense_strides(shape, suggested_order(input.shape, input.stride())))
+def _pad_gradients(
+    grad: Tensor,
+    input: Like,
+    pad: Sequence[int],
+    mode: str,
+    value: Any,
+    prefix: Like | None,
+    prefix_dim: int,
+    _: Format,
+) -> list[Tensor | None]:
+    backward = pad_backward if thread_is_plain() and is_ordinary(grad) and has_plain_keys(grad) else _PAD_BACKWARD
+    joint = (0, 0) if prefix is None else (prefix_dim % grad.dim(), prefix.shape[prefix_dim])
+    gradients = [backward(grad, pad, mode, *joint) if input.requires_grad else None]
+    gradients += value_gradient(value, lambda: filled_parts(grad, parse_borders(grad.dim(), pad, mode)))
+    if prefix is not None:
+        gradients.append(backward(grad, pad, mode, *joint, True) if prefix.requires_grad else None)
+    return gradients
 
 
-class _Pad(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, widths: Sequence[int], mode: str, value: Number | Tensor | None) -> Tensor:
-        ctx.widths, ctx.mode = widths, mode
-        ctx.value_gradient = ValueGradient(value) if isinstance(value, Tensor) else None
-        return pad(input, widths, mode, value)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, Tensor | None]:
-        for_input = for_value = None
-        if ctx.needs_input_grad[0]:
-            for_input = _PAD_BACKWARD(grad, ctx.widths, ctx.mode)
-        if ctx.needs_input_grad[3]:
-            for_value = ctx.value_gradient(*filled_parts(grad, parse_borders(grad.dim(), ctx.widths, ctx.mode)))
-        return for_input, None, None, for_value
+def _pad_backward_gradients(
+    grad: Tensor, padded: Like, pad: Sequence[int], mode: str, prefix_dim: int, prefix_size: int, for_prefix: bool
+) -> list[Tensor]:
+    """The pad itself, with zeros for the other source."""
+    if not for_prefix and surely(prefix_size == 0):
+        return [_PAD(grad, pad, mode)]
+    shape = list(cropped_shape(padded.shape, parse_borders(grad.dim(), pad, mode)))
+    shape[prefix_dim] -= grad.shape[prefix_dim]
+    zeros = padded._replace(shape=torch.Size(shape)).zeros()
+    prefix, input = (grad, zeros) if for_prefix else (zeros, grad)
+    return [_PAD(input, pad, mode, None, prefix, prefix_dim)]
 
 
-def _differentiate_pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Tensor:
-    return _Pad.apply(input, pad, mode, value)
+def _pad_samples(
+    input: Tensor,
+    pad: Sequence[int],
+    mode: str,
+    value: Any,
+    prefix: Tensor | None,
+    prefix_dim: int,
+    memory_format: Format,
+) -> tuple[Any, ...]:
+    """The samples of a ``vmap`` are dim 0. Each result is contiguous, since no format is channels-last for all."""
+    parse_borders(input.dim() - 1, pad, mode)
+    result_order(input.shape[1:], input.stride()[1:], memory_format)
+    joint = 2 if prefix is None else 1 + dim_from_front(prefix_dim, input.dim() - 1, "prefix_dim")
+    return input, pad, mode, value, prefix, joint, torch.contiguous_format
 
 
-class _PadBackward(torch.autograd.Function):
-    """Both directions are linear, so each is the other's gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, grad: Tensor, widths: Sequence[int], mode: str) -> Tensor:
-        ctx.widths, ctx.mode = widths, mode
-        return _PAD_BACKWARD(grad, widths, mode)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return pad(grad, ctx.widths, ctx.mode), None, None
+def _pad_backward_samples(grad: Tensor, pad: Sequence[int], mode: str, prefix_dim: int, *part: Any) -> tuple[Any, ...]:
+    return grad, pad, mode, prefix_dim + 1, *part
 
 
+_JOINED = "Tensor? prefix=None, int prefix_dim=2, MemoryFormat? memory_format=None"
 _PAD, _PAD_TENSOR = (
-    define(schema, _pad, _pad_fake, _differentiate_pad)
+    define(schema, _pad, _pad_fake, _pad_gradients, Batching(0, _pad_samples))
     for schema in (
-        'pad(Tensor input, SymInt[] pad, str mode="constant", Scalar? value=None) -> Tensor',
-        'pad.Tensor(Tensor input, SymInt[] pad, str mode="constant", Tensor? value=None) -> Tensor',
+        f'pad(Tensor input, SymInt[] pad, str mode="constant", Scalar? value=None, {_JOINED}) -> Tensor',
+        f'pad.Tensor(Tensor input, SymInt[] pad, str mode="constant", Tensor? value=None, {_JOINED}) -> Tensor',
     )
 )
 _PAD_BACKWARD = define(
-    "_pad_backward(Tensor grad, SymInt[] pad, str mode) -> Tensor", pad_backward, _pad_backward_fake, _PadBackward.apply
+    "_pad_backward(Tensor grad, SymInt[] pad, str mode, int prefix_dim=0, SymInt prefix_size=0, bool for_prefix=False)"
+    " -> Tensor",
+    pad_backward,
+    _pad_backward_fake,
+    _pad_backward_gradients,
+    Batching(0, _pad_backward_samples),
 )

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import Number
+from ._arguments import Number, dim_from_front
 from ._backend import HAS_TRITON, uses_kernels
-from ._fill import cells_for_copies, check_recordable
+from ._fill import cells_for_copies
+from ._gradients import Like
 from ._indices import Checked, as_dim, check_index_tensor
 from ._parts_with_torch import fill_part_with_torch, host_copy
 from ._values import check_value, stored_cell, value_pattern
@@ -53,25 +54,13 @@ def fill_parts_by_copies(
         tensor.copy_(torch.where(mask, cell, tensor))
 
 
-def differentiate_part(fill: PartFill, input: Tensor, indices: Tensor, value: Number | Tensor, dim: int | None) -> None:
-    if isinstance(value, Tensor) and value.requires_grad:
-        raise RuntimeError("value must not require grad in a fill of regions, tails or blocks: detach it")
-    check_recordable(input)
-    # Autograd cannot save an inference tensor, and would say so only after the write.
-    _FillPart.apply(input, indices.clone() if indices.is_inference() else indices, value, dim, fill)
+def part_gradients(fill: PartFill, grad: Tensor, indices: Tensor, value: Any, dim: int | None) -> list[Tensor | None]:
+    kept = grad.clone()
+    fill(kept, indices, 0, dim)
+    return [kept, None] if isinstance(value, Like) else [kept]
 
 
-class _FillPart(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, indices: Tensor, value: Any, dim: int | None, fill: PartFill) -> Tensor:
-        fill(input, indices, value, dim)
-        ctx.mark_dirty(input)
-        ctx.save_for_backward(indices)
-        ctx.dim, ctx.fill = dim, fill
-        return input
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kept = grad.clone()
-        ctx.fill(kept, *ctx.saved_tensors, 0, ctx.dim)
-        return kept, None, None, None, None
+def dim_before_samples(tensor: Tensor, dim: int) -> int:
+    """The ``dim`` of a sample, checked, in a tensor whose last dim holds the samples of a ``vmap``."""
+    dim_from_front(dim, tensor.dim() - 1)
+    return dim - 1 if dim < 0 else dim

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ._arguments import Number, Value, as_int, as_value, check_tensor
+from ._autograd import has_tangent, refuse_gradients, refuse_tangents
 from ._backend import HAS_TRITON, uses_kernels
 from ._fill import fill_with_torch
-from ._in_place import refuse_gradients
 from ._indices import Checked, Numbers, Regions, as_dim, as_ids, as_indices, extent
 from ._library import check_writable
 from ._lists import as_list, check_no_mixed_meta
@@ -87,6 +87,8 @@ class _Plan:
         watched = self._watched
         if torch.is_grad_enabled() and any_requires_grad(watched):
             refuse_gradients()
+        if has_tangent(watched):
+            refuse_tangents()
         if built is None or check:
             self._last = None  # Should this raise, not even an unchecked run may use the old addresses.
             built = self._recent.find(watched) or self._recent.add(watched, self._build())
@@ -191,6 +193,8 @@ class BlockPlan(_Plan):
 
 def _check_plannable(tensor: Tensor) -> None:
     check_strided(tensor)
+    if internals.is_transformed(tensor):
+        raise TypeError("a plan cannot hold a tensor of a function that torch.func transforms: use fill_")
     if tensor.is_nested or not (_has_no_data(tensor) or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__):
         raise TypeError(f"a plan needs dense tensors with a storage of their own, got a {type(tensor).__name__}")
 

@@ -1,11 +1,13 @@
 """A tensor as the bits in its storage, whatever they mean."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .errors import ArgumentError
+from .kernels import internals
 
 BITS_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 """For each element size, a dtype that every copy and index operator takes and leaves unchanged."""
@@ -22,6 +24,32 @@ def storage_view(
 def bits_view(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> Tensor:
     """The stored bits from ``skip`` cells after the tensor's first."""
     return storage_view(tensor, BITS_DTYPES[tensor.itemsize], shape, strides, int(tensor.storage_offset()) + skip)
+
+
+def empty_like(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    """A dense result for the bits of ``tensor``. The caller writes all of it."""
+    if tensor.is_quantized:
+        return internals.empty_quantized((math.prod(shape),), tensor).as_strided(shape, strides)
+    if tensor.is_cuda:
+        return internals.empty_on_gpu(shape, strides, tensor.dtype, tensor.get_device())
+    return tensor.new_empty_strided(shape, strides)
+
+
+def stored_alike(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Tensors of one dtype whose bits all mean the same. Lazy views are resolved only if they differ."""
+    first = tensors[0]
+    if first.is_quantized and len({(tensor.q_scale(), tensor.q_zero_point()) for tensor in tensors}) > 1:
+        raise ArgumentError("quantized tensors must all have the same scale and zero point")
+    if len({*map(Tensor.is_conj, tensors)}) > 1 or len({*map(Tensor.is_neg, tensors)}) > 1:
+        return [tensor.resolve_conj().resolve_neg() for tensor in tensors]
+    return tensors
+
+
+def resolve_like(result: Tensor, source: Tensor) -> Tensor:
+    """Conjugate and negate ``result`` in place, if it holds the stored bits of a lazy view."""
+    if source.is_conj():
+        result.conj_physical_()
+    return result.neg_() if source.is_neg() else result
 
 
 def check_strided(tensor: Tensor) -> None:

@@ -1,27 +1,38 @@
-"""The borders of a pad's gradient: each cell that was read several times sums its terms, in a fixed order."""
+"""A pad's gradient: each input cell sums the gradients of the positions that read it, in a fixed order.
+
+A tile is ``[copies, depth, cells, terms]`` vectors. Finding a cell's terms costs far more than adding them, so a thread
+finds them once for all its copies. Under a wide border, threads share the terms of a cell instead.
+
+The tile is kept as one column. That fixes which thread has which vector, where Triton's releases would each choose
+their own way, and the compiler still merges a thread's equal indices.
+"""
 
 import torch
 import triton
 import triton.language as tl
 
-from .indexing import KEEP, divide, readers, step_back
+from .indexing import KEEP, divide, nth_reader, readers, step_back_at
 from .language import accumulator
-from .launch import Launch
-from .records import FoldLayout, Slab
+from .launch import INTERPRETING, Launch
+from .records import BorderAxis, FoldLayout, Rule, Slab
 from .words import bfloat16_bits
 
-# bfloat16 travels as int16 and is converted here, since the interpreter cannot compute with it.
-_STORED_AS = {torch.float16: tl.float16, torch.bfloat16: tl.int16, torch.float32: tl.float32, torch.float64: tl.float64}
+_STORED_AS = {
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.int16 if INTERPRETING else tl.bfloat16,  # The interpreter cannot compute with it.
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+}
 
 
 @triton.jit
 def _widen(stored: tl.tensor) -> tl.tensor:
     if stored.dtype == tl.int16:
         return (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    elif stored.dtype == tl.float16:
-        return stored.to(tl.float32)
-    else:
+    elif stored.dtype == tl.float64:
         return stored
+    else:
+        return stored.to(tl.float32)
 
 
 @triton.jit
@@ -33,18 +44,86 @@ def _narrow(total: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _term_offset(term: tl.tensor, slab: Slab, found: "tuple[tuple[tl.tensor, ...], ...]") -> tl.tensor:
-    """Where term number ``term`` of each cell lies along the padded axes, given their ``readers``."""
-    offset = tl.full(term.shape, 0, term.dtype)
+def _load_term(grad: "tuple[tl.tensor, tl.tensor]", offset: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """``grad`` is a pointer, and how far each copy and lane lies from the first. ``offset`` counts vectors."""
+    return _widen(tl.load((grad[0] + offset * grad[1].shape[1]) + grad[1], live, 0))
+
+
+@triton.jit
+def _first_terms(
+    grad: "tuple[tl.tensor, tl.tensor]",
+    offset: tl.tensor,
+    found: "tuple[tuple[tl.tensor, ...], ...]",
+    axes: "tuple[BorderAxis, ...]",
+) -> tuple[tl.tensor, tl.tensor]:
+    """The sum of each cell's first terms, and how many that is. In a loop, few of these loads would be in flight.
+
+    Most programs hold the end of a row, so a padded innermost axis gives two.
+    """
+    live = tl.full(offset.shape, 1, tl.int1)
+    for d in tl.static_range(len(axes) - 1, -1, -1):
+        if axes[d].padded.rule != KEEP:
+            live &= found[d][0] > 0
+            row = offset
+            offset += nth_reader(0, found[d], axes[d].padded) * axes[d].padded.stride
+    total, taken = _load_term(grad, offset, live), 1
+    if axes[0].padded.rule != KEEP:
+        second = row + nth_reader(1, found[0], axes[0].padded) * axes[0].padded.stride
+        total, taken = total + _load_term(grad, second, live & (found[0][0] > 1)), 2
+    return total, taken
+
+
+@triton.jit
+def _add_terms(
+    total: tl.tensor,
+    grad: "tuple[tl.tensor, tl.tensor]",
+    offset: tl.tensor,
+    live: tl.tensor,
+    taken: tl.tensor,
+    found: "tuple[tuple[tl.tensor, ...], ...]",
+    axes: "tuple[BorderAxis, ...]",
+    D: tl.constexpr,
+    INNER: tl.constexpr,
+    DEEP: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """Add the terms along axes ``D`` down to ``INNER``, in a loop for each that runs as long as any cell needs.
+
+    ``total`` has the first ``taken`` terms already.
+    """
+    if D < INNER:
+        return total + _load_term(grad, offset, live)
+    elif axes[D].padded.rule == KEEP:
+        return _add_terms(total, grad, offset, live, taken, found, axes, D - 1, INNER, DEEP, TILE)
+    else:
+        STEP: tl.constexpr = TILE[1] if D == DEEP else TILE[3] if D == 0 else 1
+        place = tl.arange(0, total.shape[0])[:, None] // (TILE[2] * TILE[3] if D == DEEP else 1) % STEP
+        done, most = tl.cast(taken if D == INNER else 0, offset.dtype), tl.max(found[D][0])
+        while done < most:
+            term = offset + nth_reader(done + place, found[D], axes[D].padded) * axes[D].padded.stride
+            has_term = live & (done + place < found[D][0])
+            total = _add_terms(total, grad, term, has_term, taken, found, axes, D - 1, INNER, DEEP, TILE)
+            done += STEP
+            taken *= 0
+        return total
+
+
+@triton.jit
+def _decode(
+    item: tl.tensor, slab: Slab, COPIES: tl.constexpr, CELLS: tl.constexpr, TERMS: tl.constexpr, INDEX: tl.constexpr
+) -> "tuple[tl.tensor, tl.tensor, tuple[tl.tensor, ...]]":
+    """For each item of this program's tile: its thread's first copy, its own copy from there, and its cell."""
+    index = step_back_at(tl.program_id(0).to(INDEX), slab.total, item // TERMS % CELLS, CELLS)
+    cells = ()  # type: tuple
     for d in tl.static_range(len(slab.axes)):
+        index, cell = divide(index, slab.axes[d].cells)
         if slab.axes[d].padded.rule != KEEP:
-            first, direct, mirrored, count, step = found[d]
-            rest = term // tl.maximum(count, 1)
-            nth = term - rest * count
-            term = rest
-            position = tl.where(nth < direct, first + nth * step, mirrored + (nth - direct) * step)
-            offset += position * slab.axes[d].padded.stride
-    return offset
+            cell = tl.where(cell < slab.axes[d].gap_at, cell, cell + slab.axes[d].gap) + slab.axes[d].start
+        cells = cells + (cell,)
+    # What is left of the index numbers a group of copies. The last group steps back too.
+    first = tl.minimum(index * COPIES, slab.copies - COPIES)
+    # In 64 bits, each copy's address follows from the one before. In 32, each takes a register.
+    return first, (item // (item.shape[0] // COPIES)).to(tl.int64), cells
 
 
 @triton.jit
@@ -53,43 +132,61 @@ def fold_kernel(
     grad: tl.tensor,
     slab: Slab,
     STORED: tl.constexpr,
+    COPIES: tl.constexpr,
+    DEPTH: tl.constexpr,
     CELLS: tl.constexpr,
     TERMS: tl.constexpr,
+    LANES: tl.constexpr,
+    INNER: tl.constexpr,
+    DEEP: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One program owns ``CELLS`` cells, and adds ``TERMS`` terms of each in a step.
-
-    A cell is overwritten with its whole sum, so stepping back is sound.
-    """
-    result = tl.cast(result, tl.int64).to(tl.pointer_type(STORED))
-    grad = tl.cast(grad, tl.int64).to(tl.pointer_type(STORED))
-    index = step_back(tl.program_id(0).to(INDEX), slab.total, CELLS)[:, None]
-    terms = tl.full([CELLS, 1], 1, INDEX)
+    """One program owns ``CELLS`` vectors in each of ``COPIES`` boxes. It writes whole sums, so it may step back."""
+    ALIGNMENT: tl.constexpr = 16 if LANES > 1 else 1
+    TILE: tl.constexpr = (COPIES, DEPTH, CELLS, TERMS)
+    result = tl.multiple_of(tl.cast(result, tl.int64).to(tl.pointer_type(STORED)), ALIGNMENT)
+    grad = tl.multiple_of(tl.cast(grad, tl.int64).to(tl.pointer_type(STORED)), ALIGNMENT)
+    item, lane = tl.arange(0, COPIES * DEPTH * CELLS * TERMS)[:, None], tl.arange(0, LANES)[None, :]
+    first, copy, cells = _decode(item, slab, COPIES, CELLS, TERMS, INDEX)
+    grads, offset = (grad, copy * slab.copy_target * LANES + lane), first * slab.copy_target
     found = ()  # type: tuple
     for d in tl.static_range(len(slab.axes)):
-        index, cell = divide(index, slab.axes[d].cells)
-        cell = tl.where(cell < slab.axes[d].gap_at, cell, cell + slab.axes[d].gap)
-        result += cell * slab.axes[d].stride
         if slab.axes[d].padded.rule == KEEP:
-            grad += cell * slab.axes[d].padded.stride
-            found = found + ((cell,),)
+            offset += cells[d] * slab.axes[d].padded.stride
+            found = found + ((cells[d],),)
         else:
-            found = found + (readers(cell, slab.axes[d].extent, slab.axes[d].padded),)
-            terms *= found[d][3]
+            found = found + (readers(cells[d], slab.axes[d].extent, slab.axes[d].padded),)
 
-    total = accumulator((CELLS, TERMS), tl.float64 if tl.float64 == STORED else tl.float32)
-    done, most = tl.cast(0, INDEX), tl.max(terms)
-    while done < most:
-        term = tl.broadcast_to(done + tl.arange(0, TERMS)[None, :], CELLS, TERMS)
-        total += _widen(tl.load(grad + _term_offset(term, slab, found), term < terms, 0))
-        done += TERMS
-    tl.store(result, _narrow(tl.sum(total, 1, keep_dims=True), STORED))
+    if DEPTH * TERMS == 1:
+        total, taken = _first_terms(grads, offset, found, slab.axes)
+    else:
+        total, taken = accumulator((item.shape[0], LANES), tl.float64 if tl.float64 == STORED else tl.float32), 0
+    if INNER >= 0:
+        total = _add_terms(total, grads, offset, item >= 0, taken, found, slab.axes, len(found) - 1, INNER, DEEP, TILE)
+    if DEPTH * TERMS > 1:
+        total = tl.sum(tl.sum(total.reshape(COPIES, DEPTH, CELLS, TERMS, LANES), 1), 2).reshape(COPIES * CELLS, LANES)
+        first, copy, cells = _decode(tl.arange(0, COPIES * CELLS)[:, None], slab, COPIES, CELLS, 1, INDEX)
+    target = first * slab.copy_stride
+    for d in tl.static_range(len(slab.axes)):
+        target += cells[d] * slab.axes[d].stride
+    tl.store(result + (target * LANES + lane) + copy * slab.copy_stride * LANES, _narrow(total, STORED))
 
 
 def fold_launch(layout: FoldLayout, dtype: torch.dtype) -> Launch:
-    """The leading arguments are ``(result address, gradient address)``."""
-    slab, fan_in, index_bits = layout
-    # A cell under a wide border has thousands of terms, so threads share its sum.
-    cells, terms = (128, 1) if fan_in <= 64 else (16, 32) if fan_in <= 16384 else (1, 1024)
-    programs = triton.cdiv(slab.total, cells)
-    return Launch(fold_kernel, programs, slab, index_bits, STORED=_STORED_AS[dtype], CELLS=cells, TERMS=terms)
+    """The leading arguments are ``(result address, gradient address)``, each with the layout's offset added."""
+    slab, tile = layout.slab, layout.tile
+    return Launch(
+        fold_kernel,
+        triton.cdiv(slab.total, tile.cells),
+        slab,
+        layout.index_bits,
+        warps=tile.warps,
+        STORED=_STORED_AS[dtype],
+        COPIES=tile.copies,
+        DEPTH=tile.depth,
+        CELLS=tile.cells,
+        TERMS=tile.terms,
+        LANES=layout.lanes,
+        INNER=next((d for d, axis in enumerate(slab.axes) if axis.padded.rule != Rule.KEEP), -1),
+        DEEP=tile.deep,
+    )

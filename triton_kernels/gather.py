@@ -5,88 +5,144 @@ import triton.language as tl
 
 from .indexing import CONSTANT, divide, locate, step_back
 from .launch import Launch
-from .records import Cells, GatherLayout
-from .words import pointer, read_pattern
+from .records import Cells, Gather, GatherLayout
+from .words import pattern_words, pointer, read_pattern, spread
 
 _VECTORS = 256
+_REPEATED_VECTORS = 128
 
 
 @triton.jit
-def locate_vectors(first: tl.tensor, cells: Cells, LANES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def locate_vectors(
+    first: tl.tensor, cells: Cells, LANES: tl.constexpr, PREFIX: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """``locate`` for ``LANES`` consecutive words from each index of the column ``first``.
 
     They lie in two rows at most, so the outer axes are decoded twice for a vector, not once for each word.
     """
     if len(cells.outer) == 0:
-        return locate(first + tl.arange(0, LANES)[None, :], cells.inner)
+        return locate(first + tl.arange(0, LANES)[None, :], cells.inner, PREFIX)
     else:
         row, column = divide(first, cells.width)
-        offset, inside = locate(row, cells.outer)
+        offset, inside = locate(row, cells.outer, PREFIX)
         if LANES > 1:
-            next_offset, next_inside = locate(tl.minimum(row + 1, cells.last_row), cells.outer)
-            # A thread has few predicate registers, so a row that is all border is marked by a negative offset.
+            next_offset, next_inside = locate(tl.minimum(row + 1, cells.last_row), cells.outer, PREFIX)
+            # A thread has few predicate registers, so a row that reads nothing is marked by a negative offset.
             offset, next_offset = tl.where(inside, offset, -1), tl.where(next_inside, next_offset, -1)
             lane = tl.arange(0, LANES)[None, :]
             wrapped = lane >= cells.width.value - column
             column = tl.where(wrapped, column - cells.width.value, column) + lane
             offset = tl.where(wrapped, next_offset, offset)
             for d in tl.static_range(len(cells.outer)):
-                if cells.outer[d].rule == CONSTANT:
+                if cells.outer[d].rule == CONSTANT or isinstance(cells.outer[d].split, tl.tensor):
                     inside = offset >= 0
-        inner_offset, inner_inside = locate(column, cells.inner)
+        inner_offset, inner_inside = locate(column, cells.inner, PREFIX)
         return offset + inner_offset, inside & inner_inside
 
 
 @triton.jit
 def move(
     result: tl.tensor,
-    source: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
+    sources: "tuple[tl.tensor, ...]",
+    value: tl.tensor,
     first: tl.tensor,
     cells: Cells,
     WORD: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Gather ``LANES`` words from each index in ``first``, and store them as one vector."""
-    first = first[:, None]
-    offset, inside = locate_vectors(first, cells, LANES)
-    if WORD == 16:
-        half = tl.arange(0, 2)[None, :]
-        words = tl.load(source + (offset * 2 + half), inside, tl.where(half == 0, low, high))
-        tl.store(result + (first * 2 + half), words)
+    """Gather ``LANES`` words from each index in the column ``first``, and store them as one vector.
+
+    ``sources`` are pointers to the input and to any prefix.
+    """
+    words = value
+    for s in tl.static_range(len(sources)):
+        offset, inside = locate_vectors(first, cells, LANES, s == 1)
+        words = tl.load(sources[s] + spread(offset, WORD), inside, words)
+    tl.store(result + spread(first + tl.arange(0, LANES)[None, :], WORD), words)
+
+
+@triton.jit
+def _move_parts(
+    result: tl.tensor,
+    sources: "tuple[tl.tensor, ...]",
+    value: tl.tensor,
+    first: tl.tensor,
+    gather: Gather,
+    LANES: tl.constexpr,
+    REPEATS: tl.constexpr,
+) -> None:
+    """``move`` in each part. The parts share their offsets, which cost more than the loads where words are narrow."""
+    found = ()  # type: tuple
+    for s in tl.static_range(len(sources)):
+        found = found + (locate_vectors(first, gather.cells, LANES, s == 1),)
+    loaded = ()  # type: tuple
+    for r in tl.static_range(REPEATS):
+        # Past the end of the last part, a thread repeats its work in the first.
+        part = tl.where(first + r * gather.repeat.result <= gather.cells.total - LANES, r, 0)
+        words = value
+        for s in tl.static_range(len(sources)):
+            words = tl.load((sources[s] + part * gather.repeat[1 + s]) + found[s][0], found[s][1], words)
+        loaded = loaded + ((first + part * (gather.repeat.result // LANES) * LANES, words),)
+    for r in tl.static_range(REPEATS):
+        tl.store(result + (loaded[r][0] + tl.arange(0, LANES)[None, :]), loaded[r][1])
+
+
+@triton.jit
+def source_pointers(
+    source: tl.tensor, prefix: tl.tensor, WORD: tl.constexpr, JOINED: tl.constexpr
+) -> "tuple[tl.tensor, ...]":
+    if JOINED:
+        return pointer(source, WORD, WORD), pointer(prefix, WORD, WORD)
     else:
-        words = tl.load(source + offset, inside, low.to(source.dtype.element_ty))
-        tl.store(result + (first + tl.arange(0, LANES)[None, :]), words)
+        return (pointer(source, WORD, WORD),)
 
 
 @triton.jit
 def gather_kernel(
     result: tl.tensor,
     source: tl.tensor,
+    prefix: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
     value: tl.tensor,
     width: tl.tensor,
-    cells: Cells,
+    gather: Gather,
     WORD: tl.constexpr,
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
+    REPEATS: tl.constexpr,
+    JOINED: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One program writes ``BLOCK`` aligned vectors of the result. The first also writes any words left over."""
-    low, high = read_pattern(low, high, value, width)
-    result = pointer(result, WORD, 16)
-    source = pointer(source, WORD, WORD)
+    """One program writes ``BLOCK`` aligned vectors in each part of the result. The first adds what is left over."""
     block = tl.program_id(0).to(INDEX)
-    move(result, source, low, high, step_back(block, cells.total // LANES, BLOCK) * LANES, cells, WORD, LANES)
+    low, high = read_pattern(low, high, value, width)
+    result, sources = pointer(result, WORD, 16), source_pointers(source, prefix, WORD, JOINED)
+    other = pattern_words(low, high, result, WORD)
+    if REPEATS == 1:
+        first = step_back(block, gather.cells.total // LANES, BLOCK)[:, None] * LANES
+        move(result, sources, other, first, gather.cells, WORD, LANES)
+    else:
+        first = step_back(block, gather.repeat.result // LANES, BLOCK)[:, None] * LANES
+        _move_parts(result, sources, other, first, gather, LANES, REPEATS)
     if LANES > 1:
         if block == 0:
-            move(result, source, low, high, cells.total - 1 - tl.arange(0, LANES).to(INDEX), cells, WORD, 1)
+            last = gather.cells.total - 1 - tl.arange(0, LANES).to(INDEX)[:, None]
+            move(result, sources, other, last, gather.cells, WORD, 1)
 
 
 def gather_launch(layout: GatherLayout) -> Launch:
-    """The leading arguments are ``(result address, source address, *pattern)``."""
-    cells, word, lanes, index_bits = layout
-    programs = triton.cdiv(cells.total // lanes, _VECTORS)
-    return Launch(gather_kernel, programs, cells, index_bits, WORD=word, LANES=lanes, BLOCK=_VECTORS)
+    """The leading arguments are ``(result address, input address, prefix address, *pattern)``."""
+    gather, word, lanes, repeats, joined, index_bits = layout
+    words, block = (gather.cells.total, _VECTORS) if repeats == 1 else (gather.repeat.result, _REPEATED_VECTORS)
+    return Launch(
+        gather_kernel,
+        triton.cdiv(words // lanes, block),
+        gather,
+        index_bits,
+        WORD=word,
+        LANES=lanes,
+        BLOCK=block,
+        REPEATS=repeats,
+        JOINED=joined,
+    )

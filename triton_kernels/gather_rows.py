@@ -7,7 +7,7 @@ words and shifted into place. The seams between rows, borders included, go word 
 import triton
 import triton.language as tl
 
-from .gather import move
+from .gather import move, source_pointers
 from .indexing import divide, locate, step_back
 from .launch import Launch
 from .records import SeamLayout, Seams
@@ -31,7 +31,7 @@ def _load_unaligned(address: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl
 @triton.jit
 def _move_seams(
     result: tl.tensor,
-    source: tl.tensor,
+    sources: "tuple[tl.tensor, ...]",
     low: tl.tensor,
     seams: Seams,
     block: tl.tensor,
@@ -49,7 +49,8 @@ def _move_seams(
         row, word = divide(tl.minimum(done + tl.arange(0, 128), stop * span - 1), seams.span)
         index = ((row * width - seams.after) & -LANES) + word
         last = tl.minimum((row * width + seams.before + LANES - 1) & -LANES, seams.cells.total) - 1
-        move(result, source, low, low, tl.maximum(tl.minimum(index, last), 0), seams.cells, WORD, 1)
+        index = tl.maximum(tl.minimum(index, last), 0)[:, None]
+        move(result, sources, low.to(result.dtype.element_ty), index, seams.cells, WORD, 1)
         done += 128
 
 
@@ -57,6 +58,7 @@ def _move_seams(
 def gather_rows_kernel(
     result: tl.tensor,
     source: tl.tensor,
+    prefix: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
     value: tl.tensor,
@@ -65,6 +67,7 @@ def gather_rows_kernel(
     WORD: tl.constexpr,
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
+    JOINED: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """One program writes the straight ones of ``BLOCK`` vectors of the result, then the seams among them."""
@@ -74,13 +77,23 @@ def gather_rows_kernel(
     row, column = divide(vector * LANES, seams.cells.width)
     offset, inside = locate(row, seams.cells.outer)
     straight = (column >= seams.before) & (column + LANES + seams.after <= seams.cells.width.value)
-    halves = _load_unaligned(source + (offset + column + seams.skip).to(tl.int64) * WORD, inside & straight, low)
+    address = source + (offset + column + seams.skip).to(tl.int64) * WORD
+    if JOINED:
+        # A prefix that is joined along the rows lies in the seams. There the input comes first in this choice.
+        offset, in_prefix = locate(row, seams.cells.outer, True)
+        address = tl.where(inside, address, prefix + (offset + column + seams.skip).to(tl.int64) * WORD)
+        inside |= in_prefix
+    halves = _load_unaligned(address, inside & straight, low)
     tl.store(pointer(result, 8, 16) + (vector[:, None] * 2 + tl.arange(0, 2)[None, :]), halves, straight[:, None])
-    _move_seams(pointer(result, WORD), pointer(source, WORD), low, seams, block, WORD, LANES, BLOCK)
+    _move_seams(
+        pointer(result, WORD), source_pointers(source, prefix, WORD, JOINED), low, seams, block, WORD, LANES, BLOCK
+    )
 
 
 def gather_rows_launch(layout: SeamLayout) -> Launch:
-    """The leading arguments are ``(result address, source address, *pattern)``."""
-    seams, word, lanes, index_bits = layout
+    """The leading arguments are ``(result address, input address, prefix address, *pattern)``."""
+    seams, word, lanes, joined, index_bits = layout
     programs = triton.cdiv(seams.cells.total // lanes, _VECTORS)
-    return Launch(gather_rows_kernel, programs, seams, index_bits, WORD=word, LANES=lanes, BLOCK=_VECTORS)
+    return Launch(
+        gather_rows_kernel, programs, seams, index_bits, WORD=word, LANES=lanes, BLOCK=_VECTORS, JOINED=joined
+    )

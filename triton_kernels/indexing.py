@@ -31,9 +31,15 @@ def step_back(block: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.ten
     The last block moves back to end at ``count``, and a lone short block repeats its last index. Some indices so come
     up twice, which is sound only where writing twice is harmless.
     """
+    return step_back_at(block, count, tl.arange(0, BLOCK), BLOCK)
+
+
+@triton.jit
+def step_back_at(block: tl.tensor, count: tl.tensor, place: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The indices at some places in such a block."""
     count = tl.cast(count, block.dtype)
     first = tl.maximum(tl.minimum(block * BLOCK, count - BLOCK), 0)
-    return tl.minimum(first + tl.arange(0, BLOCK), count - 1)
+    return tl.minimum(first + place, count - 1)
 
 
 @triton.jit
@@ -50,8 +56,8 @@ def offset_of(index: tl.tensor, steps: "tuple[Step, ...]") -> tl.tensor:
 
 
 @triton.jit
-def locate(index: tl.tensor, axes: "tuple[Axis, ...]") -> tuple[tl.tensor, tl.tensor]:
-    """The offset of the cell that a flat index over ``axes`` reads, and whether there is one."""
+def locate(index: tl.tensor, axes: "tuple[Axis, ...]", PREFIX: tl.constexpr = False) -> tuple[tl.tensor, tl.tensor]:
+    """The offset of the cell that a flat index over ``axes`` reads in the input or the prefix, and whether it does."""
     offset = tl.full(index.shape, 0, index.dtype)
     inside = tl.full(index.shape, 1, tl.int1)
     for d in tl.static_range(len(axes)):
@@ -66,7 +72,12 @@ def locate(index: tl.tensor, axes: "tuple[Axis, ...]") -> tuple[tl.tensor, tl.te
         elif axes[d].rule == PERIODIC:
             _, phase = divide(position + axes[d].shift, axes[d].period)
             position = tl.minimum(phase, axes[d].limit - phase)
-        offset += position * axes[d].stride
+        if isinstance(axes[d].split, tl.tensor):
+            inside &= (position < axes[d].split) if PREFIX else (position >= axes[d].split)
+        if PREFIX and isinstance(axes[d].prefix_stride, tl.tensor):
+            offset += position * axes[d].prefix_stride
+        else:
+            offset += position * axes[d].stride
     return offset, inside
 
 
@@ -80,24 +91,28 @@ def _repeats(phase: tl.tensor, axis: Axis) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def readers(cell: tl.tensor, extent: tl.tensor, axis: Axis) -> tuple[tl.tensor, ...]:
-    """The inverse of ``locate`` along one axis: the positions that read ``cell``.
+def readers(cell: tl.tensor, extent: tl.tensor, axis: Axis) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The inverse of ``locate`` along a clamped or periodic axis: the positions that read ``cell``.
 
-    Returns ``(first, direct, mirrored, count, step)``. Of the ``count`` positions, ``direct`` go up from ``first`` and
-    the rest from ``mirrored``, ``step`` apart.
+    Returns ``(count, first, direct, mirrored)``: ``direct`` of them go up from ``first``, the rest from ``mirrored``.
     """
     if axis.rule == PERIODIC:
         first, direct = _repeats(cell, axis)
         image = axis.limit - cell
         has_image = (image >= extent) & (image < axis.period.value)
         mirrored, echoes = _repeats(tl.where(has_image, image, cell), axis)
-        return first, direct, mirrored, direct + tl.where(has_image, echoes, 0), axis.period.value
+        return direct + tl.where(has_image, echoes, 0), first, direct, mirrored
     else:
-        first = cell - axis.shift
-        end = first + 1
-        if axis.rule == CLAMP:
-            first = tl.where(cell == 0, 0, first)
-            end = tl.where(cell == axis.limit, axis.size.value, end)
-        first = tl.maximum(first, 0)
-        count = tl.maximum(tl.minimum(end, axis.size.value) - first, 0)
-        return first, count, first, count, 1
+        first = tl.where(cell == 0, 0, tl.maximum(cell - axis.shift, 0))
+        end = tl.where(cell == axis.limit, axis.size.value, tl.minimum(cell - axis.shift + 1, axis.size.value))
+        return end - first, first, end - first, first
+
+
+@triton.jit
+def nth_reader(nth: tl.tensor, found: "tuple[tl.tensor, ...]", axis: Axis) -> tl.tensor:
+    """One of the positions that ``readers`` found."""
+    _, first, direct, mirrored = found
+    if axis.rule == PERIODIC:
+        return tl.where(nth < direct, first, mirrored - direct * axis.period.value) + nth * axis.period.value
+    else:
+        return first + nth

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad, profiler
 
@@ -30,6 +31,9 @@ below_in_place = _C._AutoDispatchBelowADInplaceOrView
 any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
 advance_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
+
+TORCH_FUNC_KEY = "FuncTorchDynamicLayerFrontMode"
+"""Where ``torch.func`` meets an operator, before it wraps the tensors that a transformed function has captured."""
 
 DIRECT_TRITON = "3.6."
 """The releases whose C launcher we have run on a GPU."""
@@ -122,9 +126,54 @@ def inductor_refuses(tensor: Tensor) -> bool:
     return unsupported_output_tensor(tensor)
 
 
-def in_forward_mode() -> bool:
-    """Whether tensors may carry tangents."""
-    return forward_ad._current_level >= 0
+_forward_mode_was_compiled = False
+
+
+def may_be_in_forward_mode() -> bool:
+    """Whether tensors may carry tangents.
+
+    A graph from Dynamo enters forward mode without telling Python, which knows only while Dynamo traces it.
+    """
+    global _forward_mode_was_compiled
+    if forward_ad._current_level < 0:
+        return _forward_mode_was_compiled or under_torch_func()
+    _forward_mode_was_compiled |= _dispatch_modes() > 0  # Dynamo runs each operator in a fake mode.
+    return True
+
+
+def tangents_are_on() -> bool:
+    """Whether operators compute tangents now. They do not inside an ``autograd.Function``."""
+    return _C._is_fwd_grad_enabled()
+
+
+set_tangents = forward_ad._set_fwd_grad_enabled
+
+
+def apply_at_this_level(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """``function.apply`` for an autograd kernel. ``torch.func`` runs one for each of its levels, as it does torch's.
+
+    The public ``apply`` would start over from the top level, and Dynamo refuses to trace one that has a ``jvp``.
+    """
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    if not under_torch_func():
+        return apply(*args)
+    with enable_single_level_autograd_function():
+        return apply(*args)
+
+
+def parameters_in_schema(op: Any) -> list[Any]:
+    """An operator's parameters, with their names, types and defaults."""
+    return op._schema.arguments
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether ``torch.func`` has wrapped it."""
+    return _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def has_plain_keys(tensor: Tensor) -> bool:
+    """Whether it is as plain as its type says. Autograd may pass batched gradients, or zeros with no memory."""
+    return only_backend_left(_C._dispatch_keys(tensor))
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -166,6 +215,14 @@ def autograd_forbids_write(view: Tensor) -> bool:
 def negated_view(tensor: Tensor) -> Tensor:
     """The counterpart of ``Tensor.conj`` for the negative bit."""
     return torch._neg_view(tensor)
+
+
+def empty_on_gpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: int) -> Tensor:
+    """``torch.empty_strided`` as Inductor calls it: in less host time, and not filled in deterministic mode."""
+    if device == _C._cuda_getDevice():
+        return _C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)
+    with torch.cuda.device(device):
+        return empty_on_gpu(shape, strides, dtype, device)
 
 
 def empty_quantized(shape: Sequence[int], like: Tensor) -> Tensor:

@@ -25,18 +25,28 @@ class Launch(dict[int, Callable[..., None]]):
     """A kernel with everything fixed but its leading arguments, which are int64 addresses and patterns.
 
     ``launch[device](*leading)`` runs it on the current stream of that GPU, or on the CPU under the interpreter.
-    Where ``programs`` is None, each call passes the number of programs first.
+    Where ``programs`` is None, each call passes the number of programs first. Where sizes seldom come twice, ``layout``
+    can be a ``sample``: each call then passes one of the same form last.
 
     The kernel's parameters are the leading ones, then ``layout``, then ``constants`` in their order, then ``INDEX``:
     the integer type of the layout's fields.
     """
 
     def __init__(
-        self, kernel: Any, programs: int | None, layout: Any, index_bits: int, *, warps: int = 4, **constants: Any
+        self,
+        kernel: Any,
+        programs: int | None,
+        layout: Any,
+        index_bits: int,
+        *,
+        warps: int = 4,
+        sample: bool = False,
+        **constants: Any,
     ) -> None:
         self.kernel = kernel
         self.programs = programs
         self.layout = layout
+        self.fixed = () if sample else (layout,)
         self.index_bits = index_bits
         self.warps = warps
         self.constants = {**constants, "INDEX": tl.int64 if index_bits == 64 else tl.int32}
@@ -64,17 +74,17 @@ class Launch(dict[int, Callable[..., None]]):
         return triton.compile(ASTSource(self.kernel, signature, constants), target, {"num_warps": warps})
 
     def _interpreted(self) -> Callable[..., None]:
-        layout = _map_fields(self.layout, lambda field: tl.constexpr(field.value) if isinstance(field, Rule) else field)
+        fixed = _map_fields(self.fixed, lambda field: tl.constexpr(field.value) if isinstance(field, Rule) else field)
         kernel, constants = self.kernel, self.constants
 
         def run(programs: int, *leading: int) -> None:
             with internals.quick_interpreter():
-                kernel[(programs,)](*leading, layout, **constants)
+                kernel[(programs,)](*leading, *fixed, **constants)
 
         return run
 
     def _compiled_for(self, device: int) -> Callable[..., None]:
-        key, trailing = (device, self.variant()), (self.layout, *self.constants.values())
+        key, trailing = (device, self.variant()), (*self.fixed, *self.constants.values())
         with torch.cuda.device(device):
             if key not in _compiled:
                 _compiled[key] = self.compile()

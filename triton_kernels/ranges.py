@@ -7,7 +7,7 @@ from .launch import Launch
 from .records import GROUP_RANGES, LINE_BYTES, Cut, Indices, Positions, Select
 from .words import pointer
 
-WHOLE, BLOCKS, REGIONS, TAILS = (tl.constexpr(int(select)) for select in Select)
+WHOLE, BLOCKS, REGIONS, TAILS, _ = (tl.constexpr(int(select)) for select in Select)
 _HEAD, _TAIL = tl.constexpr(int(Cut.HEAD)), tl.constexpr(int(Cut.TAIL))
 _GROUP, _LINE = tl.constexpr(GROUP_RANGES), tl.constexpr(LINE_BYTES)
 _GROUPS_WEIGHED = 8
@@ -30,7 +30,7 @@ def listed_ids(ids: Indices, group: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _read_regions(indices: Indices, item: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def read_regions(indices: Indices, item: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Begins and ends with ``0 <= begin <= end <= limit``."""
     begin = tl.minimum(tl.maximum(read_index(indices, item, 0), 0), limit)
     return begin, tl.minimum(tl.maximum(read_index(indices, item, indices.gap), begin), limit)
@@ -58,7 +58,7 @@ def read_ranges(
         length = read_index(indices, item, 0)
         begin, end = item * limit + tl.where(length < 0, limit, tl.minimum(length, limit)), (item + 1) * limit
     else:
-        begin, end = _read_regions(indices, item, limit)
+        begin, end = read_regions(indices, item, limit)
         if positions.cut != 0:
             begin, end = _cut(begin, end, positions)
     return begin, end
@@ -81,7 +81,7 @@ def weigh_kernel(
     """Write 0, and then the work of each group of regions: their bytes, and a line for each that is not empty."""
     first = tl.program_id(0).to(INDEX) * GROUPS - 1
     item = first * _GROUP + tl.arange(0, GROUPS * _GROUP)
-    begin, end = _read_regions(Indices(address, items, step, gap, width, work), tl.where(item < 0, items, item), limit)
+    begin, end = read_regions(Indices(address, items, step, gap, width, work), tl.where(item < 0, items, item), limit)
     weights = tl.sum(tl.where(end > begin, (end - begin) * unit + _LINE, 0).reshape(GROUPS, _GROUP), 1)
     group = first + tl.arange(0, GROUPS)
     tl.store(pointer(work, 8) + (group + 1), weights, group * _GROUP < items)

@@ -37,7 +37,7 @@ class Rule(enum.Enum):
 
 
 class Select(enum.IntEnum):
-    """What the table-driven fill takes of a view."""
+    """What indices take of a view."""
 
     WHOLE = 0
     BLOCKS = 1
@@ -46,6 +46,8 @@ class Select(enum.IntEnum):
     """The positions from each begin to its end."""
     TAILS = 3
     """The positions from each length on, in the row of the same number."""
+    SEQUENCES = 4
+    """The positions from each offset to the next. No fill takes these."""
 
 
 class Cut(enum.IntEnum):
@@ -57,6 +59,19 @@ class Cut(enum.IntEnum):
     HEAD = 2
     """What lies before the body."""
     TAIL = 3
+
+
+class Regroup(enum.IntEnum):
+    """What the ragged kernel makes, and from what."""
+
+    PAD = 0
+    """``[B, L, ...]`` from packed sequences."""
+    UNPAD = 1
+    """Packed sequences from ``[B, L, ...]``."""
+    STACK = 2
+    """``[B, L, ...]`` from a table with a row for each sequence: its address, its length and its strides."""
+    INTERLEAVE = 3
+    """``[L, B, ...]`` from such a table."""
 
 
 class Pattern(NamedTuple):
@@ -97,6 +112,10 @@ class Axis(NamedTuple):
     limit: Any = None
     period: Any = None
     """A ``Divisor``."""
+    prefix_stride: Any = None
+    """The stride of the prefix, where there is one and it differs."""
+    split: Any = None
+    """Along the dim that joins them, cells below this are the prefix's. Both sources count cells from its first."""
 
 
 class Rows(NamedTuple):
@@ -198,13 +217,31 @@ class Cells(NamedTuple):
     outer: tuple[Axis, ...]
 
 
+class Repeat(NamedTuple):
+    """Parts of a result that read their sources in the same way, and how many words apart they lie in each tensor."""
+
+    result: int
+    source: int
+    prefix: int
+
+
+class Gather(NamedTuple):
+    """A result, and its parts if it is cut into any."""
+
+    cells: Cells
+    repeat: Any = None
+
+
 class GatherLayout(NamedTuple):
     """A gather in the order of the result."""
 
-    cells: Cells
+    gather: Gather
     word: int
     lanes: int
     """Words that a thread gathers for one store. A row has at least as many."""
+    repeats: int
+    joined: bool
+    """Whether there is a prefix."""
     index_bits: int
 
 
@@ -228,6 +265,7 @@ class SeamLayout(NamedTuple):
     seams: Seams
     word: int
     lanes: int
+    joined: bool
     index_bits: int
 
 
@@ -235,11 +273,11 @@ class Matrix(NamedTuple):
     """A result whose columns are adjacent in its own memory, while its rows are adjacent in the source's."""
 
     row_vectors: int
-    """Rows over ``load_lanes``."""
+    """Rows over the most that a load takes."""
     column_vectors: int
     """Columns over ``store_lanes``."""
     column_tiles: Divisor
-    column: Axis
+    columns: tuple[Axis, ...]
     rows: tuple[Axis, ...]
     targets: tuple[Step, ...]
     """``rows`` with the strides of the result."""
@@ -251,36 +289,82 @@ class TransposeLayout(NamedTuple):
     matrix: Matrix
     word: int
     tile: tuple[int, int]
-    load_lanes: int
+    load_lanes: tuple[int, ...]
+    """For the input and for any prefix: the rows in one load, or minus its columns if those are adjacent."""
     store_lanes: int
     index_bits: int
 
 
 class BorderAxis(NamedTuple):
-    """The input cells that a slab takes along one dim: ``cells`` of them, skipping ``gap`` at ``gap_at``."""
+    """The input cells that a slab takes along one dim."""
 
     cells: Divisor
-    gap_at: int
-    gap: int
-    extent: int
-    """The size of the input."""
+    """How many."""
     stride: int
     """The stride of the input's gradient."""
     padded: Axis
-    """The forward mapping, with the stride of the result's gradient."""
+    """The forward mapping, with the stride of the result's gradient. Where its rule is ``KEEP``, the rest is None."""
+    start: Any = None
+    gap_at: Any = None
+    """The cells count up from ``start``, and skip ``gap`` after this many."""
+    gap: Any = None
+    extent: Any = None
+    """The size of the input."""
 
 
 class Slab(NamedTuple):
-    """A box of input cells that a pad reads more than once."""
+    """A box of input cells, and the copies of it along one more dim, whose terms lie alike. Strides are in vectors."""
 
     total: int
+    """The cells of the box, once for each group of copies that a thread takes."""
     axes: tuple[BorderAxis, ...]
+    copies: int
+    copy_stride: int
+    copy_target: int
+    """From one copy to the next in the result's gradient."""
+
+
+class FoldTile(NamedTuple):
+    """What a program of a fold loads at once."""
+
+    copies: int
+    depth: int
+    """Terms along the axis numbered ``deep``."""
+    cells: int
+    terms: int
+    """Terms along the innermost axis."""
+    deep: int
+    warps: int
 
 
 class FoldLayout(NamedTuple):
     """The sums for one slab."""
 
     slab: Slab
-    fan_in: int
-    """No cell has more terms than this."""
+    result_offset: int
+    """In elements, as is ``grad_offset``."""
+    grad_offset: int
+    lanes: int
+    """Elements in a vector."""
+    tile: FoldTile
     index_bits: int
+
+
+class Ragged(NamedTuple):
+    """A batch of sequences of items. Sizes and strides are in words."""
+
+    total: int
+    """The size of the result."""
+    item: Divisor
+    slot: Divisor
+    """The adjacent words of a padded result that one sequence has."""
+    batch: Divisor
+    max_len: int
+    packed: int
+    """Items in the packed tensor."""
+    left: int
+    """1 if the padding comes first, and 0 if it comes last."""
+    item_stride: int
+    batch_stride: int
+    steps: tuple[Step, ...]
+    """From the number of a word in a sequence to its offset in the source. A table holds its own strides."""

@@ -10,9 +10,55 @@ from .words import pointer, read_pattern
 
 
 @triton.jit
+def _load_matrix(
+    source: tl.tensor,
+    other: tl.tensor,
+    outer: "tuple[tl.tensor, tl.tensor]",
+    inner: "tuple[tl.tensor, tl.tensor]",
+    WORD: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """Load with adjacent threads along the last dim. ``outer`` and ``inner`` are the offsets and masks of the dims."""
+    if LANES == 1:  # Given a matrix with no adjacent words, Triton 3.6 would put the threads along the first.
+        words = pointer(source, WORD) + (outer[0][:, None] + inner[0][None, :])
+        inside = outer[1][:, None] & inner[1][None, :]
+        return tl.load(tl.ravel(words), tl.ravel(inside), tl.ravel(other)).reshape(words.shape)
+    else:
+        # The host has proved what these hints state. They hold only on the operation that makes a value.
+        reads = tl.max_contiguous(tl.multiple_of(outer[0][:, None] + inner[0][None, :], [1, LANES]), [1, LANES])
+        inside = tl.max_constancy(outer[1][:, None] & inner[1][None, :], [1, LANES])
+        return tl.load(pointer(source, WORD, WORD * LANES) + reads, inside, other)
+
+
+@triton.jit
+def _load_tile(
+    source: tl.tensor,
+    other: tl.tensor,
+    rows: "tuple[tl.tensor, tl.tensor]",
+    columns: "tuple[tl.tensor, tl.tensor]",
+    matrix: Matrix,
+    WORD: tl.constexpr,
+    LANES: tl.constexpr,
+    PREFIX: tl.constexpr,
+) -> tl.tensor:
+    """One source's cells of a tile, and ``other`` in the rest: as ``[columns, rows]``, unless ``LANES`` is negative.
+
+    ``rows`` and ``columns`` are indices, with the mask of those that exist.
+    """
+    row_offset, row_inside = locate(rows[0], matrix.rows, PREFIX)
+    column_offset, column_inside = locate(columns[0], matrix.columns, PREFIX)
+    rows, columns = (row_offset, row_inside & rows[1]), (column_offset, column_inside & columns[1])
+    if LANES < 0:
+        return _load_matrix(source, other, rows, columns, WORD, -LANES)
+    else:
+        return _load_matrix(source, other, columns, rows, WORD, LANES)
+
+
+@triton.jit
 def transpose_kernel(
     result: tl.tensor,
     source: tl.tensor,
+    prefix: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
     value: tl.tensor,
@@ -21,44 +67,48 @@ def transpose_kernel(
     WORD: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    LOAD_LANES: tl.constexpr,
+    INPUT_LANES: tl.constexpr,
+    PREFIX_LANES: tl.constexpr,
     STORE_LANES: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One program loads a tile along its rows and stores it along its columns."""
+    """One program loads a tile along its rows and stores it along its columns. Without a prefix, its lanes are 0."""
     low, high = read_pattern(low, high, value, width)
     result = pointer(result, WORD, 16)
-    source = pointer(source, WORD, WORD * LOAD_LANES)
     row_tile, column_tile = divide(tl.program_id(0).to(INDEX), matrix.column_tiles)
     row = row_tile * ROWS + tl.arange(0, ROWS)
     column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
-    has_row = row < tl.cast(matrix.row_vectors, INDEX) * LOAD_LANES
-    has_column = column < tl.cast(matrix.column_vectors, INDEX) * STORE_LANES
+    rows = row, row < tl.cast(matrix.row_vectors, INDEX) * max(INPUT_LANES, PREFIX_LANES)
+    columns = column, column < tl.cast(matrix.column_vectors, INDEX) * STORE_LANES
 
-    row_offset, row_inside = locate(row, matrix.rows)
-    column_offset, column_inside = locate(column, (matrix.column,))
-    target = offset_of(row, matrix.targets)
-    # The host has proved what these hints state. They hold only on the operation that makes a value.
-    reads = tl.multiple_of(column_offset[:, None] + row_offset[None, :], [1, LOAD_LANES])
-    reads = tl.max_contiguous(reads, [1, LOAD_LANES])
-    inside = (has_column & column_inside)[:, None] & (has_row & row_inside)[None, :]
-    tile = tl.load(source + reads, tl.max_constancy(inside, [1, LOAD_LANES]), low.to(source.dtype.element_ty))
-    writes = tl.multiple_of(target[:, None] + column[None, :], [1, STORE_LANES])
-    tl.store(result + writes, tl.trans(tile), has_row[:, None] & has_column[None, :])
+    tile = tl.broadcast_to(low.to(result.dtype.element_ty), COLUMNS, ROWS)
+    if INPUT_LANES > 0:
+        tile = _load_tile(source, tile, rows, columns, matrix, WORD, INPUT_LANES, False)
+    if PREFIX_LANES > 0:
+        tile = _load_tile(prefix, tile, rows, columns, matrix, WORD, PREFIX_LANES, True)
+    tile = tl.trans(tile)
+    if INPUT_LANES < 0:
+        tile = _load_tile(source, tile, rows, columns, matrix, WORD, INPUT_LANES, False)
+    if PREFIX_LANES < 0:
+        tile = _load_tile(prefix, tile, rows, columns, matrix, WORD, PREFIX_LANES, True)
+    writes = tl.multiple_of(offset_of(row, matrix.targets)[:, None] + column[None, :], [1, STORE_LANES])
+    tl.store(result + writes, tile, rows[1][:, None] & columns[1][None, :])
 
 
 def transpose_launch(layout: TransposeLayout) -> Launch:
-    """The leading arguments are ``(result address, source address, *pattern)``."""
+    """The leading arguments are ``(result address, input address, prefix address, *pattern)``."""
     matrix, (rows, columns) = layout.matrix, layout.tile
+    input_lanes, prefix_lanes, *_ = *layout.load_lanes, 0
     return Launch(
         transpose_kernel,
-        triton.cdiv(matrix.row_vectors * layout.load_lanes, rows) * matrix.column_tiles.value,
+        triton.cdiv(matrix.row_vectors * max(layout.load_lanes), rows) * matrix.column_tiles.value,
         matrix,
         layout.index_bits,
-        warps=4 if layout.word <= 2 else 8,
+        warps=4 if layout.word <= 2 and layout.store_lanes > 1 else 8,
         WORD=layout.word,
         ROWS=rows,
         COLUMNS=columns,
-        LOAD_LANES=layout.load_lanes,
+        INPUT_LANES=input_lanes,
+        PREFIX_LANES=prefix_lanes,
         STORE_LANES=layout.store_lanes,
     )

@@ -40,6 +40,24 @@ def bfloat16_bits(number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def spread(index: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+    """A matrix of word indices, as indices for a ``pointer``. 16-byte words come in a column, and become pairs."""
+    if WORD == 16:
+        return index * 2 + tl.arange(0, 2)[None, :]
+    else:
+        return index
+
+
+@triton.jit
+def pattern_words(low: tl.tensor, high: tl.tensor, words: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+    """The pattern, for the masked cells of a load from the pointer ``words`` at indices that were ``spread``."""
+    if WORD == 16:
+        return tl.where(tl.arange(0, 2)[None, :] == 0, low, high)
+    else:
+        return low.to(words.dtype.element_ty)
+
+
+@triton.jit
 def store_word(
     address: tl.tensor,
     low: tl.tensor,

@@ -3,92 +3,130 @@
 import math
 from collections.abc import Sequence
 
-from ..kernels.records import VECTOR_BYTES, Cells, GatherLayout, Matrix, SeamLayout, Seams, Step, TransposeLayout
-from .dims import SCALABLE_MODES, Dim, merge
-from .integers import alignment, divisor, index_bits, reach
+from ..kernels.records import (
+    VECTOR_BYTES,
+    Cells,
+    Gather,
+    GatherLayout,
+    Matrix,
+    Repeat,
+    SeamLayout,
+    Seams,
+    Step,
+    TransposeLayout,
+)
+from .dims import Dim, coarsen, follows, grain
+from .integers import alignment, divisor, index_bits, reach, word_size
 
 Layout = GatherLayout | SeamLayout | TransposeLayout
 
 _MIN_TILED_COLUMNS = 8
+_MIN_TILED_STRIDE = 8
 _TILE_WORDS = {1: 8192, 2: 8192, 4: 4096, 8: 2048}
+_REPEATED_LANES = 8
+_MIN_REPEATED_BYTES = 2**22
 
 
-def gather_layout(dims: Sequence[Dim], itemsize: int, start: int) -> Layout:
-    """The layout for a result that is not empty, from a source that begins ``start`` bytes into a vector."""
-    dims, word = _widen(dims, itemsize, start)
-    count = math.prod(dim.size for dim in dims)
-    source = reach([dim.extent for dim in dims], [dim.stride for dim in dims])
+def gather_layout(dims: Sequence[Dim], itemsize: int, *starts: int) -> Layout:
+    """The layout for a result that is not empty. The input and any prefix begin ``starts`` bytes into a vector."""
+    word = word_size(itemsize, grain(dims) * itemsize, *starts)
+    dims = coarsen(dims, word // itemsize)
+    count, extents = math.prod(dim.size for dim in dims), [dim.extent for dim in dims]
+    source = reach(extents, [max(dim.strides) for dim in dims])
     halves = 2 if word == VECTOR_BYTES else 1
-    # Finding the seams of a block rounds an index up to a whole row.
-    bits = index_bits(
-        count * halves + dims[0].size, source * halves, *(max(dim.largest_index, dim.stride) for dim in dims)
-    )
-    column, *rows = dims
-    transposed = any(row.extent > 1 and 0 < row.stride < column.stride for row in rows)
-    if transposed and word < VECTOR_BYTES and min(column.size, column.extent) >= _MIN_TILED_COLUMNS:
-        return _in_tiles(column, rows, word, start, bits)
-    return _in_order(dims, word, bits)
+    # Finding the seams of a block rounds an index up to a whole row, and parts round up the result.
+    bits = index_bits(count * 2, source * halves, *(max(dim.largest_index, *dim.strides) for dim in dims))
+    turned = [
+        stride >= _MIN_TILED_STRIDE and any(_distance(dim, source) < stride for dim in dims)
+        for source, stride in enumerate(dims[0].strides)
+    ]
+    if any(turned) and word < VECTOR_BYTES:
+        leader = turned.index(True)
+        inner = next(d for d, dim in enumerate(dims) if _distance(dim, leader) < dims[0].strides[leader])
+        if math.prod(min(dim.size, dim.extent) for dim in dims[:inner]) >= _MIN_TILED_COLUMNS:
+            return _in_tiles(dims[:inner], dims[inner:], word, starts, turned, bits)
+    return _in_long_rows(dims, word, bits) or _in_order(dims, word, bits)
 
 
-def _widen(dims: Sequence[Dim], itemsize: int, start: int) -> tuple[Sequence[Dim], int]:
-    """Count in wider words, where they neither split nor reorder anything."""
-    inner, *outer = dims
-    if inner.stride != 1 or inner.mode not in SCALABLE_MODES:
-        return dims, itemsize
-    lengths = (inner.size, inner.extent, inner.lower, *(dim.stride for dim in outer if dim.extent > 1))
-    widest = alignment(VECTOR_BYTES, start, *(length * itemsize for length in lengths))
-    # Each width is a kernel to compile, and words of 2 or 8 bytes gain little over those of half the size.
-    word = max(itemsize, widest if widest == VECTOR_BYTES else 4 if widest >= 4 else 1)
-    n = word // itemsize
-    inner = inner._replace(size=inner.size // n, extent=inner.extent // n, lower=inner.lower // n)
-    return merge([inner, *(dim._replace(stride=dim.stride // n, target=dim.target // n) for dim in outer)]), word
+def _distance(dim: Dim, source: int) -> float:
+    """Between neighbours along the dim, if they are different cells."""
+    return dim.strides[source] if dim.strides[source] and dim.extent > 1 else math.inf
 
 
-def _in_order(dims: Sequence[Dim], word: int, bits: int) -> GatherLayout | SeamLayout:
-    count = math.prod(dim.size for dim in dims)
+def _cells(dims: Sequence[Dim], inner: int, bits: int) -> Cells:
+    count, width = (math.prod(dim.size for dim in some) for some in (dims, dims[:inner]))
+    axes = tuple(dim.axis(bits) for dim in dims)
+    return Cells(count, divisor(width, bits), count // width - 1, axes[:inner], axes[inner:])
+
+
+def _in_order(dims: Sequence[Dim], word: int, bits: int) -> GatherLayout:
+    count, batch = math.prod(dim.size for dim in dims), dims[-1]
     lanes = VECTOR_BYTES // word if count * word >= VECTOR_BYTES else 1
+    repeats, repeat = 1, None
+    if word <= 2 and batch.mode is None and batch.split is None and count * word >= _MIN_REPEATED_BYTES:
+        parts = 4 // word
+        unit = _REPEATED_LANES // alignment(_REPEATED_LANES, batch.target)  # So many entries are whole vectors.
+        entries = -(-batch.size // (parts * unit)) * unit
+        if entries * parts * 8 <= batch.size * 9:
+            lanes, repeats = _REPEATED_LANES, parts
+            repeat = Repeat(entries * batch.target, entries * batch.stride, entries * batch.strides[-1])
     width, inner = dims[0].size, 1
     while width < lanes:
         width, inner = width * dims[inner].size, inner + 1
-    axes = tuple(dim.axis(bits) for dim in dims)
-    cells = Cells(count, divisor(width, bits), count // width - 1, axes[:inner], axes[inner:])
-
-    row = dims[0]
-    if word <= 2 and lanes > 1 and row.stride == 1:
-        # A straight vector is read as aligned 64-bit words. The margin keeps those inside the row.
-        margin = 8 // word - 1
-        before, after = max(row.lower, 0) + margin, max(row.upper, 0) + margin
-        span = (before + after + 2 * lanes - 2) // lanes * lanes
-        # Seams cost more for each word than the general gather, so they may take a quarter of a row, or an eighth.
-        if span * 4 * word <= row.size:
-            return SeamLayout(Seams(cells, before, after, -row.lower, divisor(span, bits)), word, lanes, bits)
-    return GatherLayout(cells, word, lanes, bits)
+    joined = batch.prefix_stride is not None
+    return GatherLayout(Gather(_cells(dims, inner, bits), repeat), word, lanes, repeats, joined, bits)
 
 
-def _in_tiles(column: Dim, rows: Sequence[Dim], word: int, start: int, bits: int) -> TransposeLayout:
-    rows = sorted(rows, key=lambda dim: dim.stride if dim.stride and dim.extent > 1 else math.inf)
-    count = math.prod(dim.size for dim in rows)
-    words = _TILE_WORDS[word]
-    tile_rows = words // 16 if column.size <= 16 else words // 64 if column.size <= 64 else 64
+def _in_long_rows(dims: Sequence[Dim], word: int, bits: int) -> SeamLayout | None:
+    lanes, joined = VECTOR_BYTES // word, dims[0].prefix_stride is not None
+    if word > 2 or dims[0].stride != 1 or (joined and dims[0].split is None and dims[0].prefix_stride != 1):
+        return None
+    # A row may be of pixels, whose few channels are adjacent words too.
+    inner = 2 if len(dims) > 1 and follows(dims[0], dims[1]) else 1
+    row, pixel = dims[inner - 1], dims[0].size if inner == 2 else 1
+    # A straight vector is read as aligned 64-bit words. The margin keeps those inside the row.
+    margin = 8 // word - 1
+    before, after = max(row.lower + (row.split or 0), 0) * pixel + margin, max(row.upper, 0) * pixel + margin
+    span = (before + after + 2 * lanes - 2) // lanes * lanes
+    # Seams cost more for each word than the general gather, so they may take a quarter of a row, or an eighth.
+    if span * 4 * word > row.size * pixel:
+        return None
+    seams = Seams(_cells(dims, inner, bits), before, after, -row.lower * pixel, divisor(span, bits))
+    return SeamLayout(seams, word, lanes, joined, bits)
+
+
+def _in_tiles(
+    columns: Sequence[Dim], rows: Sequence[Dim], word: int, starts: Sequence[int], turned: Sequence[bool], bits: int
+) -> TransposeLayout:
+    rows = sorted(rows, key=lambda dim: _distance(dim, turned.index(True)))
+    count, width = (math.prod(dim.size for dim in dims) for dims in (rows, columns))
+    words = _TILE_WORDS[word] // len(starts)
+    store_lanes = alignment(VECTOR_BYTES // word, width)
+    # Rows that end inside a sector are best stored in long runs.
+    tile_rows = words // 16 if width <= 16 else words // 64 if width <= 64 else 32 if width * word % 32 else 64
     while tile_rows > 4 and count <= tile_rows // 4:
         tile_rows //= 4
     lanes = VECTOR_BYTES // word
 
-    # The leading rows that are one unpadded run in the source load as vectors, if every run is aligned.
-    run, adjacent = 1, 0
-    for dim in rows:
-        if dim.mode is not None or dim.stride != run:
-            break
-        run, adjacent = run * dim.size, adjacent + 1
-    strides = (dim.stride for dim in (column, *rows[adjacent:]))
-    load_lanes = lanes if alignment(lanes, run, start // word, *strides) == lanes <= tile_rows else 1
-    store_lanes = lanes if column.size % lanes == 0 else 1
+    def lanes_of(source: int, along: Sequence[Dim], across: Sequence[Dim]) -> int:
+        """The leading dims that are one unpadded run in the source load as vectors, if every run is aligned."""
+        run, adjacent = 1, 0
+        for dim in along:
+            if dim.mode is not None or dim.split is not None or dim.strides[source] != run:
+                break
+            run, adjacent = run * dim.size, adjacent + 1
+        strides = (dim.strides[source] for dim in (*across, *along[adjacent:]))
+        return lanes if alignment(lanes, run, starts[source] // word, *strides) == lanes <= tile_rows else 1
 
+    load_lanes = tuple(
+        lanes_of(source, rows, columns) if is_turned else -lanes_of(source, columns, rows)
+        for source, is_turned in enumerate(turned)
+    )
     matrix = Matrix(
-        row_vectors=count // load_lanes,
-        column_vectors=column.size // store_lanes,
-        column_tiles=divisor(-(-column.size // (words // tile_rows)), bits),
-        column=column.axis(bits),
+        row_vectors=count // max(load_lanes),
+        column_vectors=width // store_lanes,
+        column_tiles=divisor(-(-width // (words // tile_rows)), bits),
+        columns=tuple(dim.axis(bits) for dim in columns),
         rows=tuple(dim.axis(bits) for dim in rows),
         targets=tuple(Step(divisor(dim.size, bits), dim.target) for dim in rows),
     )

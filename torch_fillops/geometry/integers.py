@@ -1,5 +1,6 @@
 """Divisors, index widths and strides."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..kernels.records import Divisor
+from ..kernels.records import VECTOR_BYTES, Divisor
 
 # Room for a block past the last index, and for the sum of two indices.
 _NARROW_LIMIT = 2**31 - 2**16
@@ -33,6 +34,18 @@ def divisor(value: int, bits: int) -> Divisor:
 def alignment(limit: int, *numbers: int) -> int:
     """The largest power of two, up to the power of two ``limit``, that divides all the numbers."""
     return math.gcd(limit, *numbers)
+
+
+def word_size(itemsize: int, *lengths: int) -> int:
+    """The widest word that a copy moves, if it must divide these numbers of bytes."""
+    widest = alignment(VECTOR_BYTES, *lengths)
+    # Each width is a kernel to compile, and words of 2 or 8 bytes gain little over those of half the size.
+    return max(itemsize, widest if widest == VECTOR_BYTES else 4 if widest >= 4 else 1)
+
+
+def dot(cell: Sequence[int], strides: Sequence[int]) -> int:
+    """The offset of a cell."""
+    return sum(map(operator.mul, cell, strides))
 
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -66,19 +79,36 @@ def row_major(rank: int) -> tuple[int, ...]:
     return tuple(reversed(range(rank)))
 
 
+def channels_last(rank: int) -> tuple[int, ...]:
+    return (1, *range(rank - 1, 1, -1), 0)
+
+
 def suggested_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     """The dims, innermost first, of the layout that torch's ``suggest_memory_format`` picks."""
     rank = len(shape)
     if rank not in (4, 5) or surely(strides[1] == 0):
         return row_major(rank)
-    channels_last = (1, *range(rank - 1, 1, -1), 0)
     covered = 0
-    for dim in channels_last:
+    for dim in channels_last(rank):
         ambiguous = dim == 0 and surely(covered == strides[1])
         if ambiguous or surely(shape[dim] == 0) or not surely(strides[dim] >= covered):
             return row_major(rank)
         covered = strides[dim] * shape[dim]
-    return channels_last
+    return channels_last(rank)
+
+
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The dims by rising stride. Those of one cell or no stride stay where ``suggested_order`` has them."""
+    order = list(suggested_order(shape, strides))
+    places = [place for place, dim in enumerate(order) if surely(shape[dim] > 1) and surely(strides[dim] > 0)]
+
+    def compare(a: int, b: int) -> int:
+        return -1 if surely(strides[a] < strides[b]) else 0
+
+    dims = sorted((order[place] for place in places), key=functools.cmp_to_key(compare))
+    for place, dim in zip(places, dims, strict=True):
+        order[place] = dim
+    return tuple(order)
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
