@@ -13,7 +13,7 @@ Row = dict[str, Any]
 
 BEGIN, END = "<!-- results begin -->", "<!-- results end -->"
 LABELS = {"ours": "torch-fillops", "eager": "torch eager", "compiled": "torch.compile"}
-CHARTED_FAMILIES = ("fill", "clear", "zero_regions", "pad", "norm_reshape")
+CHARTED_FAMILIES = ("fill", "clear", "zero_regions", "pad", "pad_backward", "ragged", "norm_reshape")
 CLEARING_FAMILIES = ("clear", "zero_regions", "zero_grad", "regions_other", "scale")
 _COLOURS = {"ours": "#0b7285", "eager": "#adb5bd", "compiled": "#f08c00"}
 
@@ -28,14 +28,13 @@ def tables(results: Row) -> str:
     families = {row["family"]: [r for r in large if r["family"] == row["family"]] for row in large}
     clearing = [row for family in CLEARING_FAMILIES for row in rows if row["family"] == family]
     others = [row for row in rows if row not in clearing]
-    dense = [row for row in large if "masked" in row["device_us"]]
     sections = [
         f"Measured on one {results['card']} on {results['date']}, with torch {versions['torch']} and Triton "
         f"{versions['triton']}. The ceilings were {ceilings['fill']:.2f} TB/s for a fill and {ceilings['copy']:.2f} "
         f"TB/s for a copy.\n"
         f"Importing the package added {results['import_seconds']:.2f} s to importing torch and Triton. "
-        f"Beyond their results, fills, pads and reshapes of one tensor allocated "
-        f"{max((row['extra_bytes'] for row in others), default=0):,} bytes.",
+        f"Beyond their results, fills, pads, gradients and reshapes allocated {_most_memory(others, False):,} bytes, "
+        f"and ragged batches at most {_most_memory(others, True):,}.",
         "### Families\n\nLarge cases, as time over floor: the geometric mean, and the worst case in brackets.",
         _table(
             ["Family", "Cases", *LABELS.values()],
@@ -55,13 +54,16 @@ def tables(results: Row) -> str:
                 if row in others
             ),
         ),
+        "### Pads with dynamic shapes\n\nDevice time over floor, in eager code and inside `torch.compile(dynamic=True)`.",
+        _comparison(
+            large, {"ours": "`pad`, eager", "ours_dynamic": "`pad`, compiled", "compiled_dynamic": "`F.pad`, compiled"}
+        ),
+        "### Deterministic gradients\n\nDevice time over floor, without and with `torch.use_deterministic_algorithms`.",
+        _comparison(large, {"ours": "Without", "deterministic": "With"}),
         "### Lists, blocks, regions and tails\n\nTimes are in µs a call. Our memory is all that we allocate or keep.",
         _clearing_table(clearing),
         "### Step-back beside a masked tail\n\nDense fills, as time over floor.",
-        _table(
-            ["Case", "Step-back", "Masked tail"],
-            ([f"`{row['name']}`", *(_number(over_floor(row, c), 2) for c in ("ours", "masked"))] for row in dense),
-        ),
+        _comparison(large, {"ours": "Step-back", "masked": "Masked tail"}),
         "### Small cases\n\nWall time a call, in µs. The ratio is that of the function to torch eager.",
         _table(
             ["Case", "Family", "Function", "Through `torch.ops`", "torch eager", "torch.compile", "Ratio"],
@@ -119,6 +121,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     chart(results, picture)
     options.page.write_text(page.partition(BEGIN)[0] + body + page.partition(END)[2], encoding="utf-8")
     print(f"Wrote {options.page} and {picture}")
+
+
+def _most_memory(rows: Sequence[Row], ragged: bool) -> int:
+    return max((row["extra_bytes"] for row in rows if row["family"].startswith("ragged") == ragged), default=0)
+
+
+def _comparison(rows: Sequence[Row], columns: dict[str, str]) -> str:
+    """The cases that timed all these contenders."""
+    timed = [row for row in rows if columns.keys() <= row["device_us"].keys()]
+    cells = ([f"`{row['name']}`", *(_number(over_floor(row, c), 2) for c in columns)] for row in timed)
+    return _table(["Case", *columns.values()], cells)
 
 
 def _clearing_table(rows: Sequence[Row]) -> str:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from torch_fillops import _fill, _gather, _norm_reshape, _pad, _pad_backward, kernels
-from torch_fillops.geometry.ragged import item_layout, ragged_layout
+from torch_fillops.geometry.ragged import Batch, item_layout, ragged_layout
 from torch_fillops.kernels.records import Regroup, Select
 
 from .helpers import BACKEND
@@ -70,7 +70,7 @@ def ragged(kind, item, strides, itemsize=2, max_len=99):
     from torch_fillops.kernels.ragged import ragged_launch
 
     items = item_layout(item, [strides], itemsize, 16)
-    layout, bits = ragged_layout(kind, items, 9, max_len, 500, False, (8, 800))
+    layout, bits = ragged_layout(kind, items, Batch(9, max_len, 500, False), (8, 800))
     return ragged_launch(layout, kind, items.word, bits, False)
 
 

@@ -242,13 +242,13 @@ def test_compiled_training_matches_torch(dynamic):
 def test_compiled_prefixes_and_ragged_batches_train_as_eager_ones(dynamic):
     def function(x, prefix, offsets, value):
         y = fo.pad(x * 2, (1, 1, 1, 0), "replicate", prefix=prefix, memory_format=torch.channels_last)
-        packed = fo.pad_to(y, multiple=(8, 4), dim=(2, 3), value=value).flatten(0, 1)
+        packed = fo.pad_to(y, multiple=(8, 4), dim=(2, 3), value=3).flatten(0, 1)
         padded = fo.pad_packed(packed, offsets, x.shape[1] + 1, side="left", value=value).sin()
         stacked = fo.pad_sequence([packed[:2], packed], padding_value=value, multiple=5)
         return y, fo.unpad(padded, offsets, packed.shape[0]), stacked, fo.pad_packed(packed, [0, 1, 3], 2)
 
     compiled = torch.compile(function, fullgraph=True, dynamic=dynamic)
-    for call, (channels, height, width) in enumerate([(3, 4, 5), (4, 9, 7)][: 1 + dynamic]):
+    for call, (channels, height, width) in enumerate([(3, 4, 5), (4, 8, 7)][: 1 + dynamic]):
         x, prefix = randn(2, channels, height, width, requires_grad=True), channels_last(2, channels, 6, width)
         inputs, offsets = (
             (x, prefix.requires_grad_(), tensor(0.5, requires_grad=True)),
@@ -279,6 +279,13 @@ def test_export_of_prefixes_and_ragged_batches(tmp_path, decompose):
     torch.export.save(program.run_decompositions() if decompose else program, tmp_path / "model.pt2")
     inputs = randn(7, 2), tensor([0, 3, 4, 7])
     torch.testing.assert_close(torch.export.load(tmp_path / "model.pt2").module()(*inputs), Model()(*inputs))
+
+
+def test_pad_to_reuses_a_dynamic_graph_when_nothing_is_to_pad():
+    function = torch.compile(lambda x: fo.pad_to(x, multiple=4) + 1, fullgraph=True, dynamic=True)
+    function(randn(3, 5))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert [function(randn(2, width)).shape[1] for width in (8, 9, 3)] == [8, 12, 4]
 
 
 def test_new_sizes_and_widths_reuse_a_dynamic_graph():

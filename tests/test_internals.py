@@ -190,6 +190,7 @@ def test_the_public_launcher_runs_every_kernel(monkeypatch):
         results = [y, *torch.autograd.grad(y.sum(), x), fo.pad(x.mT, (1, 1)), fo.full((9,), 2, device=DEVICE)]
         regions = torch.arange(9000, device=DEVICE).view(-1, 2)
         results.append(fo.zero_regions_(torch.ones(9000, device=DEVICE), regions))
+        results += [fo.pad(x[..., :9], (1, 1)), fo.pad_packed(x[0], [0, 3, 7], 5)]
         return results + fo.fill_many_([torch.ones(3, device=DEVICE)])
 
     def public(launch, device):
@@ -201,7 +202,7 @@ def test_the_public_launcher_runs_every_kernel(monkeypatch):
     monkeypatch.setattr(internals, "DIRECT_TRITON", "no release")
     monkeypatch.setattr(Launch, "__getitem__", public)
     assert all(map(torch.equal, direct, everything()))
-    assert len({launch.kernel for launch in seen}) == 8
+    assert len({launch.kernel for launch in seen}) == 9
 
 
 @pytest.mark.gpu

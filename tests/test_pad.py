@@ -61,6 +61,11 @@ def test_long_rows_at_any_alignment(dtype, length, offset, pad, modes):
     check_pad(x, pad, modes, "gather_rows_kernel", on_device=offset % 2)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_wide_borders_of_long_rows(mode):
+    check_pad(noise([2, 9001], torch.uint8), (700, 1100), [mode], "gather_rows_kernel")
+
+
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH[:4], ids=str)
 @pytest.mark.parametrize(
     ("shape", "pad", "modes"),

@@ -222,7 +222,7 @@ def test_changing_the_offsets_before_the_backward_pass_raises():
         (lambda x: fo.pad_packed(x, [0], -1), ValueError, "max_len must not be negative"),
         (lambda x: fo.pad_packed(x, [0], 1, side="both"), ValueError, "side must be 'left' or 'right'"),
         (lambda x: fo.pad_packed(x, [0], 1, value=x), RuntimeError, "one element"),
-        (lambda x: fo.pad_packed(x[0, 0], [0], 1), ValueError, "no dims"),
+        (lambda x: fo.pad_packed(x[0, 0], [0], 1), ValueError, r"\[total, ...\], got \(\)"),
         (lambda x: fo.pad_packed([1], [0], 1), TypeError, "values must be a tensor"),
         (lambda x: fo.unpad(x, [0, 1], 1), ValueError, "5 entries for 4 sequences, got 2"),
         (lambda x: fo.unpad(x[:1], [0, 4], 4), ValueError, "more than 3 items"),

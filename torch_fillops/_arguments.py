@@ -59,12 +59,6 @@ def dim_from_front(dim: SupportsIndex, rank: int, name: str = "dim") -> int:
     return number % rank
 
 
-def is_left(side: str, name: str = "side") -> bool:
-    if side not in ("left", "right"):
-        raise ValueError(f"{name} must be 'left' or 'right', got {side!r}")
-    return side == "left"
-
-
 def check_tensor(tensor: Any, name: str = "input") -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")

@@ -5,9 +5,10 @@ from typing import Any, SupportsIndex
 
 from torch import Tensor
 
-from ._arguments import Value, as_int, as_ints, check_tensor, dim_from_front, is_left
+from ._arguments import Value, as_int, as_ints, check_tensor, dim_from_front
 from ._pad import mode_names, pad
 from .geometry.integers import surely
+from .geometry.pad import is_left
 
 Ints = SupportsIndex | Sequence[SupportsIndex]
 

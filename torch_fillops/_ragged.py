@@ -4,22 +4,25 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, SupportsIndex
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ._arguments import NUMBER_TYPES, Value, as_int, as_value, check_tensor, is_left
+from ._arguments import NUMBER_TYPES, Value, as_int, as_value, check_tensor
 from ._backend import is_ordinary
 from ._batching import Batching
 from ._gradients import Like, value_gradient, wide_sum
 from ._indices import Checked, Numbers, as_argument, as_offsets, check_index_tensor
 from ._library import define
-from ._regroup import Batch, regroup, stack
+from ._regroup import regroup, regroup_ordinary, stack
 from ._values import check_value
 from .errors import ArgumentError
 from .geometry.integers import surely
+from .geometry.pad import is_left
+from .geometry.ragged import parse_batch, parse_sizes
 from .kernels.internals import thread_is_plain
 from .kernels.records import Regroup, Select
+
+_PADS, _PACKS = Regroup.PAD, Regroup.UNPAD
 
 
 def pad_packed(
@@ -34,12 +37,11 @@ def pad_packed(
     tensor([[-1, -1,  1],
             [-1,  2,  3]])
     """
+    if (result := _regroup_directly(_PADS, values, offsets, max_len, side, value)) is not None:
+        return result
     check_tensor(values, "values")
     max_len, value = as_int(max_len, "max_len"), as_value(value)
-    _check_packed(values, max_len, side)
-    checked = as_offsets(offsets, values, values.shape[0], max_len)
-    if type(value) in NUMBER_TYPES and _are_ordinary(values, checked):
-        return regroup(Regroup.PAD, values, checked, _packed_batch(values, checked, max_len, side), value)
+    checked = _checked_offsets(_PADS, values, offsets, max_len, side)
     op = _PAD_PACKED_TENSOR if isinstance(value, Tensor) else _PAD_PACKED
     return op(values, as_argument(checked), max_len, side, value)
 
@@ -52,12 +54,11 @@ def unpad(input: Tensor, offsets: Numbers, total: SupportsIndex, *, side: str = 
     >>> unpad(torch.tensor([[1, 9, 9], [2, 3, 9]]), [0, 1, 3], 4)
     tensor([1, 2, 3, 0])
     """
+    if (result := _regroup_directly(_PACKS, input, offsets, total, side, 0)) is not None:
+        return result
     check_tensor(input)
     total = as_int(total, "total")
-    _check_padded(input, total, side)
-    checked = as_offsets(offsets, input, total, input.shape[1])
-    if _are_ordinary(input, checked):
-        return regroup(Regroup.UNPAD, input, checked, _padded_batch(input, checked, total, side), 0)
+    checked = _checked_offsets(_PACKS, input, offsets, total, side)
     return _UNPAD(input, as_argument(checked), total, side)
 
 
@@ -93,35 +94,18 @@ def pad_sequence(
     return op(listed, bool(batch_first), value, padding_side, multiple)
 
 
-def _are_ordinary(input: Tensor, offsets: Checked) -> bool:
-    return thread_is_plain() and is_ordinary(input) and (isinstance(offsets, np.ndarray) or is_ordinary(offsets))
+def _regroup_directly(kind: Regroup, source: Any, offsets: Any, size: Any, side: Any, value: Any) -> Tensor | None:
+    """Launch without the dispatcher, if the call is a usual one with offsets on the device."""
+    usual = thread_is_plain() and type(size) is int and type(side) is str and type(value) in NUMBER_TYPES
+    if usual and is_ordinary(source) and is_ordinary(offsets):
+        return regroup_ordinary(kind, source, offsets, size, side, value)
+    return None
 
 
-def _check_packed(values: Tensor, max_len: int, side: str) -> None:
+def _checked_offsets(kind: Regroup, source: Tensor, offsets: Any, size: int, side: str) -> Checked:
     is_left(side)
-    if values.dim() < 1:
-        raise ValueError("values must have a shape [total, ...], got no dims")
-    if surely(max_len < 0):
-        raise ValueError(f"max_len must not be negative, got {max_len}")
-
-
-def _check_padded(input: Tensor, total: int, side: str) -> None:
-    is_left(side)
-    if input.dim() < 2:
-        raise ValueError(f"input must have a shape [B, L, ...], got {tuple(input.shape)}")
-    if surely(total < 0):
-        raise ValueError(f"total must not be negative, got {total}")
-
-
-def _packed_batch(values: Tensor, offsets: Checked, max_len: int, side: str) -> Batch:
-    return Batch(offsets.shape[0] - 1, max_len, values.shape[0], side == "left")
-
-
-def _padded_batch(input: Tensor, offsets: Checked, total: int, side: str) -> Batch:
-    sequences, max_len = input.shape[:2]
-    if surely(offsets.shape[0] != sequences + 1):
-        raise ValueError(f"offsets must have {sequences + 1} entries for {sequences} sequences, got {offsets.shape[0]}")
-    return Batch(sequences, max_len, total, side == "left")
+    max_len, total = parse_sizes(kind, source.shape, size)
+    return as_offsets(offsets, source, total, max_len)
 
 
 def _padded_length(sequences: Sequence[Tensor], multiple: int) -> int:
@@ -144,15 +128,11 @@ def _padded_length(sequences: Sequence[Tensor], multiple: int) -> int:
 
 
 def _pad_packed(values: Tensor, offsets: Tensor, max_len: int, side: str = "right", value: Any = 0) -> Tensor:
-    _check_packed(values, max_len, side)
-    checked = as_offsets(offsets, values, values.shape[0], max_len)
-    return regroup(Regroup.PAD, values, checked, _packed_batch(values, checked, max_len, side), value)
+    return regroup(_PADS, values, _checked_offsets(_PADS, values, offsets, max_len, side), max_len, side, value)
 
 
 def _unpad(input: Tensor, offsets: Tensor, total: int, side: str = "right") -> Tensor:
-    _check_padded(input, total, side)
-    checked = as_offsets(offsets, input, total, input.shape[1])
-    return regroup(Regroup.UNPAD, input, checked, _padded_batch(input, checked, total, side), 0)
+    return regroup(_PACKS, input, _checked_offsets(_PACKS, input, offsets, total, side), total, side, 0)
 
 
 def _pad_sequence(
@@ -162,16 +142,14 @@ def _pad_sequence(
 
 
 def _pad_packed_fake(values: Tensor, offsets: Tensor, max_len: int, side: str = "right", value: Any = 0) -> Tensor:
-    _check_packed(values, max_len, side)
     check_index_tensor(Select.SEQUENCES, offsets, values)
     check_value(value, values)
-    return values.new_empty((offsets.shape[0] - 1, max_len, *values.shape[1:]))
+    return values.new_empty(parse_batch(_PADS, values.shape, offsets.shape[0], max_len, side)[1])
 
 
 def _unpad_fake(input: Tensor, offsets: Tensor, total: int, side: str = "right") -> Tensor:
-    _check_padded(input, total, side)
     check_index_tensor(Select.SEQUENCES, offsets, input)
-    return input.new_empty((_padded_batch(input, offsets, total, side).packed, *input.shape[2:]))
+    return input.new_empty(parse_batch(_PACKS, input.shape, offsets.shape[0], total, side)[1])
 
 
 def _pad_sequence_fake(

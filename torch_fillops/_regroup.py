@@ -15,9 +15,9 @@ from ._fill import fill_view, fill_with_torch
 from ._indices import Checked, in_memory
 from ._storage import bits_view, check_aligned, check_storage, empty_like, resolve_like, stored_alike
 from ._transfer import send
-from ._values import stored_cell, value_pattern
-from .geometry.integers import reach
-from .geometry.ragged import Items, item_layout, ragged_layout
+from ._values import number_pattern, stored_cell, value_pattern
+from .geometry.integers import dense_strides, reach, row_major
+from .geometry.ragged import Batch, Items, item_layout, parse_batch, ragged_layout
 from .kernels.records import VECTOR_BYTES, Ragged, Regroup
 
 if HAS_TRITON:
@@ -25,48 +25,74 @@ if HAS_TRITON:
     from .kernels.ragged import BLOCK_VECTORS, ragged_launch
 
 _FEW_SEQUENCES = 1024
+_OFFSET_WIDTHS = {torch.int32: 4, torch.int64: 8}
 
 _item_layout = functools.lru_cache(CACHE_SIZE)(item_layout)
 _launches: dict[tuple[int, ...], "Launch"] = {}
+"""Kept by variant alone, since the sizes of ragged batches seldom come twice."""
 
 
-class Batch(NamedTuple):
-    """The sizes of a ragged batch, in items."""
-
-    sequences: int
-    max_len: int
-    packed: int
-    left: bool
+class _Run(NamedTuple):
+    launch: "Launch"
+    programs: int
+    layout: Ragged
 
 
-def regroup(kind: Regroup, source: Tensor, offsets: Checked, batch: Batch, value: Number | Tensor) -> Tensor:
-    """Pad packed sequences, or pack padded ones."""
-    packs = kind == Regroup.UNPAD
-    item = source.shape[1 + packs :]
-    result = _new_result(source, (batch.packed, *item) if packs else (batch.sequences, batch.max_len, *item))
+class _Plan(NamedTuple):
+    batch: Batch
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    reach: int
+    run: _Run | None
+    """None where the source or the result is empty, or the kernels do not run."""
+
+
+def regroup(kind: Regroup, source: Tensor, offsets: Checked, size: int, side: str, value: Number | Tensor) -> Tensor:
+    """Pad packed sequences to ``size`` items each, or pack padded ones into ``size`` items."""
+    address = source.data_ptr()
+    start = address % VECTOR_BYTES if uses_kernels(source) else None
+    plan = _plan(kind, source.shape, source.stride(), source.itemsize, start, len(offsets), size, side)
+    result = empty_like(source, plan.shape, plan.strides)
     if not result.numel() or not source.numel():
         fill_view(result, value)
         return result
-    check_storage(source, reach(source.shape, source.stride()))
-    if not uses_kernels(source):
-        _regroup_with_torch(packs, result, source, torch.as_tensor(offsets), batch, stored_cell(value, source))
-        return resolve_like(result, source)
-
-    address, strides, itemsize = source.data_ptr(), source.stride(), source.itemsize
-    check_aligned(address, itemsize)
-    between = strides[0] * packs * itemsize
-    items = _item_layout(item, (strides[packs:],), itemsize, math.gcd(VECTOR_BYTES, address, between))
-    offsets = offsets.resolve_neg() if isinstance(offsets, Tensor) else send(offsets, source.get_device())
-    found = in_memory(offsets)
-    layout = ragged_layout(kind, items, *batch, (strides[packs] * itemsize // items.word, between // items.word))
-    _launch(kind, result, source, address, value, (found.address, found.step, found.width), items, *layout)
+    check_storage(source, plan.reach)
+    if plan.run is not None:
+        device, (launch, programs, layout) = source.get_device(), plan.run
+        offsets = offsets.resolve_neg() if isinstance(offsets, Tensor) else send(offsets, device)
+        found, (pattern, _keep_alive) = in_memory(offsets), value_pattern(value, source)
+        launch[device](programs, result.data_ptr(), address, *pattern, found.address, found.step, found.width, layout)
+    else:
+        cell = stored_cell(value, source)
+        _regroup_with_torch(kind == Regroup.UNPAD, result, source, torch.as_tensor(offsets), plan.batch, cell)
     return resolve_like(result, source)
+
+
+def regroup_ordinary(
+    kind: Regroup, source: Tensor, offsets: Tensor, size: int, side: str, value: Number
+) -> Tensor | None:
+    """``regroup`` in less host time, for ordinary tensors. None if the call is unusual, which a wrong one is."""
+    device, width, at = source.get_device(), _OFFSET_WIDTHS.get(offsets.dtype), offsets.data_ptr()
+    if width is None or at % width or offsets.stride() != (1,) or offsets.get_device() != device or not at:
+        return None
+    address, count = source.data_ptr(), offsets.numel()
+    plan = count and _plan(
+        kind, source.shape, source.stride(), source.itemsize, address % VECTOR_BYTES, count, size, side
+    )
+    if not plan or plan.run is None:
+        return None
+    check_storage(source, plan.reach)
+    check_storage(offsets, count)
+    result, (launch, programs, layout) = empty_like(source, plan.shape, plan.strides), plan.run
+    launch[device](programs, result.data_ptr(), address, *number_pattern(value, source.dtype), at, width, width, layout)
+    return result
 
 
 def stack(sequences: Sequence[Tensor], max_len: int, left: bool, batch_first: bool, value: Number | Tensor) -> Tensor:
     """Pad a list of sequences that agree in all but their lengths and strides."""
     first, item = sequences[0], sequences[0].shape[1:]
-    result = _new_result(first, (len(sequences), max_len, *item) if batch_first else (max_len, len(sequences), *item))
+    shape = (len(sequences), max_len, *item) if batch_first else (max_len, len(sequences), *item)
+    result = empty_like(first, shape, _contiguous_strides(shape))
     if not result.numel():
         fill_view(result, value)
         return result
@@ -84,40 +110,48 @@ def stack(sequences: Sequence[Tensor], max_len: int, left: bool, batch_first: bo
     items = _item_layout(item, distinct, first.itemsize, alignment)
     in_words = dict(zip(distinct, items.strides, strict=True))
     rows = [(at, s.shape[0], *in_words[steps]) for at, s, steps in zip(addresses, sequences, strides, strict=True)]
-    table = send(np.array(rows, np.int64).reshape(-1), first.get_device())
+    device, (pattern, _keep_alive) = first.get_device(), value_pattern(value, first)
+    table = send(np.array(rows, np.int64).reshape(-1), device)
     kind = Regroup.STACK if batch_first else Regroup.INTERLEAVE
-    layout = ragged_layout(kind, items, len(sequences), max_len, 0, left, (0, 0))
-    _launch(kind, result, first, table.data_ptr(), value, (0, 0, 0), items, *layout)
+    launch, programs, layout = _run(kind, items, Batch(len(sequences), max_len, 0, left), (0, 0))
+    launch[device](programs, result.data_ptr(), table.data_ptr(), *pattern, 0, 0, 0, layout)
     return resolve_like(result, first)
 
 
-def _new_result(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    strides = [1]
-    for size in shape[:0:-1]:
-        strides.append(strides[-1] * (size or 1))
-    return empty_like(like, shape, tuple(strides[::-1]))
-
-
-def _launch(
+@functools.lru_cache(CACHE_SIZE)
+def _plan(
     kind: Regroup,
-    result: Tensor,
-    like: Tensor,
-    address: int,
-    value: Number | Tensor,
-    offsets: tuple[int, int, int],
-    items: Items,
-    layout: Ragged,
-    index_bits: int,
-) -> None:
-    """The sizes of ragged batches seldom come twice, so launches are kept by their variant alone."""
-    long_search = kind == Regroup.UNPAD and layout.batch.value > _FEW_SEQUENCES
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    itemsize: int,
+    start: int | None,
+    offsets: int,
+    size: int,
+    side: str,
+) -> _Plan:
+    """``start`` is the source's place in a vector, or None for the plain PyTorch path."""
+    batch, result = parse_batch(kind, shape, offsets, size, side)
+    run = None
+    if start is not None and 0 not in (*shape, *result):
+        check_aligned(start, itemsize)
+        along = int(kind == Regroup.UNPAD)
+        step, between = strides[along] * itemsize, strides[0] * along * itemsize
+        items = _item_layout(shape[along + 1 :], (strides[along:],), itemsize, math.gcd(VECTOR_BYTES, start, between))
+        run = _run(kind, items, batch, (step // items.word, between // items.word))
+    return _Plan(batch, result, _contiguous_strides(result), reach(shape, strides), run)
+
+
+def _run(kind: Regroup, items: Items, batch: Batch, strides: tuple[int, int]) -> _Run:
+    layout, index_bits = ragged_layout(kind, items, batch, strides)
+    long_search = kind == Regroup.UNPAD and batch.sequences > _FEW_SEQUENCES
     variant = kind, items.word, index_bits, long_search, len(layout.steps)
-    launch = _launches.get(variant)
-    if launch is None:
-        launch = _launches[variant] = ragged_launch(layout, kind, items.word, index_bits, long_search)
-    pattern, _keep_alive = value_pattern(value, like)
-    programs = -(-layout.total * items.word // (BLOCK_VECTORS * VECTOR_BYTES))
-    launch[result.get_device()](programs, result.data_ptr(), address, *pattern, *offsets, layout)
+    if variant not in _launches:
+        _launches[variant] = ragged_launch(layout, kind, items.word, index_bits, long_search)
+    return _Run(_launches[variant], -(-layout.total * items.word // (BLOCK_VECTORS * VECTOR_BYTES)), layout)
+
+
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return dense_strides(shape, row_major(len(shape)))
 
 
 def _bits(tensor: Tensor) -> Tensor:

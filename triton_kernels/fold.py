@@ -181,6 +181,7 @@ def fold_launch(layout: FoldLayout, dtype: torch.dtype) -> Launch:
         slab,
         layout.index_bits,
         warps=tile.warps,
+        registers=64 if tile.warps <= 4 and dtype.itemsize <= 4 and layout.index_bits == 32 else None,
         STORED=_STORED_AS[dtype],
         COPIES=tile.copies,
         DEPTH=tile.depth,

@@ -38,20 +38,21 @@ def _move_seams(
     WORD: tl.constexpr,
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    """Write the seams of the rows that begin in this block, a word to a thread. The last block ends the last row."""
+    """Write the seams of the rows that begin in this block, word by word. The last block ends the last row."""
     width, span = seams.cells.width.value, seams.span.value
     first, _ = divide(block * (BLOCK * LANES) + width - 1, seams.cells.width)
     stop, _ = divide((block + 1) * (BLOCK * LANES) + width - 1, seams.cells.width)
     stop = tl.where(block == tl.num_programs(0) - 1, seams.cells.last_row + 2, stop)
     done = first * span
     while done < stop * span:
-        row, word = divide(tl.minimum(done + tl.arange(0, 128), stop * span - 1), seams.span)
+        row, word = divide(tl.minimum(done + tl.arange(0, STEP), stop * span - 1), seams.span)
         index = ((row * width - seams.after) & -LANES) + word
         last = tl.minimum((row * width + seams.before + LANES - 1) & -LANES, seams.cells.total) - 1
         index = tl.maximum(tl.minimum(index, last), 0)[:, None]
         move(result, sources, low.to(result.dtype.element_ty), index, seams.cells, WORD, 1)
-        done += 128
+        done += STEP
 
 
 @triton.jit
@@ -67,6 +68,7 @@ def gather_rows_kernel(
     WORD: tl.constexpr,
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
     JOINED: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
@@ -86,7 +88,15 @@ def gather_rows_kernel(
     halves = _load_unaligned(address, inside & straight, low)
     tl.store(pointer(result, 8, 16) + (vector[:, None] * 2 + tl.arange(0, 2)[None, :]), halves, straight[:, None])
     _move_seams(
-        pointer(result, WORD), source_pointers(source, prefix, WORD, JOINED), low, seams, block, WORD, LANES, BLOCK
+        pointer(result, WORD),
+        source_pointers(source, prefix, WORD, JOINED),
+        low,
+        seams,
+        block,
+        WORD,
+        LANES,
+        BLOCK,
+        STEP,
     )
 
 
@@ -94,6 +104,15 @@ def gather_rows_launch(layout: SeamLayout) -> Launch:
     """The leading arguments are ``(result address, input address, prefix address, *pattern)``."""
     seams, word, lanes, joined, index_bits = layout
     programs = triton.cdiv(seams.cells.total // lanes, _VECTORS)
+    step = 128 if seams.span.value <= 512 else 1024
     return Launch(
-        gather_rows_kernel, programs, seams, index_bits, WORD=word, LANES=lanes, BLOCK=_VECTORS, JOINED=joined
+        gather_rows_kernel,
+        programs,
+        seams,
+        index_bits,
+        WORD=word,
+        LANES=lanes,
+        BLOCK=_VECTORS,
+        STEP=step,
+        JOINED=joined,
     )

@@ -28,6 +28,8 @@ class Launch(dict[int, Callable[..., None]]):
     Where ``programs`` is None, each call passes the number of programs first. Where sizes seldom come twice, ``layout``
     can be a ``sample``: each call then passes one of the same form last.
 
+    Given a budget of ``registers``, NVIDIA's assembler spends it on loads in flight. Left alone it aims at the fewest.
+
     The kernel's parameters are the leading ones, then ``layout``, then ``constants`` in their order, then ``INDEX``:
     the integer type of the layout's fields.
     """
@@ -40,6 +42,7 @@ class Launch(dict[int, Callable[..., None]]):
         index_bits: int,
         *,
         warps: int = 4,
+        registers: int | None = None,
         sample: bool = False,
         **constants: Any,
     ) -> None:
@@ -49,6 +52,7 @@ class Launch(dict[int, Callable[..., None]]):
         self.fixed = () if sample else (layout,)
         self.index_bits = index_bits
         self.warps = warps
+        self.registers = registers
         self.constants = {**constants, "INDEX": tl.int64 if index_bits == 64 else tl.int32}
 
     def __missing__(self, device: int) -> Callable[..., None]:
@@ -57,7 +61,13 @@ class Launch(dict[int, Callable[..., None]]):
 
     def variant(self) -> tuple[Any, ...]:
         """Launches of the same variant share one compiled kernel."""
-        return self.kernel.__name__, self.warps, _map_fields(self.layout, _kind), *self.constants.values()
+        return (
+            self.kernel.__name__,
+            self.warps,
+            self.registers,
+            _map_fields(self.layout, _kind),
+            *self.constants.values(),
+        )
 
     def compile(self, target: Any = None) -> Any:
         """Compile for the current GPU, or for a ``GPUTarget``, which needs no GPU."""
@@ -70,8 +80,10 @@ class Launch(dict[int, Callable[..., None]]):
         }
         constants = dict([*_compiled_in(self.layout, (layout_at,)), *self.constants.items()])
         target = target or triton.runtime.driver.active.get_current_target()
-        warps = self.warps * 32 // target.warp_size  # Ours count 32 threads, and AMD's 64.
-        return triton.compile(ASTSource(self.kernel, signature, constants), target, {"num_warps": warps})
+        options = {"num_warps": max(self.warps * 32 // target.warp_size, 1)}  # Ours count 32 threads, and AMD's 64.
+        if self.registers and target.backend == "cuda":
+            options["maxnreg"] = self.registers
+        return triton.compile(ASTSource(self.kernel, signature, constants), target, options)
 
     def _interpreted(self) -> Callable[..., None]:
         fixed = _map_fields(self.fixed, lambda field: tl.constexpr(field.value) if isinstance(field, Rule) else field)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ..kernels.records import (
+    SECTOR_BYTES,
     VECTOR_BYTES,
     Cells,
     Gather,
@@ -23,6 +24,8 @@ Layout = GatherLayout | SeamLayout | TransposeLayout
 _MIN_TILED_COLUMNS = 8
 _MIN_TILED_STRIDE = 8
 _TILE_WORDS = {1: 8192, 2: 8192, 4: 4096, 8: 2048}
+_LONGEST_SEAM = 2**15
+"""One program writes a seam, and the rest of the GPU may have to wait for it."""
 _REPEATED_LANES = 8
 _MIN_REPEATED_BYTES = 2**22
 
@@ -89,7 +92,7 @@ def _in_long_rows(dims: Sequence[Dim], word: int, bits: int) -> SeamLayout | Non
     before, after = max(row.lower + (row.split or 0), 0) * pixel + margin, max(row.upper, 0) * pixel + margin
     span = (before + after + 2 * lanes - 2) // lanes * lanes
     # Seams cost more for each word than the general gather, so they may take a quarter of a row, or an eighth.
-    if span * 4 * word > row.size * pixel:
+    if span * 4 * word > row.size * pixel or span > _LONGEST_SEAM:
         return None
     seams = Seams(_cells(dims, inner, bits), before, after, -row.lower * pixel, divisor(span, bits))
     return SeamLayout(seams, word, lanes, joined, bits)
@@ -102,8 +105,14 @@ def _in_tiles(
     count, width = (math.prod(dim.size for dim in dims) for dims in (rows, columns))
     words = _TILE_WORDS[word] // len(starts)
     store_lanes = alignment(VECTOR_BYTES // word, width)
-    # Rows that end inside a sector are best stored in long runs.
-    tile_rows = words // 16 if width <= 16 else words // 64 if width <= 64 else 32 if width * word % 32 else 64
+    if width <= 64:
+        tile_rows = words // (16 if width <= 16 else 64)
+    elif width * word % SECTOR_BYTES == 0:
+        tile_rows = 64
+    else:  # Rows that end inside a sector are best stored in long runs, unless those leave most of a tile empty.
+        tile_rows = 32
+        while words > 32 * 128 and -width % (words // 32) > width // 4:
+            words //= 2
     while tile_rows > 4 and count <= tile_rows // 4:
         tile_rows //= 4
     lanes = VECTOR_BYTES // word

@@ -116,5 +116,5 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
     strides, stride = [0] * len(shape), 1
     for dim in order:
         strides[dim] = stride
-        stride = stride * torch.sym_max(shape[dim], 1)
+        stride = stride * (shape[dim] or 1 if type(shape[dim]) is int else torch.sym_max(shape[dim], 1))
     return tuple(strides)

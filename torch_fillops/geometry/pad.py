@@ -49,6 +49,12 @@ def parse_modes(mode: str) -> list[str]:
     return [MODES[name] for name in names]
 
 
+def is_left(side: str, name: str = "side") -> bool:
+    if side not in ("left", "right"):
+        raise ValueError(f"{name} must be 'left' or 'right', got {side!r}")
+    return side == "left"
+
+
 def parse_borders(rank: int, pad: Sequence[int], mode: str) -> list[Border]:
     """A border for every dim, dim 0 first, from ``F.pad``'s form."""
     padded, odd = divmod(len(pad), 2)

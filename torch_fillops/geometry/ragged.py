@@ -5,7 +5,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..kernels.records import Ragged, Regroup, Step
-from .integers import divisor, index_bits, reach, word_size
+from .integers import divisor, index_bits, reach, surely, word_size
+from .pad import is_left
+
+
+class Batch(NamedTuple):
+    """The sizes of a ragged batch, in items."""
+
+    sequences: int
+    max_len: int
+    packed: int
+    left: bool
 
 
 class Items(NamedTuple):
@@ -18,6 +28,29 @@ class Items(NamedTuple):
     """Innermost first, but for the outermost dim, which runs along the sequence and has no fixed size."""
     strides: tuple[tuple[int, ...], ...]
     """For each source, in words."""
+
+
+def parse_sizes(kind: Regroup, shape: Sequence[int], size: int) -> tuple[int, int]:
+    """``max_len`` and the packed items, from a source's shape and the other of the two. Sizes may be symbolic."""
+    packs = kind == Regroup.UNPAD
+    if len(shape) <= packs:
+        needed = "input must have a shape [B, L, ...]" if packs else "values must have a shape [total, ...]"
+        raise ValueError(f"{needed}, got {tuple(shape)}")
+    if surely(size < 0):
+        raise ValueError(f"{'total' if packs else 'max_len'} must not be negative, got {size}")
+    return (shape[1], size) if packs else (size, shape[0])
+
+
+def parse_batch(
+    kind: Regroup, shape: Sequence[int], offsets: int, size: int, side: str
+) -> tuple[Batch, tuple[int, ...]]:
+    """The batch for so many ``offsets``, and the shape of the result."""
+    batch = Batch(offsets - 1, *parse_sizes(kind, shape, size), is_left(side))
+    if kind != Regroup.UNPAD:
+        return batch, (batch.sequences, batch.max_len, *shape[1:])
+    if surely(batch.sequences != shape[0]):
+        raise ValueError(f"offsets must have {shape[0] + 1} entries for {shape[0]} sequences, got {offsets}")
+    return batch, (batch.packed, *shape[2:])
 
 
 def item_layout(shape: Sequence[int], strides: Sequence[Sequence[int]], itemsize: int, alignment: int) -> Items:
@@ -47,14 +80,13 @@ def item_layout(shape: Sequence[int], strides: Sequence[Sequence[int]], itemsize
     return Items(word, cells // n, tuple(sizes[:-1]), tuple(zip(*columns, strict=True)))
 
 
-def ragged_layout(
-    kind: Regroup, items: Items, batch: int, max_len: int, packed: int, left: bool, strides: tuple[int, int]
-) -> tuple[Ragged, int]:
+def ragged_layout(kind: Regroup, items: Items, sizes: Batch, strides: tuple[int, int]) -> tuple[Ragged, int]:
     """The layout, and its index width. ``strides`` are the source's between items and between sequences, in words."""
+    batch, max_len, packed, left = sizes
     total = (packed if kind == Regroup.UNPAD else batch * max_len) * items.words
     longest = max(max_len, packed)
-    sizes = (*items.sizes, longest * items.words // math.prod(items.sizes))
-    source = max(reach(sizes, source) + max(source) for source in items.strides) + batch * strides[1]
+    shape = (*items.sizes, longest * items.words // math.prod(items.sizes))
+    source = max(reach(shape, steps) + max(steps) for steps in items.strides) + batch * strides[1]
     # A word that the kernel addresses as a pair doubles its index.
     bits = index_bits(2 * max(total, longest * items.words, source), batch, *strides)
     item = divisor(items.words, bits)
