@@ -54,7 +54,7 @@ def tables(results: Row) -> str:
                 if row in others
             ),
         ),
-        "### Pads with dynamic shapes\n\nDevice time over floor, in eager code and inside `torch.compile(dynamic=True)`.",
+        "### Pads with dynamic shapes\n\nTime over floor, in eager code and inside `torch.compile(dynamic=True)`.",
         _comparison(
             large, {"ours": "`pad`, eager", "ours_dynamic": "`pad`, compiled", "compiled_dynamic": "`F.pad`, compiled"}
         ),

@@ -339,6 +339,16 @@ def test_sizes_that_depend_on_data():
     assert function(tensor([1, -1, 2, 3])).tolist() == [3, 2, 1, 2]
 
 
+def test_ragged_sizes_that_depend_on_data():
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def function(x, offsets):
+        padded = fo.pad_packed(x, offsets, offsets.diff().max().item())
+        return fo.pad_to(padded, multiple=4), fo.unpad(padded, offsets, offsets[-1].item())
+
+    padded, packed = function(tensor([1, 2, 3, 4]), tensor([0, 1, 3]))
+    assert (padded.tolist(), packed.tolist()) == ([[1, 0, 0, 0], [2, 3, 0, 0]], [1, 2, 3])
+
+
 @pytest.mark.parametrize("decompose", [False, True])
 def test_export_saves_and_loads(tmp_path, decompose):
     class Model(torch.nn.Module):

@@ -112,6 +112,13 @@ def test_nan_and_infinity_pass_through_sums(dtype):
     torch.testing.assert_close(x.grad[:, 0], tensor([inf, float("nan"), float("nan")], dtype), equal_nan=True)
 
 
+@pytest.mark.kernels
+def test_the_sign_of_a_zero_sum_does_not_depend_on_the_program():
+    x = randn(200, 4, requires_grad=True)
+    fo.pad(x, (0, 0, 1, 0), "reflect").backward(torch.full((201, 4), -0.0, device=DEVICE))
+    assert not x.grad.signbit().any()
+
+
 @pytest.mark.gpu
 def test_more_rows_than_a_grid_has_on_its_second_axis():
     x = randn(65537, 1, 3, requires_grad=True)

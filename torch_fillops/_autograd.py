@@ -53,27 +53,21 @@ class _TangentProbe(torch.autograd.Function):
 
 def differentiate(call: Call, run: Callable[[], Any], args: Sequence[Any], options: dict[str, Any]) -> Any:
     """``run`` the operator below autograd, and record its derivatives. Refusals come before any write."""
-    args = call.signature.complete(args)
-    roles = list(zip(call.signature.roles, args, strict=True))
-    linear = list(tensors_in([arg for role, arg in roles if role in (Role.DATA, Role.VALUE)]))
-    indices = [arg for role, arg in roles if role == Role.INDICES]
-    records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in linear)
-    if call.gradients is None or (call.signature.in_place and isinstance(args[0], list) and len(args[0]) != 1):
-        if records:
-            refuse_gradients()
-        refuse_tangents()
-    if call.signature.in_place and records:
-        if indices and any(value.requires_grad for value in linear[1:]):
-            raise RuntimeError("value must not require grad in a fill of regions, tails or blocks: detach it")
-        _check_recordable(linear[0])
-
+    signature, described = call.signature, call.signature.complete(args)
+    linear: list[Tensor] = []
+    for at in signature.linear_at:
+        described[at] = _describe(described[at], linear)
+    indices = None
+    if signature.indices_at is not None:  # Only saved tensors are checked for changes, and freed after their use.
+        indices, described[signature.indices_at] = described[signature.indices_at], None
+        # Autograd cannot save an inference tensor, and would say so only after a write.
+        indices = indices.clone() if indices.is_inference() else indices
+    if signature.in_place:
+        _check_write(call, args[0], linear)
     if internals.under_torch_func():
         run = _in_present_modes(run)
-    # Autograd cannot save an inference tensor, and would say so only after a write.
-    indices = [tensor.clone() if tensor.is_inference() else tensor for tensor in indices]
-    described = [_describe(arg) if role in (Role.DATA, Role.VALUE) else arg for role, arg in roles]
-    result = internals.apply_at_this_level(_Linear, *linear, _Step(call, run, described, options, indices))
-    return None if call.signature.in_place else result
+    result = internals.apply_at_this_level(_Linear, *linear, (call, run, described, options, indices))
+    return None if signature.in_place else result
 
 
 def refuse_gradients() -> None:
@@ -86,8 +80,16 @@ def refuse_tangents() -> None:
     raise NotImplementedError("lists and plans do not support forward-mode differentiation: use fill_")
 
 
-def _check_recordable(input: Tensor) -> None:
+def _check_write(call: Call, written: Tensor | list[Tensor], linear: list[Tensor]) -> None:
     """Refuse a write that autograd cannot record. It would do so itself, but only after the write."""
+    records = torch.is_grad_enabled() and internals.any_requires_grad(linear)
+    if call.gradients is None or (isinstance(written, list) and len(written) != 1):
+        refuse_gradients() if records else refuse_tangents()
+    if not records:
+        return
+    input, *values = linear
+    if call.signature.indices_at is not None and internals.any_requires_grad(values):
+        raise RuntimeError("value must not require grad in a fill of regions, tails or blocks: detach it")
     base = internals.view_base(input)
     if input.requires_grad and (input if base is None else base).is_leaf:
         raise RuntimeError("input is a leaf that requires grad, or a view of one: fill it under torch.no_grad()")
@@ -109,31 +111,24 @@ def _in_present_modes(run: Callable[[], Any]) -> Callable[[], Any]:
     return run_in_modes
 
 
-def _describe(arg: Any) -> Any:
-    if isinstance(arg, Tensor):
-        return Like(arg.shape, arg.dtype, arg.device, arg.requires_grad)
-    return [_describe(item) for item in arg] if isinstance(arg, list) else arg
-
-
-class _Step(NamedTuple):
-    call: Call
-    run: Callable[[], Any]
-    args: list[Any]
-    options: dict[str, Any]
-    indices: list[Tensor]
+def _describe(arg: Any, tensors: list[Tensor]) -> Any:
+    """The argument with a ``Like`` for each tensor, which goes to ``tensors``."""
+    if type(arg) is list:
+        return [_describe(item, tensors) for item in arg]
+    if arg is None or not isinstance(arg, Tensor):
+        return arg
+    tensors.append(arg)
+    return Like(arg.shape, arg.dtype, arg.device, arg.requires_grad)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        ctx.call, run, args, ctx.options, indices = inputs[-1]
+        ctx.call, run, ctx.args, ctx.options, indices = inputs[-1]
         result = run()
-        ctx.args, ctx.index_at = args, None
-        if indices:  # Only saved tensors are checked for changes, and freed after the backward pass.
-            ctx.index_at = ctx.call.signature.roles.index(Role.INDICES)
-            ctx.args[ctx.index_at] = None
-            ctx.save_for_backward(*indices)
-            ctx.save_for_forward(*indices)
+        if indices is not None:
+            ctx.save_for_backward(indices)
+            ctx.save_for_forward(indices)
         ctx.set_materialize_grads(False)
         if ctx.call.signature.in_place:
             result = inputs[0]
@@ -174,6 +169,5 @@ class _Linear(torch.autograd.Function):
 
 
 def _arguments(ctx: Any) -> list[Any]:
-    if ctx.index_at is None:
-        return ctx.args
-    return [*ctx.args[: ctx.index_at], *ctx.saved_tensors, *ctx.args[ctx.index_at + 1 :]]
+    at = ctx.call.signature.indices_at
+    return ctx.args if at is None else [*ctx.args[:at], *ctx.saved_tensors, *ctx.args[at + 1 :]]

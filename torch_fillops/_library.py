@@ -21,6 +21,7 @@ def define(schema: str, kernel: Kernel, fake: Kernel, gradients: Gradients | Non
     """Register an operator, and return it. An in-place one writes to its first argument only.
 
     The dispatcher leaves out arguments that equal their defaults, so ``kernel`` and ``fake`` repeat the schema's.
+    Without ``gradients`` it refuses derivatives, and without ``batching`` a ``vmap`` calls it for each sample.
     """
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     name = schema.partition("(")[0]
@@ -61,7 +62,8 @@ def define(schema: str, kernel: Kernel, fake: Kernel, gradients: Gradients | Non
             return differentiate(call, lambda: below_autograd(keyset, args, kwargs), args, kwargs)
         return below_autograd(keyset, args, kwargs)
 
-    for entry in (backend_kernel, in_place_kernel, autograd_kernel):
+    vmap_rule = batching_rule(op, signature, batching)
+    for entry in (backend_kernel, in_place_kernel, autograd_kernel, vmap_rule):
         internals.hide_from_dynamo(entry)
     LIBRARY.impl(name, backend_kernel, "CompositeExplicitAutograd")
     LIBRARY.impl(name, autograd_kernel, "Autograd", with_keyset=True)
@@ -71,7 +73,7 @@ def define(schema: str, kernel: Kernel, fake: Kernel, gradients: Gradients | Non
     for key in ("Conjugate", "Negative"):
         LIBRARY.impl(name, torch.library.fallthrough_kernel, key)
     torch.library.register_fake(op, fake, lib=LIBRARY)
-    torch.library.register_vmap(op, batching_rule(op, signature, batching), lib=LIBRARY)
+    torch.library.register_vmap(op, vmap_rule, lib=LIBRARY)
     if in_place and gradients is not None and overload == "Tensor":
         _guard_captured_tensors(op, name)
     return op
@@ -90,6 +92,7 @@ def _guard_captured_tensors(op: Any, name: str) -> None:
             written.detach().unsqueeze(0)[:0].zero_()
         transform.call_boxed(keyset, *args)
 
+    internals.hide_from_dynamo(guarded)
     LIBRARY.impl(name, guarded, internals.TORCH_FUNC_KEY, with_keyset=True)
 
 

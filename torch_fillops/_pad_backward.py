@@ -82,10 +82,8 @@ def _plan(
     extents = unpadded_shape(shape, borders)
     copy = unpad_mapping(shape, strides, part_borders(extents, borders, part))
     firsts, dims = padded_dims(extents, copy.strides, strides, borders)
-    if all(dim.mode in (None, "constant") for dim in dims) or 0 in (
-        *copy.shape,
-        *(dim.size * dim.extent for dim in dims),
-    ):
+    is_empty = 0 in copy.shape or any(0 in (dim.size, dim.extent) for dim in dims)
+    if is_empty or all(dim.mode in (None, "constant") for dim in dims):
         return _Plan(copy)
     result_offset, grad_offset = dot(firsts, copy.strides), 0
     for d, dim in enumerate(dims):

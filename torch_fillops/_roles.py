@@ -30,11 +30,13 @@ class Signature:
         self.in_place = first.is_write
         self.roles = [Role.DATA if "Tensor" in str(first.type) else Role.OPTION]
         self.roles += [_ROLES.get(parameter.name, Role.OPTION) for parameter in others]
+        self.linear_at = [at for at, role in enumerate(self.roles) if role in (Role.DATA, Role.VALUE)]
+        self.indices_at = self.roles.index(Role.INDICES) if Role.INDICES in self.roles else None
         self._defaults = tuple(parameter.default_value for parameter in positional)
 
-    def complete(self, args: Sequence[Any]) -> tuple[Any, ...]:
+    def complete(self, args: Sequence[Any]) -> list[Any]:
         """The dispatcher leaves out the last arguments if they equal their defaults."""
-        return (*args, *self._defaults[len(args) :])
+        return [*args, *self._defaults[len(args) :]]
 
 
 def tensors_in(args: Sequence[Any]) -> Iterator[Tensor]:

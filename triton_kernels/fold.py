@@ -166,6 +166,8 @@ def fold_kernel(
     if DEPTH * TERMS > 1:
         total = tl.sum(tl.sum(total.reshape(COPIES, DEPTH, CELLS, TERMS, LANES), 1), 2).reshape(COPIES * CELLS, LANES)
         first, copy, cells = _decode(tl.arange(0, COPIES * CELLS)[:, None], slab, COPIES, CELLS, 1, INDEX)
+    # Programs that overlap may add different numbers of masked zeros. This gives a -0.0 or a NaN the same bits in all.
+    total += 0.0
     target = first * slab.copy_stride
     for d in tl.static_range(len(slab.axes)):
         target += cells[d] * slab.axes[d].stride

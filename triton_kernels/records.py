@@ -329,7 +329,7 @@ class FoldTile(NamedTuple):
 
     copies: int
     depth: int
-    """Terms along the axis numbered ``deep``."""
+    """Terms along the axis numbered ``deep``, which is -1 if this is 1."""
     cells: int
     terms: int
     """Terms along the innermost axis."""

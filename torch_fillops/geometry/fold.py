@@ -172,6 +172,5 @@ def _tile(dims: Sequence[Dim], cells: int, copies: int, lanes: int) -> FoldTile:
     room = loads * threads // (width * terms * depth)
     choices = [n for n in (16, 8, 2) if n <= min(room, copies)]
     taken = min([*choices, 1], key=lambda n: -(-copies // n) * (2 * n + loads))
-    return FoldTile(
-        taken, depth, width * (2 if taken * terms * depth == 1 else 1), terms, deep if depth > 1 else -1, warps
-    )
+    width *= 2 if taken * terms * depth == 1 else 1
+    return FoldTile(taken, depth, width, terms, deep if depth > 1 else -1, warps)

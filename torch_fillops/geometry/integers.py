@@ -67,7 +67,7 @@ def cells_are_distinct(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def surely(condition: Any) -> bool:
     """A condition on sizes that may be symbolic. It is false where it depends on data, and so cannot be known yet."""
-    if isinstance(condition, bool):
+    if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():  # To Dynamo, all are bools.
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import; loaded by any tracer.
 
