@@ -41,12 +41,12 @@ MemoryFormat? memory_format=None) -> Tensor
 _pad_backward(Tensor grad, SymInt[] pad, str mode, int prefix_dim=0, SymInt prefix_size=0, bool for_prefix=False) \
 -> Tensor
 pad_packed(Tensor values, Tensor offsets, SymInt max_len, str side="right", Scalar value=0) -> Tensor
-pad_packed.Tensor(Tensor values, Tensor offsets, SymInt max_len, str side, Tensor value) -> Tensor
+pad_packed.Tensor(Tensor values, Tensor offsets, SymInt max_len, str side="right", Tensor? value=None) -> Tensor
 unpad(Tensor input, Tensor offsets, SymInt total, str side="right") -> Tensor
 pad_sequence(Tensor[] sequences, bool batch_first=False, Scalar padding_value=0, str padding_side="right", \
 SymInt multiple=1) -> Tensor
-pad_sequence.Tensor(Tensor[] sequences, bool batch_first, Tensor padding_value, str padding_side="right", \
-SymInt multiple=1) -> Tensor
+pad_sequence.Tensor(Tensor[] sequences, bool batch_first=False, Tensor? padding_value=None, \
+str padding_side="right", SymInt multiple=1) -> Tensor
 norm_reshape(Tensor input, str kind, SymInt? num_groups=None, *, bool strided=False) -> Tensor
 norm_unreshape(Tensor input, str kind, SymInt[] shape, SymInt? num_groups=None, *, bool strided=False) -> Tensor
 _copy(Tensor input) -> Tensor

@@ -199,6 +199,16 @@ def test_known_gradients():
     assert (values.grad.tolist(), value.grad.item()) == ([1, torch.inf, 0, 4, 0], 3)
 
 
+def test_the_operators_take_a_tensor_value_by_keyword():
+    x, value, ops = randn(3), tensor(2.0, requires_grad=True), torch.ops.fillops
+    total = (
+        ops.pad_packed(x, tensor([0, 3]), 5, value=value).sum()
+        + ops.pad_sequence([x, x[:2]], padding_value=value).sum()
+    )
+    assert torch.autograd.grad(total, value)[0].item() == 3
+    assert ops.pad_packed.Tensor(x, tensor([0, 0]), 1).item() == ops.pad_sequence.Tensor([x, x[:0]])[0, 1].item() == 0
+
+
 def test_changing_the_offsets_before_the_backward_pass_raises():
     offsets = tensor([0, 1])
     padded = fo.pad_packed(randn(2, requires_grad=True), offsets, 2)

@@ -128,7 +128,8 @@ def _padded_length(sequences: Sequence[Tensor], multiple: int) -> int:
 
 
 def _pad_packed(values: Tensor, offsets: Tensor, max_len: int, side: str = "right", value: Any = 0) -> Tensor:
-    return regroup(_PADS, values, _checked_offsets(_PADS, values, offsets, max_len, side), max_len, side, value)
+    checked = _checked_offsets(_PADS, values, offsets, max_len, side)
+    return regroup(_PADS, values, checked, max_len, side, 0 if value is None else value)
 
 
 def _unpad(input: Tensor, offsets: Tensor, total: int, side: str = "right") -> Tensor:
@@ -138,7 +139,8 @@ def _unpad(input: Tensor, offsets: Tensor, total: int, side: str = "right") -> T
 def _pad_sequence(
     sequences: list[Tensor], batch_first: bool = False, value: Any = 0.0, side: str = "right", multiple: int = 1
 ) -> Tensor:
-    return stack(sequences, _padded_length(sequences, multiple), is_left(side, "padding_side"), batch_first, value)
+    length, left = _padded_length(sequences, multiple), is_left(side, "padding_side")
+    return stack(sequences, length, left, batch_first, 0 if value is None else value)
 
 
 def _pad_packed_fake(values: Tensor, offsets: Tensor, max_len: int, side: str = "right", value: Any = 0) -> Tensor:
@@ -197,7 +199,8 @@ _PAD_PACKED, _PAD_PACKED_TENSOR = (
     define(schema, _pad_packed, _pad_packed_fake, _pad_packed_gradients, Batching(1, result_dim=2))
     for schema in (
         'pad_packed(Tensor values, Tensor offsets, SymInt max_len, str side="right", Scalar value=0) -> Tensor',
-        "pad_packed.Tensor(Tensor values, Tensor offsets, SymInt max_len, str side, Tensor value) -> Tensor",
+        'pad_packed.Tensor(Tensor values, Tensor offsets, SymInt max_len, str side="right", Tensor? value=None) '
+        "-> Tensor",
     )
 )
 _UNPAD = define(
@@ -212,7 +215,7 @@ _PAD_SEQUENCE, _PAD_SEQUENCE_TENSOR = (
     for schema in (
         'pad_sequence(Tensor[] sequences, bool batch_first=False, Scalar padding_value=0, str padding_side="right", '
         "SymInt multiple=1) -> Tensor",
-        'pad_sequence.Tensor(Tensor[] sequences, bool batch_first, Tensor padding_value, str padding_side="right", '
-        "SymInt multiple=1) -> Tensor",
+        "pad_sequence.Tensor(Tensor[] sequences, bool batch_first=False, Tensor? padding_value=None, "
+        'str padding_side="right", SymInt multiple=1) -> Tensor',
     )
 )

@@ -79,7 +79,7 @@ def _move(
     KIND: tl.constexpr,
     WORD: tl.constexpr,
 ) -> None:
-    """Write a matrix of words. ``slot`` is one for them all, or a vector with one for each row."""
+    """Write the words of a matrix that has one ``slot``, or of a vector that has one for each."""
     number, start = slot, slot * ragged.slot.value
     if KIND == INTERLEAVE:
         time, number = divide(slot, ragged.batch)
@@ -91,14 +91,11 @@ def _move(
     else:
         start, skip = start + padding * ragged.item.value, begin * ragged.item_stride
     words, count = pointer(address + skip.to(tl.int64) * WORD, WORD, WORD), length * ragged.item.value
-    if len(slot.shape) == 0:
-        word = index - start
-        reads, inside = words + spread(offset_of(word, steps), WORD), as_unsigned(word) < as_unsigned(count)
-    else:
-        word = index - start
-        reads = words[:, None] + spread(offset_of(word, steps)[:, None], WORD)
-        index, inside = index[:, None], (as_unsigned(word) < as_unsigned(count))[:, None]
-    tl.store(result + spread(index, WORD), tl.load(reads, inside, other))
+    word = index - start
+    offset, inside = offset_of(word, steps), as_unsigned(word) < as_unsigned(count)
+    if len(slot.shape) == 1:
+        words, offset, inside, index = words[:, None], offset[:, None], inside[:, None], index[:, None]
+    tl.store(result + spread(index, WORD), tl.load(words + spread(offset, WORD), inside, other))
 
 
 @triton.jit
