@@ -152,6 +152,14 @@ def test_inside_torch_compile(transform, backend, monkeypatch):
     assert_close(compiled(x, tangent), TRANSFORMS[transform](theirs, x, tangent))
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_dual_tensor_in_a_compiled_function_raises_and_jvp_around_it_works():
+    x, compiled = randn(3), torch.compile(lambda x: fo.pad(x, (1, 0)) * 2)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        forward_mode(compiled, x, x)
+    assert_same_bits(tangent_of(compiled, x)(x), F.pad(x, (1, 0)) * 2)
+
+
 def test_vmap_is_one_launch_where_only_the_data_is_batched():
     x = randn(5, 2, 4, 3)
     with runs(ANY_GATHER, ANY_GATHER, "ragged_kernel", "fill_kernel"):

@@ -35,6 +35,10 @@ def has_tangent(args: Sequence[Any]) -> bool:
         return False
     found: list[bool] = []
     internals.apply_at_this_level(_TangentProbe, found, *tensors_in(args))
+    if found and internals.called_by_inductor():
+        raise NotImplementedError(
+            "forward-mode differentiation cannot pass a dual tensor into a compiled function: use torch.func.jvp"
+        )
     return bool(found)
 
 

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -139,6 +140,14 @@ def may_be_in_forward_mode() -> bool:
         return _forward_mode_was_compiled or under_torch_func()
     _forward_mode_was_compiled |= _dispatch_modes() > 0  # Dynamo runs each operator in a fake mode.
     return True
+
+
+def called_by_inductor() -> bool:
+    """Whether code that Inductor generated is on the stack. It writes to an operator's result, and not to its tangent."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(
+        frame.f_globals.get("__name__", "").startswith("torch._inductor.runtime.compile_tasks.") for frame in frames
+    )
 
 
 def tangents_are_on() -> bool:
