@@ -77,6 +77,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--family", nargs="+", default=[], help="run these families, such as fill, pad or norm_reshape")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes most of a run")
     parser.add_argument("--list", action="store_true", help="print the cases and run nothing")
+    parser.add_argument("--update", action="store_true", help="keep the other cases of an output from the same set-up")
     parser.add_argument("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
     options = parser.parse_args(argv)
 
@@ -92,8 +93,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("timing needs a GPU and Triton, with TRITON_INTERPRET unset")
 
     ceilings = timing.measure_ceilings()
-    rows: list[dict[str, Any]] = []
-    results = {
+    results: dict[str, Any] = {
         "card": torch.cuda.get_device_name(),
         "date": datetime.date.today().isoformat(),
         "versions": {
@@ -105,15 +105,23 @@ def main(argv: Sequence[str] | None = None) -> None:
         "ceilings_tb_s": {name: round(rate / 1e6, 3) for name, rate in ceilings._asdict().items()},
         "import_seconds": import_seconds(),
         "skipped": skipped,
-        "cases": rows,
     }
+    rows = {}
+    if options.update and options.output.exists():
+        earlier = json.loads(options.output.read_text())
+        if any(earlier[key] != results[key] for key in ("card", "versions")):
+            parser.error(f"{options.output} is from another card or other versions: leave out --update")
+        rows = {row["name"]: row for row in earlier["cases"]}
+        results["skipped"] = {**earlier["skipped"], **skipped}
+    order = [workload["name"] for workload in select([], [])]
     print(f"{results['card']}, TB/s: {results['ceilings_tb_s']}. Skipping {len(skipped)} cases: see --list.")
     options.output.parent.mkdir(parents=True, exist_ok=True)
     runnable = [workload for workload in chosen if workload["name"] not in skipped]
     for number, workload in enumerate(runnable, 1):
         print(f"[{number}/{len(runnable)}] {workload['name']:28}", end=" ", flush=True)
-        rows.append(measure(workload, ceilings, compiled=not options.no_compile))
-        print(_progress(rows[-1]), flush=True)
+        rows[workload["name"]] = row = measure(workload, ceilings, compiled=not options.no_compile)
+        print(_progress(row), flush=True)
+        results["cases"] = [rows[name] for name in order if name in rows]
         options.output.write_text(json.dumps(results, indent=1) + "\n")  # An interrupted run keeps what it has.
 
 
@@ -127,7 +135,7 @@ def _compiles(call: Call) -> bool:
 
 
 def _calls_in_a_loop(slowest_us: float) -> int:
-    return 300 if slowest_us <= 200 else 20 if slowest_us <= 5000 else 5
+    return 300 if slowest_us <= 200 else 20 if slowest_us <= 5000 else 5 if slowest_us <= 100_000 else 1
 
 
 def _rounded(times: dict[str, float]) -> dict[str, float]:

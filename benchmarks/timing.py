@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 _ROUNDS = 7
+_SLOW_US = 20_000  # A call that takes longer is timed once: some of torch's take seconds.
 _CYCLES_PER_US = 2000  # No GPU's clock is much faster, so a sleep is at least as long as asked.
 
 
@@ -22,8 +23,9 @@ class Ceilings(NamedTuple):
 
 def device_time(call: Callable[[], Any], calls: int = 10) -> float:
     """The GPU's time alone: the calls are queued while it sleeps, so it never waits for the host."""
-    call()
-    torch.cuda.synchronize()
+    _wall_time(call, 1)
+    if (once := _wall_time(call, 1)) > _SLOW_US:
+        return once
     host_us, times = _host_time(call, calls), []
     for _ in range(_ROUNDS):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -43,12 +45,8 @@ def wall_times(contenders: dict[str, Callable[[], Any]], calls: int) -> dict[str
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(_ROUNDS):
         for name, call in contenders.items():
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(calls):
-                call()
-            torch.cuda.synchronize()
-            times[name].append((time.perf_counter() - start) * 1e6 / calls)
+            if not times[name] or times[name][0] <= _SLOW_US:
+                times[name].append(_wall_time(call, calls))
     return {name: statistics.median(rounds) for name, rounds in times.items()}
 
 
@@ -85,6 +83,15 @@ def measure_ceilings() -> Ceilings:
     return Ceilings(
         b.nbytes / device_time(lambda: b.fill_(1.5)), 2 * b.nbytes / device_time(lambda: torch.neg(a, out=b))
     )
+
+
+def _wall_time(call: Callable[[], Any], calls: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e6 / calls
 
 
 def _host_time(call: Callable[[], Any], calls: int) -> float:

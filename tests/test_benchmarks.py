@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pytest
@@ -77,8 +78,12 @@ def test_the_report_replaces_only_its_part_of_the_page(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_run_saves_the_card_versions_and_times(tmp_path):
+def test_a_run_saves_the_card_versions_and_times(tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "import_seconds", functools.cache(run.import_seconds))
     run.main(["--name", "mrope*", "--no-compile", "--output", str(tmp_path / "results.json")])
     results = json.loads((tmp_path / "results.json").read_text())
     assert (results["card"], results["versions"]["torch_fillops"]) == (torch.cuda.get_device_name(), fo.__version__)
     assert [set(row["wall_us"]) for row in results["cases"]] == [{"ours", "operator", "eager"}]
+    run.main(["--name", "logits_mask*", "--no-compile", "--update", "--output", str(tmp_path / "results.json")])
+    added, kept = json.loads((tmp_path / "results.json").read_text())["cases"]
+    assert (added["name"], kept) == ("logits_mask_neg_inf", results["cases"][0])

@@ -143,7 +143,7 @@ def may_be_in_forward_mode() -> bool:
 
 
 def called_by_inductor() -> bool:
-    """Whether code that Inductor generated is on the stack. It writes to an operator's result, and not to its tangent."""
+    """Whether code that Inductor generated is on the stack. It reuses a result, and leaves the tangent stale."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return any(
         frame.f_globals.get("__name__", "").startswith("torch._inductor.runtime.compile_tasks.") for frame in frames
