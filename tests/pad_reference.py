@@ -1,10 +1,15 @@
 """What a pad must give, from ``numpy.pad`` over the indices of each dim."""
 
+import contextlib
+from unittest import mock
+
 import numpy as np
 import torch
 from hypothesis import strategies as st
 
 import torch_fillops as fo
+from torch_fillops import _pad_backward
+from torch_fillops.geometry import fold
 
 from .helpers import ANY_GATHER, DEVICE, as_bytes, bytes_of, runs, shapes, tensor, views
 
@@ -98,3 +103,12 @@ def pads(draw, max_cells=2000):
             lower, upper, grown = 0, 0, cells
         pad, modes, cells = [*pad, lower, upper], [*modes, mode], grown
     return view, pad, modes
+
+
+@contextlib.contextmanager
+def large_tiles(enabled=True):
+    """Give a small gradient the tiles of one that has enough cells to fill the GPU."""
+    _pad_backward._launches.cache_clear()
+    with mock.patch.object(fold, "_FEW_PROGRAMS", 0 if enabled else fold._FEW_PROGRAMS):
+        yield
+    _pad_backward._launches.cache_clear()

@@ -8,20 +8,21 @@ import torch_fillops as fo
 from torch_fillops.geometry import fold
 
 from .helpers import ANY_GATHER, DEVICE, assert_same_bits, randn, runs, tensor, views
-from .pad_reference import MODES, check_gradients, pads, small_integers
+from .pad_reference import MODES, check_gradients, large_tiles, pads, small_integers
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
 
 
-@given(pads(max_cells=200), st.sampled_from(DTYPES), st.data())
-def test_gradients_are_exact_sums_for_any_layout_of_the_gradient(case, dtype, data):
+@given(pads(max_cells=200), st.sampled_from(DTYPES), st.booleans(), st.data())
+def test_gradients_are_exact_sums_for_any_layout_of_the_gradient(case, dtype, large, data):
     view, pad, modes = case
 
     def make_grad(shape):
         layout = data.draw(views(st.just(shape)))
         return layout.of(small_integers([layout.storage_size], dtype))
 
-    check_gradients(torch.zeros(view.shape, dtype=dtype, device=DEVICE), pad, modes, make_grad)
+    with large_tiles(large):
+        check_gradients(torch.zeros(view.shape, dtype=dtype, device=DEVICE), pad, modes, make_grad)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import torch_fillops as fo
 
 from .helpers import ANY_GATHER, DEVICE, ONE_OF_EACH_WIDTH, assert_same_bits, noise, randn, runs, tensor, views
-from .pad_reference import MODES, check_gradients, check_pad, pads, small_integers
+from .pad_reference import MODES, check_gradients, check_pad, large_tiles, pads, small_integers
 
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -99,7 +99,8 @@ def test_both_gradients_are_exact_sums(case, dtype, data):
         layout = data.draw(views(st.just(shape)))
         return layout.of(small_integers([layout.storage_size], dtype))
 
-    check_gradients(x, pad, modes, make_grad, prefix=prefix, prefix_dim=dim)
+    with large_tiles(data.draw(st.booleans())):
+        check_gradients(x, pad, modes, make_grad, prefix=prefix, prefix_dim=dim)
 
 
 @pytest.mark.parametrize("mode", MODES)
