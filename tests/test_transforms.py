@@ -153,10 +153,13 @@ def test_inside_torch_compile(transform, backend, monkeypatch):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-def test_a_dual_tensor_in_a_compiled_function_raises_and_jvp_around_it_works():
+def test_a_compiled_function_never_leaves_a_tangent_stale():
     x, compiled = randn(3), torch.compile(lambda x: fo.pad(x, (1, 0)) * 2)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        forward_mode(compiled, x, x)
+    if torch.__version__ < "2.14":
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            forward_mode(compiled, x, x)
+    else:  # Dynamo leaves the call to eager code.
+        assert_same_bits(forward_mode(compiled, x, x + 1)[1], F.pad(x + 1, (1, 0)) * 2)
     assert_same_bits(tangent_of(compiled, x)(x), F.pad(x, (1, 0)) * 2)
 
 

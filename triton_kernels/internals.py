@@ -5,6 +5,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import sys
 import traceback
@@ -163,11 +164,17 @@ def apply_at_this_level(function: type[torch.autograd.Function], *args: Any) -> 
 
     The public ``apply`` would start over from the top level, and Dynamo refuses to trace one that has a ``jvp``.
     """
-    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     if not under_torch_func():
-        return apply(*args)
+        return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
     with enable_single_level_autograd_function():
-        return apply(*args)
+        return _single_level(function).apply(*args)
+
+
+@functools.cache
+def _single_level(function: type[torch.autograd.Function]) -> Any:
+    """Its methods on the base class that ``torch.func`` leaves alone. From torch 2.14, it takes over all others."""
+    methods = {name: vars(function)[name] for name in ("forward", "backward", "jvp") if name in vars(function)}
+    return type(function.__name__, (torch.autograd.function._SingleLevelFunction,), methods)
 
 
 def parameters_in_schema(op: Any) -> list[Any]:
