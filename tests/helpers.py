@@ -121,6 +121,12 @@ def views(draw, shapes, *, overlap=False):
     return View(shape, tuple(strides), draw(st.sampled_from([0, 16]) | st.integers(0, 40)))
 
 
+def any_view(data, shape, dtype, cells=noise):
+    """A tensor of this shape in a drawn layout, over a storage from ``cells(shape, dtype)``."""
+    view = data.draw(views(st.just(shape)))
+    return view.of(cells([view.storage_size], dtype))
+
+
 def shapes(min_rank=0, max_rank=5, max_cells=3000):
     sizes = st.integers(1, 6) | st.sampled_from([0, 2, 3, 4, 8, 16, 17, 32, 67, 150, 300])
     drawn = st.integers(min_rank, max_rank).flatmap(lambda rank: st.lists(sizes, min_size=rank, max_size=rank))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import torch_fillops as fo
 
-from .helpers import ALL_DTYPES, ANY_GATHER, ONE_OF_EACH_WIDTH, as_bytes, noise, randn, runs, shapes, views
+from .helpers import ALL_DTYPES, ANY_GATHER, ONE_OF_EACH_WIDTH, any_view, as_bytes, noise, randn, runs, shapes
 
 
 def reference(x, kind, groups=None, strided=False):
@@ -38,17 +38,13 @@ def cases(draw):
 def test_reshape_and_inverse_follow_the_definition_on_any_view(case, dtype, data):
     shape, kind, groups, strided = case
 
-    def any_view(shape):
-        view = data.draw(views(st.just(shape)))
-        return view.of(noise([view.storage_size], dtype))
-
-    x = any_view(shape)
+    x = any_view(data, shape, dtype)
     with runs(*[ANY_GATHER] * (x.numel() > 0)):
         y = fo.norm_reshape(x, kind, groups, strided=strided)
     assert y.is_contiguous()
     assert torch.equal(as_bytes(y), reference(as_bytes(x), kind, groups, strided))
 
-    y = any_view(y.shape)
+    y = any_view(data, y.shape, dtype)
     with runs(*[ANY_GATHER] * (x.numel() > 0)):
         back = fo.norm_unreshape(y, kind, shape, groups, strided=strided)
     assert back.is_contiguous()

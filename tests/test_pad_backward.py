@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import torch_fillops as fo
 from torch_fillops.geometry import fold
 
-from .helpers import ANY_GATHER, DEVICE, assert_same_bits, randn, runs, tensor, views
+from .helpers import ANY_GATHER, DEVICE, any_view, assert_same_bits, randn, runs, tensor
 from .pad_reference import MODES, check_gradients, large_tiles, pads, small_integers
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
@@ -18,8 +18,7 @@ def test_gradients_are_exact_sums_for_any_layout_of_the_gradient(case, dtype, la
     view, pad, modes = case
 
     def make_grad(shape):
-        layout = data.draw(views(st.just(shape)))
-        return layout.of(small_integers([layout.storage_size], dtype))
+        return any_view(data, shape, dtype, small_integers)
 
     with large_tiles(large):
         check_gradients(torch.zeros(view.shape, dtype=dtype, device=DEVICE), pad, modes, make_grad)

@@ -8,7 +8,18 @@ from hypothesis import strategies as st
 
 import torch_fillops as fo
 
-from .helpers import ANY_GATHER, DEVICE, ONE_OF_EACH_WIDTH, assert_same_bits, noise, randn, runs, tensor, views
+from .helpers import (
+    ANY_GATHER,
+    DEVICE,
+    ONE_OF_EACH_WIDTH,
+    any_view,
+    assert_same_bits,
+    noise,
+    randn,
+    runs,
+    tensor,
+    views,
+)
 from .pad_reference import MODES, check_gradients, check_pad, large_tiles, pads, small_integers
 
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -96,8 +107,7 @@ def test_both_gradients_are_exact_sums(case, dtype, data):
     prefix, x = (torch.zeros(view.shape, dtype=dtype, device=DEVICE) for view in sources)
 
     def make_grad(shape):
-        layout = data.draw(views(st.just(shape)))
-        return layout.of(small_integers([layout.storage_size], dtype))
+        return any_view(data, shape, dtype, small_integers)
 
     with large_tiles(data.draw(st.booleans())):
         check_gradients(x, pad, modes, make_grad, prefix=prefix, prefix_dim=dim)

@@ -13,6 +13,7 @@ from .helpers import (
     ALL_DTYPES,
     DEVICE,
     ONE_OF_EACH_WIDTH,
+    any_view,
     as_bytes,
     assert_same_bits,
     bytes_of,
@@ -20,7 +21,6 @@ from .helpers import (
     randn,
     runs,
     tensor,
-    views,
 )
 
 sides = st.sampled_from(["left", "right"])
@@ -73,11 +73,6 @@ def check_pad_sequence(sequences, batch_first, side, multiple=1):
         result = fo.pad_sequence(sequences, batch_first, 77, side, multiple=multiple)
     assert (result.dtype, result.is_contiguous()) == (sequences[0].dtype, True)
     assert torch.equal(as_bytes(result), expected if batch_first else expected.transpose(0, 1))
-
-
-def any_view(data, shape, dtype):
-    view = data.draw(views(st.just(shape)))
-    return view.of(noise([view.storage_size], dtype))
 
 
 @st.composite

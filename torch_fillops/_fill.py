@@ -18,7 +18,7 @@ from ._storage import bits_view, check_aligned, check_storage
 from ._values import check_value, number_pattern, stored_cell, value_pattern
 from .errors import ArgumentError
 from .geometry.fill import fill_layout, footprint
-from .geometry.integers import dense_strides, reach, row_major, surely
+from .geometry.integers import contiguous_strides, reach, surely
 from .kernels.internals import advance_versions, thread_is_plain
 from .kernels.records import LINE_BYTES
 
@@ -185,7 +185,7 @@ def _plan_full(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[tuple[int, .
         raise ArgumentError(f"size must not be negative, got {shape}")
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, got {type(dtype).__name__}")
-    strides = dense_strides(shape, row_major(len(shape)))
+    strides = contiguous_strides(shape)
     return strides, _plan(shape, strides, dtype.itemsize, 0)[0] if HAS_TRITON else None
 
 

@@ -15,7 +15,7 @@ from ._gather import gather
 from ._gradients import Like
 from ._library import define
 from .geometry.dims import Mapping
-from .geometry.integers import dense_strides, row_major, surely
+from .geometry.integers import contiguous_strides, surely
 from .geometry.norm import Grouping, norm_mapping, parse_grouping
 from .kernels.internals import thread_is_plain
 
@@ -150,7 +150,7 @@ def _unreshape_fake(
 
 
 def _empty_contiguous(like: Tensor, shape: Sequence[int]) -> Tensor:
-    return like.new_empty_strided(shape, dense_strides(shape, row_major(len(shape))))
+    return like.new_empty_strided(shape, contiguous_strides(shape))
 
 
 def _reshape_gradients(grad: Tensor, input: Like, kind: str, num_groups: int | None, **options: bool) -> list[Tensor]:

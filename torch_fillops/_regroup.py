@@ -1,7 +1,6 @@
 """Build a padded or packed batch, below autograd."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from ._indices import Checked, in_memory
 from ._storage import bits_view, check_aligned, check_storage, empty_like, resolve_like, stored_alike
 from ._transfer import send
 from ._values import number_pattern, stored_cell, value_pattern
-from .geometry.integers import dense_strides, reach, row_major
+from .geometry.integers import alignment, contiguous_strides, reach
 from .geometry.ragged import Batch, Items, item_layout, parse_batch, ragged_layout
 from .kernels.records import VECTOR_BYTES, Ragged, Regroup
 
@@ -92,7 +91,7 @@ def stack(sequences: Sequence[Tensor], max_len: int, left: bool, batch_first: bo
     """Pad a list of sequences that agree in all but their lengths and strides."""
     first, item = sequences[0], sequences[0].shape[1:]
     shape = (len(sequences), max_len, *item) if batch_first else (max_len, len(sequences), *item)
-    result = empty_like(first, shape, _contiguous_strides(shape))
+    result = empty_like(first, shape, contiguous_strides(shape))
     if not result.numel():
         fill_view(result, value)
         return result
@@ -105,9 +104,9 @@ def stack(sequences: Sequence[Tensor], max_len: int, left: bool, batch_first: bo
         return resolve_like(result, first)
 
     addresses, distinct = list(map(Tensor.data_ptr, sequences)), tuple(dict.fromkeys(strides))
-    alignment = math.gcd(VECTOR_BYTES, *addresses)
-    check_aligned(alignment, first.itemsize)
-    items = _item_layout(item, distinct, first.itemsize, alignment)
+    aligned_to = alignment(VECTOR_BYTES, *addresses)
+    check_aligned(aligned_to, first.itemsize)
+    items = _item_layout(item, distinct, first.itemsize, aligned_to)
     in_words = dict(zip(distinct, items.strides, strict=True))
     rows = [(at, s.shape[0], *in_words[steps]) for at, s, steps in zip(addresses, sequences, strides, strict=True)]
     device, (pattern, _keep_alive) = first.get_device(), value_pattern(value, first)
@@ -136,9 +135,9 @@ def _plan(
         check_aligned(start, itemsize)
         along = int(kind == Regroup.UNPAD)
         step, between = strides[along] * itemsize, strides[0] * along * itemsize
-        items = _item_layout(shape[along + 1 :], (strides[along:],), itemsize, math.gcd(VECTOR_BYTES, start, between))
+        items = _item_layout(shape[along + 1 :], (strides[along:],), itemsize, alignment(VECTOR_BYTES, start, between))
         run = _run(kind, items, batch, (step // items.word, between // items.word))
-    return _Plan(batch, result, _contiguous_strides(result), reach(shape, strides), run)
+    return _Plan(batch, result, contiguous_strides(result), reach(shape, strides), run)
 
 
 def _run(kind: Regroup, items: Items, batch: Batch, strides: tuple[int, int]) -> _Run:
@@ -148,10 +147,6 @@ def _run(kind: Regroup, items: Items, batch: Batch, strides: tuple[int, int]) ->
     if variant not in _launches:
         _launches[variant] = ragged_launch(layout, kind, items.word, index_bits, long_search)
     return _Run(_launches[variant], -(-layout.total * items.word // (BLOCK_VECTORS * VECTOR_BYTES)), layout)
-
-
-def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return dense_strides(shape, row_major(len(shape)))
 
 
 def _bits(tensor: Tensor) -> Tensor:

@@ -118,3 +118,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
         strides[dim] = stride
         stride = stride * (shape[dim] or 1 if type(shape[dim]) is int else torch.sym_max(shape[dim], 1))
     return tuple(strides)
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return dense_strides(shape, row_major(len(shape)))

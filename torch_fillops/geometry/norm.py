@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..errors import ArgumentError
 from .dims import Dim, Mapping, merge
-from .integers import dense_strides, reach, row_major, surely
+from .integers import contiguous_strides, reach, surely
 
 KINDS = ("batch", "group", "layer", "instance")
 
@@ -49,7 +49,7 @@ def parse_grouping(shape: Sequence[int], kind: str, num_groups: int | None, stri
 def norm_mapping(grouping: Grouping, strides: Sequence[int], *, inverse: bool) -> Mapping:
     """The reshape of an input with these strides, or its inverse. The result is contiguous."""
     source, shape = (grouping.reshaped, grouping.shape) if inverse else (grouping.shape, grouping.reshaped)
-    targets = dense_strides(shape, row_major(len(shape)))
+    targets = contiguous_strides(shape)
     sizes, from_strides, to_strides = grouping.shape, strides, targets
     if grouping.groups is not None:
         # Both sides as [B, groups, members, *F].
