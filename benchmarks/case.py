@@ -39,6 +39,16 @@ def select_view(x: Tensor, view: str | None) -> Tensor:
     return eval(view, {"__builtins__": {}, "x": x}) if view else x
 
 
+def inputs_with_prefix(workload: Workload, device: torch.device) -> list[Tensor]:
+    """The input, and any prefix."""
+    x, args = select_view(random_input(workload, device), workload.get("view")), workload["args"]
+    if "prefix_frames" not in args:
+        return [x]
+    layout = args.get("prefix_layout", workload.get("layout", "contiguous"))
+    shape = [*x.shape[:2], args["prefix_frames"], *x.shape[3:]]
+    return [x, random_input({**workload, "shape": shape, "layout": layout}, device)]
+
+
 def assert_same_bits(actual: Tensor, expected: Tensor) -> None:
     bits = [t.contiguous().view(torch.uint8) for t in (actual, expected)]
     if actual.shape != expected.shape or not torch.equal(*bits):
@@ -48,6 +58,13 @@ def assert_same_bits(actual: Tensor, expected: Tensor) -> None:
 def contenders(reference: Callable[..., Any], inputs: list[Tensor], **ours: Call) -> dict[str, Call]:
     compiled = functools.cache(lambda: torch.compile(reference, dynamic=False))
     return {**ours, "eager": lambda: reference(*inputs), "compiled": lambda: compiled()(*inputs)}
+
+
+def backward_of(forward: Callable[..., Tensor], inputs: list[Any], grad: Tensor, wanted: int = 1) -> Call:
+    """A call that finds the gradients of the first ``wanted`` inputs, and returns the first."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs[:wanted] if tensor is not None]
+    result = functools.cache(lambda: forward(*leaves, *inputs[len(leaves) :]))
+    return lambda: torch.autograd.grad(result(), leaves, grad, retain_graph=True)[0]
 
 
 def compare_with(eager: Call) -> Callable[[Call], None]:

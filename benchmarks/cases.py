@@ -7,21 +7,15 @@ from torch import Tensor
 
 import torch_fillops as fo
 
-from . import clear_cases, pad_cases
+from . import clear_cases, norm_cases, pad_cases
 from .case import Case, Workload, compare_with, contenders, in_place_case, random_input, select_view, value_of
-
-
-def unsupported(workload: Workload) -> str | None:
-    """Why the package cannot run this workload, if it cannot."""
-    op = workload["args"]["op"]
-    return None if op in _BUILDERS else f"no operator for {op}"
 
 
 def build(workload: Workload, device: torch.device) -> Case:
     """The contenders are ``ours``, ``operator`` (through ``torch.ops``), ``eager`` and ``compiled``.
 
     Where ``ours`` runs a plan, ``function`` does the same without one. ``ours_dynamic`` and ``compiled_dynamic`` are
-    ours and torch's inside ``torch.compile(dynamic=True)``.
+    ours and torch's inside ``torch.compile(dynamic=True)``. ``liger`` is Liger's GroupNorm, where it is installed.
     """
     torch.manual_seed(0)
     return _BUILDERS[workload["args"]["op"]](workload, device)
@@ -68,4 +62,11 @@ def _reshape(workload: Workload, device: torch.device) -> Case:
     return Case(calls, compare_with(calls["eager"]), x.nbytes, x.nbytes)
 
 
-_BUILDERS = {"fill_": _fill, "full": _full, "reshape": _reshape, **clear_cases.BUILDERS, **pad_cases.BUILDERS}
+_BUILDERS = {
+    "fill_": _fill,
+    "full": _full,
+    "reshape": _reshape,
+    **clear_cases.BUILDERS,
+    **pad_cases.BUILDERS,
+    **norm_cases.BUILDERS,
+}

@@ -14,7 +14,17 @@ from torch.nn.utils.rnn import pad_sequence
 
 import torch_fillops as fo
 
-from .case import Call, Case, Workload, compare_with, contenders, random_input, select_view, value_of
+from .case import (
+    Call,
+    Case,
+    Workload,
+    backward_of,
+    compare_with,
+    contenders,
+    inputs_with_prefix,
+    random_input,
+    value_of,
+)
 
 
 def _torch_pad(args: Workload) -> Callable[..., Tensor]:
@@ -40,20 +50,10 @@ def _memory_format(args: Workload) -> torch.memory_format | None:
     return getattr(torch, args["memory_format"]) if "memory_format" in args else None
 
 
-def _pad_inputs(workload: Workload, device: torch.device) -> list[Tensor]:
-    """The input, and any prefix."""
-    x, args = select_view(random_input(workload, device), workload.get("view")), workload["args"]
-    if "prefix_frames" not in args:
-        return [x]
-    layout = args.get("prefix_layout", workload.get("layout", "contiguous"))
-    shape = [*x.shape[:2], args["prefix_frames"], *x.shape[3:]]
-    return [x, random_input({**workload, "shape": shape, "layout": layout}, device)]
-
-
 def _pad(workload: Workload, device: torch.device) -> Case:
     if workload["family"].startswith("pad_backward"):
         return _pad_backward(workload, device)
-    inputs, args, op = _pad_inputs(workload, device), workload["args"], torch.ops.fillops.pad.default
+    inputs, args, op = inputs_with_prefix(workload, device), workload["args"], torch.ops.fillops.pad.default
     widths, mode, value, memory_format = args["pad"], args["mode"], value_of(args), _memory_format(args)
     modes, reference = mode if isinstance(mode, str) else ",".join(mode), _torch_pad(args)
     x, prefix, *_ = *inputs, None
@@ -84,31 +84,26 @@ def _dynamic(function: Callable[..., Tensor], inputs: list[Tensor]) -> Call:
 
 
 def _pad_backward(workload: Workload, device: torch.device) -> Case:
-    (x, *others), args = _pad_inputs(workload, device), workload["args"]
-    x, reference = x.requires_grad_(), _torch_pad(args)
+    inputs, args = inputs_with_prefix(workload, device), workload["args"]
+    x, reference = inputs[0], _torch_pad(args)
 
     def ours(x: Tensor, prefix: Tensor | None = None) -> Tensor:
         return fo.pad(x, args["pad"], args["mode"], prefix=prefix)
 
-    grad = torch.randn_like(ours(x, *others))
-
-    def backward_of(forward: Callable[..., Tensor]) -> Call:
-        result = functools.cache(lambda: forward(x, *others))
-        return lambda: torch.autograd.grad(result(), x, grad, retain_graph=True)[0]
+    grad = torch.randn_like(ours(*inputs))
 
     def check(call: Call) -> None:
-        exact = [tensor.detach().double().requires_grad_() for tensor in (x, *others)]
-        (expected,) = torch.autograd.grad(reference(*exact), exact[0], grad.double())
+        expected = backward_of(reference, [tensor.double() for tensor in inputs], grad.double())()
         # A sum of thousands of terms in fp32 can be off by more than the default allows near zero.
         torch.testing.assert_close(call(), expected.to(x.dtype), atol=1e-3, rtol=2 * torch.finfo(x.dtype).eps)
 
     calls = {
-        "ours": backward_of(ours),
-        "deterministic": _deterministically(backward_of(ours)),
-        "eager": backward_of(reference),
-        "compiled": backward_of(lambda *inputs: torch.compile(reference, dynamic=False)(*inputs)),
+        "ours": backward_of(ours, inputs, grad),
+        "deterministic": _deterministically(backward_of(ours, inputs, grad)),
+        "eager": backward_of(reference, inputs, grad),
+        "compiled": backward_of(lambda *inputs: torch.compile(reference, dynamic=False)(*inputs), inputs, grad),
     }
-    read = grad.nbytes * x.numel() // sum(tensor.numel() for tensor in (x, *others))
+    read = grad.nbytes * x.numel() // sum(tensor.numel() for tensor in inputs)
     return Case(calls, check, read, x.nbytes)
 
 

@@ -43,11 +43,11 @@ def measure(workload: Workload, ceilings: timing.Ceilings, *, compiled: bool) ->
     torch.compiler.reset()
     case = cases.build(workload, torch.device("cuda"))
     calls = dict(case.calls)
-    for name in ("compiled", "compiled_dynamic", "ours_dynamic"):
-        if name in calls and not (compiled and _compiles(calls[name])):
+    for name in ("compiled", "compiled_dynamic", "ours_dynamic", "liger"):
+        if name in calls and not ((compiled or name == "liger") and _runs(name, calls[name])):
             del calls[name]
     kept_bytes = timing.kept_bytes(calls["ours"]) if case.in_place else 0
-    for name in calls.keys() - {"eager", "compiled", "compiled_dynamic"}:
+    for name in calls.keys() - {"eager", "compiled", "compiled_dynamic", "liger"}:
         case.check(calls[name])
     floor = (case.read_bytes + case.written_bytes) / (ceilings.copy if case.read_bytes else ceilings.fill)
     large = floor >= LARGE_FLOOR_US
@@ -84,10 +84,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     chosen = select(options.name, options.family)
     if not chosen:
         parser.error("no case matches the filters: see --list")
-    skipped = {w["name"]: reason for w in chosen if (reason := cases.unsupported(w))}
     if options.list:
         for workload in chosen:
-            print(f"{workload['name']:30} {workload['family']:14} {skipped.get(workload['name'], '')}".rstrip())
+            print(f"{workload['name']:30} {workload['family']}")
         return
     if not torch.cuda.is_available() or fo.backend(torch.empty(0, device="cuda")) != "triton":
         parser.error("timing needs a GPU and Triton, with TRITON_INTERPRET unset")
@@ -104,7 +103,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         },
         "ceilings_tb_s": {name: round(rate / 1e6, 3) for name, rate in ceilings._asdict().items()},
         "import_seconds": import_seconds(),
-        "skipped": skipped,
     }
     rows = {}
     if options.update and options.output.exists():
@@ -112,24 +110,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         if any(earlier[key] != results[key] for key in ("card", "versions")):
             parser.error(f"{options.output} is from another card or other versions: leave out --update")
         rows = {row["name"]: row for row in earlier["cases"]}
-        results["skipped"] = {**earlier["skipped"], **skipped}
     order = [workload["name"] for workload in select([], [])]
-    print(f"{results['card']}, TB/s: {results['ceilings_tb_s']}. Skipping {len(skipped)} cases: see --list.")
+    print(f"{results['card']}, TB/s: {results['ceilings_tb_s']}")
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    runnable = [workload for workload in chosen if workload["name"] not in skipped]
-    for number, workload in enumerate(runnable, 1):
-        print(f"[{number}/{len(runnable)}] {workload['name']:28}", end=" ", flush=True)
+    for number, workload in enumerate(chosen, 1):
+        print(f"[{number}/{len(chosen)}] {workload['name']:28}", end=" ", flush=True)
         rows[workload["name"]] = row = measure(workload, ceilings, compiled=not options.no_compile)
         print(_progress(row), flush=True)
         results["cases"] = [rows[name] for name in order if name in rows]
         options.output.write_text(json.dumps(results, indent=1) + "\n")  # An interrupted run keeps what it has.
 
 
-def _compiles(call: Call) -> bool:
+def _runs(name: str, call: Call) -> bool:
     try:
         call()
-    except RuntimeError as error:
-        print(f"(torch.compile fails here: {type(error).__name__})", end=" ")
+    except Exception as error:  # Triton's errors have no narrower base.
+        print(f"({name} fails here: {type(error).__name__})", end=" ")
         return False
     return True
 

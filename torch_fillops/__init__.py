@@ -1,5 +1,6 @@
-"""Fill, zero, pad and reshape tensors at the speed of memory. Importing registers ``torch.ops.fillops``."""
+"""Fill, zero, pad and normalise tensors at the speed of memory. Importing registers ``torch.ops.fillops``."""
 
+from . import nn as nn
 from ._backend import HAS_TRITON as _HAS_TRITON
 from ._backend import backend
 from ._fill import fill_, full, zero_
@@ -7,6 +8,8 @@ from ._fill_blocks import fill_blocks_
 from ._fill_many import clear_accumulators, fill_many_
 from ._fill_regions import fill_regions_, fill_tails_, zero_regions_, zero_tiles_
 from ._norm_reshape import add_field_dim, drop_field_dim, norm_reshape, norm_unreshape, resolve_partials_dtype
+from ._norm_stats import norm_stats, whiten
+from ._norms import batch_norm, channel_norm, group_norm, instance_norm
 from ._pad import pad
 from ._pad_forms import pad_dim, pad_dims, pad_to
 from ._plans import BlockPlan, FillPlan
@@ -23,6 +26,8 @@ __all__ = [
     "FillPlan",
     "add_field_dim",
     "backend",
+    "batch_norm",
+    "channel_norm",
     "clear_accumulators",
     "drop_field_dim",
     "fill_",
@@ -31,7 +36,10 @@ __all__ = [
     "fill_regions_",
     "fill_tails_",
     "full",
+    "group_norm",
+    "instance_norm",
     "norm_reshape",
+    "norm_stats",
     "norm_unreshape",
     "pad",
     "pad_dim",
@@ -41,6 +49,7 @@ __all__ = [
     "pad_to",
     "resolve_partials_dtype",
     "unpad",
+    "whiten",
     "zero_",
     "zero_grad",
     "zero_regions_",

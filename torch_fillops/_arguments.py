@@ -42,6 +42,14 @@ def as_int(number: SupportsIndex, name: str) -> int:
     return operator.index(number)
 
 
+def as_float(number: Any, name: str) -> float:
+    if isinstance(number, (float, torch.SymFloat)):
+        return number  # type: ignore[return-value]
+    if not hasattr(number, "__float__"):
+        raise TypeError(f"{name} must be a number, got {type(number).__name__}")
+    return float(number)
+
+
 def as_ints(numbers: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
     if not isinstance(numbers, _SEQUENCES):
         raise TypeError(f"{name} must be a sequence of integers, got {type(numbers).__name__}")

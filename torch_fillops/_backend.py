@@ -26,18 +26,19 @@ def uses_kernels(tensor: Tensor) -> bool:
     return tensor.is_cuda if _ON_GPU else INTERPRETING and tensor.is_cpu
 
 
-def is_ordinary(tensor: Any) -> bool:
+def is_ordinary(tensor: Any, with_gradient: bool = False) -> bool:
     """Whether this is a tensor for the kernels that needs nothing from the dispatcher: no subclass, gradient or flag.
 
     A trip through the dispatcher costs as much host time as all of ``Tensor.fill_``. So the wrappers launch directly
-    where this holds and the thread is plain. They keep the version counter and every check.
+    where this holds and the thread is plain. They keep the version counter and every check. A caller that records the
+    gradient itself can take a tensor ``with_gradient``.
     """
     return (
         (type(tensor) is Tensor or type(tensor) is _PARAMETER)
         and (tensor.is_cuda if _ON_GPU else uses_kernels(tensor))
         and tensor.layout is _STRIDED
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
-        and not (tensor.requires_grad and torch.is_grad_enabled())
+        and (with_gradient or not (tensor.requires_grad and torch.is_grad_enabled()))
     )
 
 

@@ -23,10 +23,7 @@ def define(schema: str, kernel: Kernel, fake: Kernel, gradients: Gradients | Non
     The dispatcher leaves out arguments that equal their defaults, so ``kernel`` and ``fake`` repeat the schema's.
     Without ``gradients`` it refuses derivatives, and without ``batching`` a ``vmap`` calls it for each sample.
     """
-    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-    name = schema.partition("(")[0]
-    packet, _, overload = name.partition(".")
-    op = getattr(getattr(torch.ops.fillops, packet), overload or "default")
+    name, op = _declare(schema)
     signature = Signature(internals.parameters_in_schema(op))
     call, in_place = Call(op, signature, gradients), signature.in_place
 
@@ -74,9 +71,64 @@ def define(schema: str, kernel: Kernel, fake: Kernel, gradients: Gradients | Non
         LIBRARY.impl(name, torch.library.fallthrough_kernel, key)
     torch.library.register_fake(op, fake, lib=LIBRARY)
     torch.library.register_vmap(op, vmap_rule, lib=LIBRARY)
-    if in_place and gradients is not None and overload == "Tensor":
+    if in_place and gradients is not None and name.endswith(".Tensor"):
         _guard_captured_tensors(op, name)
     return op
+
+
+def define_nonlinear(schema: str, kernel: Kernel, fake: Kernel, composed: Kernel, recorded: Kernel | None) -> Any:
+    """Register a pure operator that is not linear, and return it.
+
+    ``composed`` is the same from differentiable operators, and serves forward mode and ``torch.func``. For plain
+    autograd, ``recorded(below, *args)`` records the gradients of a call to ``below``, which is the operator below
+    autograd. Without it, ``composed`` serves there too.
+    """
+    name, op = _declare(schema)
+
+    def backend_kernel(*args: Any, **kwargs: Any) -> Any:
+        for tensor in tensors_in(args):
+            check_strided(tensor)
+        return kernel(*args, **kwargs)
+
+    def autograd_kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        def below(*args: Any, **kwargs: Any) -> Any:
+            if internals.only_backend_left(keyset):
+                return kernel(*args, **kwargs)
+            with internals.below_autograd():
+                return op.redispatch(keyset & internals.AFTER_AUTOGRAD, *args, **kwargs)
+
+        records = torch.is_grad_enabled() and internals.any_requires_grad(*args)
+        if has_tangent(args) or (records and (recorded is None or internals.under_torch_func())):
+            return composed(*args, **kwargs)
+        return recorded(below, *args, **kwargs) if records and recorded else below(*args, **kwargs)
+
+    for entry in (backend_kernel, autograd_kernel):
+        internals.hide_from_dynamo(entry)
+    LIBRARY.impl(name, backend_kernel, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, autograd_kernel, "Autograd", with_keyset=True)
+    LIBRARY.impl(name, composed, internals.VMAP_KEY)
+    torch.library.register_fake(op, fake, lib=LIBRARY)
+    return op
+
+
+def define_composite(schema: str, function: Kernel) -> Any:
+    """Register an operator that only calls others, and return it. Autograd, modes and compilers look inside it."""
+    name, op = _declare(schema)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    internals.hide_from_dynamo(kernel)
+    for key in ("CompositeImplicitAutograd", internals.VMAP_KEY):
+        LIBRARY.impl(name, kernel, key)
+    return op
+
+
+def _declare(schema: str) -> tuple[str, Any]:
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    name = schema.partition("(")[0]
+    packet, _, overload = name.partition(".")
+    return name, getattr(getattr(torch.ops.fillops, packet), overload or "default")
 
 
 def _guard_captured_tensors(op: Any, name: str) -> None:

@@ -173,6 +173,12 @@ def _pad_backward_fake(
     return grad.new_empty_strided(shape, dense_strides(shape, memory_order(grad.shape, grad.stride())))
 
 
+def source_gradient(grad: Tensor, pad: Sequence[int], mode: str, *part: Any) -> Tensor:
+    """``pad_backward``, through its operator unless nothing needs to see the call."""
+    is_direct = thread_is_plain() and is_ordinary(grad) and has_plain_keys(grad)
+    return (pad_backward if is_direct else _PAD_BACKWARD)(grad, pad, mode, *part)
+
+
 def _pad_gradients(
     grad: Tensor,
     input: Like,
@@ -183,12 +189,11 @@ def _pad_gradients(
     prefix_dim: int,
     _: Format,
 ) -> list[Tensor | None]:
-    backward = pad_backward if thread_is_plain() and is_ordinary(grad) and has_plain_keys(grad) else _PAD_BACKWARD
     joint = (0, 0) if prefix is None else (prefix_dim % grad.dim(), prefix.shape[prefix_dim])
-    gradients = [backward(grad, pad, mode, *joint) if input.requires_grad else None]
+    gradients = [source_gradient(grad, pad, mode, *joint) if input.requires_grad else None]
     gradients += value_gradient(value, lambda: filled_parts(grad, parse_borders(grad.dim(), pad, mode)))
     if prefix is not None:
-        gradients.append(backward(grad, pad, mode, *joint, True) if prefix.requires_grad else None)
+        gradients.append(source_gradient(grad, pad, mode, *joint, True) if prefix.requires_grad else None)
     return gradients
 
 

@@ -35,6 +35,13 @@ def empty_like(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...])
     return tensor.new_empty_strided(shape, strides)
 
 
+def empty_on(device: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A dense tensor for the kernels to write, on a GPU or else on the CPU, which is -1."""
+    if device >= 0:
+        return internals.empty_on_gpu(shape, strides, dtype, device)
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
 def stored_alike(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Tensors of one dtype whose bits all mean the same. Lazy views are resolved only if they differ."""
     first = tensors[0]

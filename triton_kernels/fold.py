@@ -11,42 +11,17 @@ import torch
 import triton
 import triton.language as tl
 
+from .floats import STORED_AS, narrow, widen
 from .indexing import KEEP, divide, nth_reader, readers, step_back_at
 from .language import accumulator
-from .launch import INTERPRETING, Launch
+from .launch import Launch
 from .records import BorderAxis, FoldLayout, Rule, Slab
-from .words import bfloat16_bits
-
-_STORED_AS = {
-    torch.float16: tl.float16,
-    torch.bfloat16: tl.int16 if INTERPRETING else tl.bfloat16,  # The interpreter cannot compute with it.
-    torch.float32: tl.float32,
-    torch.float64: tl.float64,
-}
-
-
-@triton.jit
-def _widen(stored: tl.tensor) -> tl.tensor:
-    if stored.dtype == tl.int16:
-        return (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    elif stored.dtype == tl.float64:
-        return stored
-    else:
-        return stored.to(tl.float32)
-
-
-@triton.jit
-def _narrow(total: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
-    if tl.int16 == STORED:
-        return bfloat16_bits(total)
-    else:
-        return total.to(STORED)
 
 
 @triton.jit
 def _load_term(grad: "tuple[tl.tensor, tl.tensor]", offset: tl.tensor, live: tl.tensor) -> tl.tensor:
     """``grad`` is a pointer, and how far each copy and lane lies from the first. ``offset`` counts vectors."""
-    return _widen(tl.load((grad[0] + offset * grad[1].shape[1]) + grad[1], live, 0))
+    return widen(tl.load((grad[0] + offset * grad[1].shape[1]) + grad[1], live, 0))
 
 
 @triton.jit
@@ -171,7 +146,7 @@ def fold_kernel(
     target = first * slab.copy_stride
     for d in tl.static_range(len(slab.axes)):
         target += cells[d] * slab.axes[d].stride
-    tl.store(result + (target * LANES + lane) + copy * slab.copy_stride * LANES, _narrow(total, STORED))
+    tl.store(result + (target * LANES + lane) + copy * slab.copy_stride * LANES, narrow(total, STORED))
 
 
 def fold_launch(layout: FoldLayout, dtype: torch.dtype) -> Launch:
@@ -184,7 +159,7 @@ def fold_launch(layout: FoldLayout, dtype: torch.dtype) -> Launch:
         layout.index_bits,
         warps=tile.warps,
         registers=64 if tile.warps <= 4 and dtype.itemsize <= 4 and layout.index_bits == 32 else None,
-        STORED=_STORED_AS[dtype],
+        STORED=STORED_AS[dtype],
         COPIES=tile.copies,
         DEPTH=tile.depth,
         CELLS=tile.cells,

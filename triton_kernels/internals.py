@@ -34,8 +34,15 @@ any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
 advance_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
 
+# The bases of torch's 1d, 2d and 3d norms. They load older state dicts, and tools look for them with `isinstance`.
+BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
+InstanceNormBase = torch.nn.modules.instancenorm._InstanceNorm
+
 TORCH_FUNC_KEY = "FuncTorchDynamicLayerFrontMode"
 """Where ``torch.func`` meets an operator, before it wraps the tensors that a transformed function has captured."""
+
+VMAP_KEY = "FuncTorchBatchedDecomposition"
+"""Where ``vmap`` looks for a form of an operator that calls others. ``register_vmap`` takes only a rule."""
 
 DIRECT_TRITON = "3.6."
 """The releases whose C launcher we have run on a GPU."""

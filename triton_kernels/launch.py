@@ -8,16 +8,18 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from triton.compiler import ASTSource
 
 from . import internals
-from .records import Rule
+from .records import Constant, Rule
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
 
+_COMPILED_IN = (Rule, Constant)
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
@@ -86,11 +88,11 @@ class Launch(dict[int, Callable[..., None]]):
         return triton.compile(ASTSource(self.kernel, signature, constants), target, options)
 
     def _interpreted(self) -> Callable[..., None]:
-        fixed = _map_fields(self.fixed, lambda field: tl.constexpr(field.value) if isinstance(field, Rule) else field)
+        fixed = _map_fields(self.fixed, lambda f: tl.constexpr(f.value) if isinstance(f, _COMPILED_IN) else f)
         kernel, constants = self.kernel, self.constants
 
         def run(programs: int, *leading: int) -> None:
-            with internals.quick_interpreter():
+            with internals.quick_interpreter(), np.errstate(all="ignore"):  # Masked lanes may divide by 0.
                 kernel[(programs,)](*leading, *fixed, **constants)
 
         return run
@@ -125,4 +127,4 @@ def _compiled_in(field: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int,
         for position, item in enumerate(field):
             yield from _compiled_in(item, (*path, position))
     elif not isinstance(field, int):
-        yield path, field.value if isinstance(field, Rule) else 0  # In a tuple, Triton compiles in numbers only.
+        yield path, field.value if isinstance(field, _COMPILED_IN) else 0  # A tuple can compile in numbers only.

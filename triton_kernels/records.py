@@ -1,10 +1,11 @@
 """The arguments of the kernels. The host builds these tuples and a kernel reads the same fields by name.
 
-Integer fields are run-time arguments, while each ``Rule`` and the length of each tuple is compiled in.
+Integer fields are run-time arguments, while each ``Rule``, each ``Constant`` and the length of each tuple is compiled in.
 Tuples of axes list the innermost axis first.
 """
 
 import enum
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 VECTOR_BYTES = 16
@@ -21,6 +22,13 @@ TILE_LINES = 128
 
 GROUP_RANGES = 128
 """The ids or ranges that such a program chooses its lines from."""
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A number that is compiled in."""
+
+    value: int
 
 
 class Rule(enum.Enum):

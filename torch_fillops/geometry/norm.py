@@ -1,5 +1,6 @@
-"""What a norm reshape means: ``[B, C, *F]`` as ``[N1, C1, *F]``, with one statistic for each index of dim 1."""
+"""Which cells share a statistic: ``[B, C, *F]`` as ``[N1, C1, *F]``, with one for each index of dim 1."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ from .dims import Dim, Mapping, merge
 from .integers import contiguous_strides, reach, surely
 
 KINDS = ("batch", "group", "layer", "instance")
+CHANNEL_KINDS = ("channel_rms", "channel_layer")
+"""With ``"frame"``, the kinds that only our private operators take."""
 
 
 class Grouping(NamedTuple):
@@ -24,6 +27,52 @@ class Grouping(NamedTuple):
         if self.groups is None:
             return self.shape
         return (self.members, self.shape[0] * self.groups, *self.shape[2:])
+
+
+class Matrices(NamedTuple):
+    """Activations as samples of rows and columns. A statistic is the rows of a group of columns, in one sample.
+
+    The columns are dim 1. ``samples`` and ``rows`` list the other dims, innermost first.
+    """
+
+    shape: tuple[int, ...]
+    samples: tuple[int, ...]
+    rows: tuple[int, ...]
+    groups: int
+    members: int
+    strided: bool
+
+    def size(self, dims: Sequence[int]) -> int:
+        return math.prod(self.shape[dim] for dim in dims)
+
+    @property
+    def total(self) -> int:
+        """How many statistics there are."""
+        return self.size(self.samples) * self.groups
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        """The cells in each."""
+        return self.size(self.rows) * self.members
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        """The columns from one group to the next, and from one member to the next."""
+        return (1, self.groups) if self.strided else (self.members, 1)
+
+
+def parse_matrices(shape: Sequence[int], kind: str, num_groups: int | None, strided: bool) -> Matrices:
+    """Check a norm's arguments. Sizes may be symbolic."""
+    reshaped_as = "group" if kind == "frame" else "layer" if kind in CHANNEL_KINDS else kind
+    shape, groups, members, _ = parse_grouping(shape, reshaped_as, num_groups, strided)
+    field = tuple(range(len(shape) - 1, 1, -1))
+    if groups is None:
+        return Matrices(shape, (), (*field, 0), shape[1], 1, False)
+    if kind == "frame" and not field:
+        raise ArgumentError(f"per_frame needs an input with frames along dim 2, got the shape {shape}")
+    apart = len(field) if kind in CHANNEL_KINDS else 1 if kind == "frame" else 0
+    samples, rows = (*field[len(field) - apart :], 0), field[: len(field) - apart]
+    return Matrices(shape, samples, rows, groups, members, strided and reshaped_as == "group")
 
 
 def parse_grouping(shape: Sequence[int], kind: str, num_groups: int | None, strided: bool) -> Grouping:

@@ -1,0 +1,173 @@
+"""Where the norm kernels find each sample, row and column of a tensor, and which neighbours make a vector."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..kernels.norm_records import ELEMENTS, Affine, Groups, Origins, Statistics, Tail, Vector, View
+from ..kernels.records import VECTOR_BYTES, Axis, Constant, Step
+from .dims import Dim, grain, merge
+from .integers import alignment, divisor, dot, index_bits, reach
+from .norm import Matrices
+from .pad import Border, padded_dims, split_at
+
+ABSENT = View(Constant(0))
+NO_TAIL = Tail(ABSENT, ABSENT, ABSENT, Constant(0))
+
+_LEAST_LINE = 512
+"""With fewer rows, partial sums for each column would be over 1% of the input."""
+_WIDE_GROUP_BYTES = 128
+
+
+class Stored(NamedTuple):
+    """All that a launch depends on of a tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    start: int = 0
+    """The bytes from an aligned address to its first cell."""
+
+    @property
+    def reach(self) -> int:
+        return reach(self.shape, self.strides)
+
+
+def norm_index_bits(
+    tensors: Sequence[Stored | None], matrices: Matrices, borders: Sequence[Border] = (), prefix: Stored | None = None
+) -> int:
+    """The first of ``tensors`` is the input."""
+    input, *_ = present = [tensor for tensor in tensors if tensor is not None]
+    largest = max(max(math.prod(tensor.shape), tensor.reach, *tensor.strides) for tensor in present)
+    if prefix is not None:  # Both sources count cells from the prefix's first.
+        largest += prefix.shape[2] * input.strides[2]
+    # A period is up to twice a dim, and a circular dim merges with those inside it.
+    is_circular = any(border.mode == "circular" for border in borders)
+    longest = largest if is_circular else max(size for tensor in present for size in tensor.shape)
+    widths = sum(abs(lower) + abs(upper) for lower, upper, _ in borders)
+    # With one or two rows, the three planes of partial sums outgrow the input.
+    return index_bits(largest, 4 * longest + widths, 3 * matrices.size(matrices.samples) * matrices.shape[1])
+
+
+def view_of(tensor: Stored, matrices: Matrices, bits: int, borders: Sequence[Border] = (), *, lead: int = 0) -> View:
+    """The tensor, or what padding it gives. ``lead`` decides where its strides do not."""
+    firsts, dims = _dims(tensor.shape, tensor.strides, borders)
+    return _view(tensor, dims, dot(firsts, tensor.strides), matrices, bits, lead)
+
+
+def tail_of(
+    result: Stored, input: Stored, prefix: Stored | None, matrices: Matrices, borders: Sequence[Border], bits: int
+) -> Tail:
+    written, before = view_of(result, matrices, bits), 0 if prefix is None else prefix.shape[2]
+    views = [ABSENT, ABSENT]
+    for number, source in enumerate([input] if prefix is None else [input, prefix]):
+        firsts, dims = _joined_dims(input.shape, source.strides, borders, None if prefix is None else before)
+        start = dot(firsts, source.strides) - (before * source.strides[2] if before and number == 0 else 0)
+        views[number] = _view(source, dims, start, matrices, bits, written.lead.value)
+    bordered = prefix is not None or any(dim.mode == "constant" for dim in dims)
+    return Tail(written, *views, Constant(int(bordered)))  # type: ignore[call-arg]
+
+
+def origins_of(matrices: Matrices, borders: Sequence[Border], before: int | None, bits: int) -> Origins:
+    """``before`` is the size of any prefix."""
+    numbers = [0] * len(matrices.shape)
+    for place, dim in enumerate(matrices.samples):
+        numbers[dim] = matrices.size(matrices.samples[:place])
+    first_sample = -before * numbers[2] if before else 0
+    firsts, dims = _joined_dims(matrices.shape, [numbers[0], 1, *numbers[2:]], borders, before)
+    samples, channels = (_axes(merge(dims[dim] for dim in some), bits) for some in (matrices.samples, [1]))
+    return Origins(first_sample + dot(firsts, numbers), samples, firsts[1], channels)
+
+
+def measured_as(input: Stored, matrices: Matrices) -> tuple[Stored, Matrices]:
+    """The same statistics in the form that is best to reduce. Rows follow the order of memory.
+
+    Measuring needs no weights, so the members of a group can be rows: the norm reshape, as a view. They stay columns
+    only where each row has a few of them side by side.
+    """
+    shape, strides, rows = input.shape, input.strides, matrices.rows
+    group_step, member_step = matrices.steps
+    side_by_side = member_step * strides[1] == 1 and matrices.members * input.dtype.itemsize < _WIDE_GROUP_BYTES
+    if not (side_by_side and matrices.groups > 1 and matrices.size(rows) >= _LEAST_LINE):
+        shape = (shape[0], matrices.groups, *shape[2:], matrices.members)
+        strides = (strides[0], strides[1] * group_step, *strides[2:], strides[1] * member_step)
+        rows, matrices = (*rows, len(shape) - 1), matrices._replace(shape=shape, members=1, strided=False)
+    rows = tuple(sorted(rows, key=lambda dim: strides[dim] or math.inf))
+    return input._replace(shape=shape, strides=strides), matrices._replace(rows=rows)
+
+
+def in_whole_groups(view: View, matrices: Matrices) -> View:
+    """The view for a tile that rounds each group up to a power of two, and so parts some neighbouring columns."""
+    members = matrices.members
+    if view is ABSENT or view.lead.value == 0 or members == 1:
+        return view
+    if matrices.steps[1] != 1:
+        return view._replace(lanes=Constant(1))
+    return view if members & (members - 1) == 0 else view._replace(lanes=Constant(alignment(view.lanes.value, members)))
+
+
+def groups_of(matrices: Matrices) -> Groups:
+    return Groups(matrices.groups, matrices.members, *matrices.steps)
+
+
+def vector_of(tensor: Stored | None, run: int = 1) -> Vector:
+    """The kernel reads aligned runs of ``run`` entries in order, or of any power of two that divides it."""
+    if tensor is None:
+        return Vector(Constant(0), Constant(1), None)
+    itemsize, (stride,) = tensor.dtype.itemsize, tensor.strides
+    lanes = alignment(VECTOR_BYTES // itemsize, run, tensor.start // itemsize) if stride == 1 else 1
+    return Vector(Constant(ELEMENTS[tensor.dtype]), Constant(lanes), stride)
+
+
+def affine_of(weight: Stored | None, bias: Stored | None, run: int = 1) -> Affine:
+    return Affine(vector_of(weight, run), vector_of(bias, run))
+
+
+def statistics_of(
+    vectors: Sequence[Stored | None], is_variance: bool, matrices: Matrices, bits: int, run: int = 1
+) -> Statistics:
+    """``vectors`` are the mean, the spread and the shift. ``run`` counts channels."""
+    group, member = Step(divisor(matrices.groups, bits), 1), Step(divisor(matrices.members, bits), 0)
+    mean, spread, shift = (vector_of(vector, run if matrices.members == 1 else 1) for vector in vectors)
+    group_of = (group, member) if matrices.strided else (member, group)
+    return Statistics(mean, spread, shift, matrices.groups, group_of, Constant(int(is_variance)))
+
+
+def run_of(view: View, matrices: Matrices) -> int:
+    """The channels that a thread takes side by side, if no pad moves them."""
+    return alignment(view.lanes.value, matrices.shape[1]) if view.lead.value else 1
+
+
+def _dims(shape: Sequence[int], strides: Sequence[int], borders: Sequence[Border]) -> tuple[list[int], list[Dim]]:
+    """Each view numbers its own cells, so there are no targets to keep dims from merging."""
+    return padded_dims(shape, strides, [0] * len(shape), borders or [Border(0, 0, None)] * len(shape))
+
+
+def _joined_dims(
+    shape: Sequence[int], strides: Sequence[int], borders: Sequence[Border], before: int | None
+) -> tuple[list[int], list[Dim]]:
+    if before is None:
+        return _dims(shape, strides, borders)
+    firsts, dims = _dims([*shape[:2], before + shape[2], *shape[3:]], strides, borders)
+    dims[2] = split_at(dims[2], before - firsts[2])
+    return firsts, dims
+
+
+def _view(tensor: Stored, dims: Sequence[Dim], start: int, matrices: Matrices, bits: int, lead: int) -> View:
+    samples, rows, columns = (merge(dims[dim] for dim in some) for some in (matrices.samples, matrices.rows, [1]))
+    down, across = (dim.stride if dim.stride and dim.extent > 1 else math.inf for dim in (rows[0], columns[0]))
+    lead = lead if down == across else int(across < down)
+    inner, *others = (*columns, *rows) if lead else (*rows, *columns)
+    itemsize, adjacent = tensor.dtype.itemsize, grain([inner._replace(target=1), *others, *samples])
+    lanes = alignment(VECTOR_BYTES // itemsize, adjacent, tensor.start // itemsize + start)
+    axes = (_axes(some, bits) for some in (samples, rows, columns))
+    return View(Constant(ELEMENTS[tensor.dtype]), Constant(lead), Constant(lanes), start, *axes)
+
+
+def _axes(dims: Sequence[Dim], bits: int) -> tuple[Axis, ...]:
+    """``locate`` never divides by the size of the last, and each argument costs host time."""
+    *inner, last = (dim.axis(bits) for dim in dims)
+    return (*inner, last._replace(size=None))  # type: ignore[arg-type]

@@ -1,0 +1,270 @@
+"""Modules for the pad and the norms. The norms take torch's arguments, and load the state dicts of torch's modules."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor
+
+from . import _norms
+from ._arguments import Value, as_int, as_ints, as_value, check_tensor
+from ._norm_call import check_activation
+from ._norms import Modes, Widths
+from ._pad import mode_names
+from ._pad import pad as pad_tensor
+from .geometry.pad import parse_borders
+from .kernels.internals import BatchNormBase, InstanceNormBase
+
+__all__ = ["BatchNorm", "ChannelNorm", "GroupNorm", "InstanceNorm", "Pad"]
+
+
+class Pad(torch.nn.Module):
+    """``torch_fillops.pad`` as a module, for any rank. A tensor ``value`` moves with it, and a parameter is trained.
+
+    >>> Pad((1, 1), "reflect")(torch.tensor([1, 2, 3]))
+    tensor([2, 1, 2, 3, 2])
+    """
+
+    def __init__(self, pad: Sequence[SupportsIndex], mode: Modes = "constant", value: Value | None = None) -> None:
+        super().__init__()
+        self.pad, self.mode = _checked_pad(pad, mode), mode
+        if isinstance(value, Tensor) and not isinstance(value, torch.nn.Parameter):
+            self.register_buffer("value", value, persistent=False)
+        else:
+            self.value = None if value is None else as_value(value)
+
+    def forward(self, input: Tensor, prefix: Tensor | None = None) -> Tensor:
+        return pad_tensor(input, self.pad, self.mode, self.value, prefix=prefix)
+
+    def extra_repr(self) -> str:
+        return f"{self.pad}, mode={self.mode!r}, value={self.value}"
+
+
+class _WithTail(torch.nn.Module):
+    """The activation and the pad that follow a norm. Each ``forward`` also takes the tail's ``prefix``."""
+
+    def _set_tail(self, act: str | None, pad: Widths, pad_mode: Modes) -> None:
+        check_activation(act)
+        self.act, self.pad, self.pad_mode = act, None if pad is None else _checked_pad(pad, pad_mode), pad_mode
+
+    def _tail(self, prefix: Tensor | None) -> dict[str, Any]:
+        return {"act": self.act, "pad": self.pad, "pad_mode": self.pad_mode, "prefix": prefix}
+
+    def _tail_repr(self) -> str:
+        act = "" if self.act is None else f", act={self.act!r}"
+        return act if self.pad is None else f"{act}, pad={self.pad}, pad_mode={self.pad_mode!r}"
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + self._tail_repr()
+
+    def _keep_bias(self, bias: bool) -> None:
+        """torch's norms take this argument only in its later releases."""
+        if not bias:
+            self.register_parameter("bias", None)
+
+
+class GroupNorm(_WithTail, torch.nn.GroupNorm):
+    """``torch.nn.GroupNorm``, with the options and the tail of ``torch_fillops.group_norm``.
+
+    >>> norm = GroupNorm(2, 4, act="silu", pad=(1, 1), pad_mode="replicate")
+    >>> norm.load_state_dict(torch.nn.GroupNorm(2, 4).state_dict())
+    <All keys matched successfully>
+    >>> norm(torch.randn(3, 4, 5)).shape
+    torch.Size([3, 4, 7])
+    """
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        strided: bool = False,
+        per_frame: bool = False,
+        act: str | None = None,
+        pad: Widths = None,
+        pad_mode: Modes = "constant",
+    ) -> None:
+        if num_groups < 1:
+            raise ValueError(f"num_groups must be a positive integer, got {num_groups}")
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype)
+        self.strided, self.per_frame = strided, per_frame
+        self._keep_bias(bias)
+        self._set_tail(act, pad, pad_mode)
+
+    def reset_parameters(self) -> None:
+        _reset_affine(self)
+
+    def forward(self, input: Tensor, prefix: Tensor | None = None) -> Tensor:
+        options = {"strided": self.strided, "per_frame": self.per_frame, **self._tail(prefix)}
+        return _norms.group_norm(input, self.num_groups, self.weight, self.bias, self.eps, **options)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ", strided=True" * self.strided + ", per_frame=True" * self.per_frame
+
+
+class BatchNorm(_WithTail, BatchNormBase):
+    """``torch.nn.BatchNorm1d``, ``2d`` and ``3d`` in one, with the tail of ``torch_fillops.batch_norm``.
+
+    >>> norm = BatchNorm(1, momentum=1, act="relu")
+    >>> norm(torch.tensor([[1.0], [3.0]])).round().tolist(), norm.running_var
+    ([[0.0], [1.0]], tensor([2.]))
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        act: str | None = None,
+        pad: Widths = None,
+        pad_mode: Modes = "constant",
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        self._keep_bias(bias)
+        self._set_tail(act, pad, pad_mode)
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        _reset_affine(self)
+
+    def forward(self, input: Tensor, prefix: Tensor | None = None) -> Tensor:
+        mean, var, momentum, batches = self.running_mean, self.running_var, self.momentum, None
+        if self.training and self.track_running_stats:
+            batches = self.num_batches_tracked
+        elif self.training:
+            mean = var = None
+        if momentum is None:  # The plain average of all batches.
+            momentum = 0.0 if batches is None else 1 / (float(batches) + 1)
+        training = self.training or (mean is None and var is None)
+        tail = self._tail(prefix)
+        result = _norms.batch_norm(input, mean, var, self.weight, self.bias, training, momentum, self.eps, **tail)
+        if batches is not None:  # Last, so that a refused input counts for nothing.
+            batches.add_(1)
+        return result
+
+
+class InstanceNorm(_WithTail, InstanceNormBase):
+    """``torch.nn.InstanceNorm1d``, ``2d`` and ``3d`` in one, with the tail of ``torch_fillops.instance_norm``.
+
+    Inputs are ``[B, C, *F]``. With ``spatial_dims``, the rank of ``F``, they may also be ``[C, *F]``.
+
+    >>> InstanceNorm(2, eps=0, spatial_dims=1)(torch.tensor([[1.0, 3.0], [10.0, 50.0]]))
+    tensor([[-1.,  1.],
+            [-1.,  1.]])
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        spatial_dims: int | None = None,
+        act: str | None = None,
+        pad: Widths = None,
+        pad_mode: Modes = "constant",
+    ) -> None:
+        if spatial_dims is not None and as_int(spatial_dims, "spatial_dims") < 1:
+            raise ValueError(f"spatial_dims must be None or a positive integer, got {spatial_dims}")
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        self.spatial_dims = spatial_dims
+        self._keep_bias(bias)
+        self._set_tail(act, pad, pad_mode)
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        _reset_affine(self)
+
+    def forward(self, input: Tensor, prefix: Tensor | None = None) -> Tensor:
+        check_tensor(input)
+        rank, field = input.dim(), self.spatial_dims
+        if field is None or rank == field + 2:
+            return self._normalize(input, prefix)
+        if rank != field + 1:
+            raise ValueError(f"input must have {field + 1} or {field + 2} dims, got the shape {tuple(input.shape)}")
+        parse_borders(rank, self.pad or (), "constant")
+        return self._normalize(input.unsqueeze(0), None if prefix is None else prefix.unsqueeze(0)).squeeze(0)
+
+    def _normalize(self, input: Tensor, prefix: Tensor | None) -> Tensor:
+        if not self.affine and input.dim() > 1 and input.shape[1] != self.num_features:
+            warnings.warn(f"input has {input.shape[1]} channels, but num_features is {self.num_features}", stacklevel=2)
+        tensors = (input, self.running_mean, self.running_var, self.weight, self.bias)
+        measures = self.training or not self.track_running_stats
+        return _norms.instance_norm(*tensors, measures, self.momentum or 0.0, self.eps, **self._tail(prefix))
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ("" if self.spatial_dims is None else f", spatial_dims={self.spatial_dims}")
+
+
+class ChannelNorm(_WithTail):
+    """``torch_fillops.channel_norm`` as a module: an RMS norm over dim 1, or a layer norm with ``center``.
+
+    It loads the state dict of ``torch.nn.RMSNorm(num_channels)``, or with ``bias`` that of ``LayerNorm``.
+
+    >>> ChannelNorm(2, eps=0, affine=False)(torch.tensor([[1.0, 7.0]]))
+    tensor([[0.2000, 1.4000]])
+    """
+
+    weight: Tensor | None
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        bias: bool = False,
+        center: bool = False,
+        act: str | None = None,
+        pad: Widths = None,
+        pad_mode: Modes = "constant",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.num_channels, self.eps, self.affine, self.center = num_channels, eps, affine, center
+        for name, present in (("weight", affine), ("bias", affine and bias)):
+            numbers = torch.empty(num_channels, device=device, dtype=dtype)
+            self.register_parameter(name, torch.nn.Parameter(numbers) if present else None)
+        self._set_tail(act, pad, pad_mode)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        _reset_affine(self)
+
+    def forward(self, input: Tensor, prefix: Tensor | None = None) -> Tensor:
+        return _norms.channel_norm(input, self.weight, self.bias, self.eps, center=self.center, **self._tail(prefix))
+
+    def extra_repr(self) -> str:
+        options = f"eps={self.eps}, affine={self.affine}, bias={self.bias is not None}, center={self.center}"
+        return f"{self.num_channels}, {options}{self._tail_repr()}"
+
+
+def _checked_pad(pad: Sequence[SupportsIndex], mode: Modes) -> tuple[int, ...]:
+    widths = as_ints(pad, "pad")
+    parse_borders((len(widths) + 1) // 2, widths, ",".join(mode_names(mode)))
+    return widths
+
+
+def _reset_affine(module: Any) -> None:
+    for parameter, value in ((module.weight, 1), (module.bias, 0)):
+        if parameter is not None:
+            torch.nn.init.constant_(parameter, value)

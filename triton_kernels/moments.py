@@ -1,0 +1,208 @@
+"""The reduction behind every statistic: centred sums over chunks of rows, merged in a fixed order.
+
+A program sums ``x - pivot`` and its square, where the pivot is the mean of the first cells that it reads. So a large
+mean cancels nothing, and the loop takes three operations a cell.
+"""
+
+import triton
+import triton.language as tl
+
+from .floats import from_bits, inverse_root, over
+from .indexing import divide, offset_of
+from .norm_records import Measure, Merge, Outputs, Statistics, Terms, Vector, View
+from .tiles import (
+    Span,
+    columns_from,
+    load_tile,
+    load_vector,
+    rows_from,
+    scratch,
+    share_of,
+    store_vector,
+    sum_members,
+    sum_rows,
+)
+
+
+@triton.jit
+def _load_pieces(
+    input: tl.tensor,
+    view: View,
+    sample: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    columns: "Span",
+    TILE: tl.constexpr,
+) -> "tuple[tuple[tl.tensor, tl.tensor], ...]":
+    pieces = ()  # type: tuple
+    for p in tl.static_range(TILE[1]):
+        pieces = pieces + (load_tile(input, view, sample, rows_from(first + p * TILE[0], end, TILE[0]), columns),)
+    return pieces
+
+
+@triton.jit
+def _accumulate(
+    sums: tl.tensor, squares: tl.tensor, pieces: "tuple[tuple[tl.tensor, tl.tensor], ...]", pivot: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    for p in tl.static_range(len(pieces)):
+        centred = tl.where(pieces[p][1], pieces[p][0].to(pivot.dtype) - pivot, 0.0)
+        sums += centred
+        squares += centred * centred
+    return sums, squares
+
+
+@triton.jit
+def measure(
+    input: tl.tensor,
+    view: View,
+    sample: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    columns: "Span",
+    members: tl.tensor,
+    ROWS: tl.constexpr,
+    PIECES: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For the group of each column: a pivot, and the sums of ``x - pivot`` and of its square over these rows."""
+    TILE: tl.constexpr = (ROWS, PIECES)
+    head = _load_pieces(input, view, sample, first, end, columns, TILE)
+    zeros = tl.full(head[0][0].shape, 0, DTYPE)
+    total = zeros
+    for p in tl.static_range(PIECES):
+        total += head[p][0].to(DTYPE)
+    count = tl.minimum(end - first, ROWS * PIECES) * members
+    pivot = over(sum_members(tl.sum(total, 0, keep_dims=True), MEMBERS), count, True)
+    sums, squares = _accumulate(zeros, zeros, head, pivot)
+    first += ROWS * PIECES
+    while first < end:
+        sums, squares = _accumulate(sums, squares, _load_pieces(input, view, sample, first, end, columns, TILE), pivot)
+        first += ROWS * PIECES
+    sums, squares = sum_rows(sums, view), sum_rows(squares, view)
+    return pivot.to(sums.dtype), sum_members(sums, MEMBERS), sum_members(squares, MEMBERS)
+
+
+@triton.jit
+def conclude(
+    moments: "tuple[tl.tensor, ...]", outputs: Outputs, eps: tl.tensor, DTYPE: tl.constexpr, QUICK: tl.constexpr
+) -> "tuple[tl.tensor, ...]":
+    """``(mean, inv_std, shift, variance)`` in ``DTYPE``, from a pivot and the two sums around it."""
+    pivot, sums, squares = moments
+    offset = over(sums, outputs.count, QUICK)
+    squares -= sums * offset
+    variance = over(tl.where(squares < 0, 0.0, squares), outputs.count - outputs.correction, QUICK)
+    inv_std = inverse_root(variance + from_bits(eps, variance.dtype), QUICK)
+    mean = (pivot + offset).to(DTYPE)
+    shift = (mean.to(pivot.dtype) - pivot - offset) * inv_std
+    return mean, inv_std.to(DTYPE), shift.to(DTYPE), variance.to(DTYPE)
+
+
+@triton.jit
+def _blend(address: tl.tensor, running: Vector, at: "Span", new: tl.tensor, momentum: tl.tensor) -> None:
+    old, momentum = load_vector(address, running, at, 0, new.dtype), from_bits(momentum, tl.float64)
+    blend = (1 - momentum).to(new.dtype) * old + momentum.to(new.dtype) * new
+    store_vector(address, running.element, (at[0] * running.stride, at[1]), blend)
+
+
+@triton.jit
+def record(
+    addresses: "tuple[tl.tensor, ...]",
+    momentum: tl.tensor,
+    outputs: Outputs,
+    at: "Span",
+    found: "tuple[tl.tensor, ...]",
+) -> None:
+    """Write what ``conclude`` found to the addresses that are not 0. The variances follow the shifts."""
+    mean, inv_std, shift, running_mean, running_var = addresses
+    if mean != 0:
+        store_vector(mean, outputs.element, at, found[0])
+        store_vector(inv_std, outputs.element, at, found[1])
+    if shift != 0:
+        store_vector(shift, outputs.element, at, found[2])
+        store_vector(shift, outputs.element, (at[0] + outputs.total, at[1]), found[3])
+    if outputs.running_mean.element != 0:
+        _blend(running_mean, outputs.running_mean, at, found[0], momentum)
+        _blend(running_var, outputs.running_var, at, found[3] + over(found[3], outputs.count - 1, True), momentum)
+
+
+@triton.jit
+def load_statistics(
+    addresses: "tuple[tl.tensor, ...]",
+    eps: tl.tensor,
+    statistics: Statistics,
+    sample: tl.tensor,
+    channels: "Span",
+    DTYPE: tl.constexpr,
+) -> "tuple[tl.tensor, ...]":
+    """``(mean, inv_std, shift)`` for each channel, and the number of its statistic."""
+    at = (sample * statistics.groups + offset_of(channels[0], statistics.group_of), channels[1])
+    mean = load_vector(addresses[0], statistics.mean, at, 0, DTYPE)
+    spread = load_vector(addresses[1], statistics.spread, at, 1, DTYPE)
+    if statistics.is_variance:
+        spread = inverse_root(tl.where(at[1], spread + from_bits(eps, DTYPE), 1.0), False)
+    return mean, spread, load_vector(addresses[2], statistics.shift, at, 0, DTYPE), at[0]
+
+
+@triton.jit
+def terms_from(first: tl.tensor, terms: Terms, totals: "Span", TERMS: tl.constexpr) -> "tuple[tl.tensor, ...]":
+    """A tile with a column for each total: its terms, their offsets among the partials, and which exist."""
+    term, live = rows_from(first, terms.count, TERMS)
+    return term, offset_of(totals[0], terms.firsts) + offset_of(term, terms.steps), live & totals[1]
+
+
+@triton.jit
+def measure_kernel(
+    partials: tl.tensor,
+    input: tl.tensor,
+    layout: Measure,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PIECES: tl.constexpr,
+    DTYPE: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """One program measures a block of columns in a chunk of rows."""
+    sample, first, end, columns, slots = share_of(tl.program_id(0).to(INDEX), layout.grid, COLUMNS)
+    moments = measure(input, layout.input, sample, first, end, columns, 1, ROWS, PIECES, 1, DTYPE)
+    for m in tl.static_range(3):
+        tl.store(scratch(partials, DTYPE) + slots, moments[m].to(DTYPE), columns[1])
+        slots += layout.plane
+
+
+@triton.jit
+def merge_kernel(
+    partials: tl.tensor,
+    mean: tl.tensor,
+    inv_std: tl.tensor,
+    shift: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    eps: tl.tensor,
+    momentum: tl.tensor,
+    layout: Merge,
+    TERMS: tl.constexpr,
+    TOTALS: tl.constexpr,
+    CENTER: tl.constexpr,
+    DTYPE: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """One program finishes ``TOTALS`` statistics. It moves the sums of their chunks to one pivot, in fp64."""
+    partials, terms = scratch(partials, DTYPE), layout.terms
+    totals = columns_from(tl.program_id(0).to(INDEX) * TOTALS, terms.totals, TOTALS)
+    pivot = tl.load(partials + offset_of(totals[0], terms.firsts), totals[1] & CENTER, 0).to(tl.float64)
+    sums, first = tl.full((TERMS, TOTALS), 0, tl.float64), tl.cast(0, INDEX)
+    squares = sums
+    while first < terms.count:
+        term, slots, live = terms_from(first, terms, totals, TERMS)
+        chunk, _ = divide(term, terms.steps[0].size)
+        count = tl.where(live, tl.minimum(layout.rows - chunk * layout.span, layout.span), 0).to(tl.float64)
+        distance = tl.load(partials + slots, live, 0).to(tl.float64) - pivot
+        own = tl.load(partials + (slots + terms.plane), live, 0).to(tl.float64)
+        squares += tl.load(partials + (slots + terms.plane + terms.plane), live, 0).to(tl.float64)
+        squares += distance * (2 * own + count * distance)
+        sums += (own + count * distance) * CENTER
+        first += TERMS
+    moments = (pivot, tl.sum(sums, 0, keep_dims=True), tl.sum(squares, 0, keep_dims=True))
+    found = conclude(moments, layout.outputs, eps, DTYPE, False)
+    record((mean, inv_std, shift, running_mean, running_var), momentum, layout.outputs, totals, found)

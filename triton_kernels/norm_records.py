@@ -1,0 +1,236 @@
+"""The arguments of the norm kernels, in the manner of ``records``.
+
+These kernels see a tensor as samples, each a matrix with a row for each position and a column for each channel. A
+statistic covers all rows of a group of columns. In a channel norm it covers one row.
+
+A record that holds both numbers and records with a ``Constant`` must end in a field that is compiled in, if only a
+``seal``. Otherwise Triton 3.6 forgets those constants at a loop or a branch, and silently reads them as None.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from .records import Axis, Constant, Divisor, Step
+
+ELEMENTS = {None: 0, torch.float16: 1, torch.bfloat16: 2, torch.float32: 3, torch.float64: 4}
+"""The code of each dtype. A tensor that is absent has 0."""
+
+
+class View(NamedTuple):
+    """Where a tensor keeps each sample, row and column. Axes may pad, as those of a gather do."""
+
+    element: Constant
+    lead: Any = None
+    """A ``Constant``: 0 if neighbouring rows are closest in memory, and 1 if columns are."""
+    lanes: Any = None
+    """A ``Constant``: so many of those neighbours make an aligned vector, which is read whole or not at all."""
+    start: Any = None
+    samples: tuple[Axis, ...] = ()
+    rows: tuple[Axis, ...] = ()
+    columns: tuple[Axis, ...] = ()
+
+
+class Vector(NamedTuple):
+    """A number for each channel or statistic."""
+
+    element: Constant
+    lanes: Constant
+    stride: Any
+
+
+class Affine(NamedTuple):
+    weight: Vector
+    bias: Vector
+
+
+class Statistics(NamedTuple):
+    """How to read what makes ``(x - mean) * inv_std + shift``. The shift undoes the rounding of the mean."""
+
+    mean: Vector
+    spread: Vector
+    """``inv_std``, or the variance."""
+    shift: Vector
+    groups: int
+    group_of: tuple[Step, ...]
+    """From a channel to its group."""
+    is_variance: Constant
+
+
+class Outputs(NamedTuple):
+    """How to write statistics that were measured."""
+
+    total: int
+    count: int
+    """The cells in each."""
+    correction: int
+    """What the variance takes off that count."""
+    running_mean: Vector
+    running_var: Vector
+    element: Constant
+
+
+class Groups(NamedTuple):
+    """Member ``k`` of group ``g`` is channel ``g * group_step + k * member_step``."""
+
+    groups: int
+    members: int
+    group_step: int
+    member_step: int
+
+
+class Grid(NamedTuple):
+    """Each program takes a block of columns in a chunk of rows, in one sample."""
+
+    rows: int
+    columns: int
+    span: int
+    """The rows of a chunk."""
+    chunks: int
+    inner: Divisor
+    """How many blocks there are if ``blocks_first``, or else chunks. Programs follow the order of memory."""
+    outer: Divisor
+    blocks_first: int
+
+
+class Tile(NamedTuple):
+    """What a program has in flight: ``pieces`` matrices, one below the other. A channel norm's lie side by side."""
+
+    rows: int
+    columns: int
+    pieces: int
+    warps: int
+
+
+class Terms(NamedTuple):
+    """Which partial sums make up each total. Partials are planes of shape ``[samples, chunks, columns]``."""
+
+    totals: int
+    count: int
+    """The terms of each total."""
+    plane: int
+    firsts: tuple[Step, ...]
+    """From a total to its first term."""
+    steps: tuple[Step, ...]
+    """From there to the others."""
+
+
+class Tail(NamedTuple):
+    """A result, and the cells of the input and of any prefix that it shows."""
+
+    result: View
+    source: View
+    prefix: View
+    bordered: Constant
+    """Whether any cell of the result is a constant or the prefix's."""
+
+
+class Origins(NamedTuple):
+    """From a sample and a column of the result to those of the input."""
+
+    first_sample: int
+    samples: tuple[Axis, ...]
+    first_channel: int
+    channels: tuple[Axis, ...]
+
+
+class Flow(NamedTuple):
+    """The tensors of a backward pass. All have the shape of the input."""
+
+    input: View
+    grad: View
+    result: View
+    affine: Affine
+
+
+class Measure(NamedTuple):
+    grid: Grid
+    input: View
+    plane: int
+    seal: None = None
+
+
+class Merge(NamedTuple):
+    terms: Terms
+    rows: int
+    span: int
+    outputs: Outputs
+    seal: None = None
+
+
+class Apply(NamedTuple):
+    grid: Grid
+    tail: Tail
+    origins: Origins
+    statistics: Statistics
+    affine: Affine
+
+
+class WholeGroups(NamedTuple):
+    blocks: Divisor
+    groups: Groups
+    rows: int
+    result_rows: int
+    input: View
+    outputs: Outputs
+    tail: Tail
+    affine: Affine
+    seal: None = None
+
+
+class Backward(NamedTuple):
+    grid: Grid
+    flow: Flow
+    statistics: Statistics
+    plane: int
+    count: int
+    """The cells in a statistic."""
+    total: int
+    """The statistics."""
+    pulls: Vector
+    """Absent where the statistics do not depend on the input."""
+    seal: None = None
+
+
+class Totals(NamedTuple):
+    """The sums of a backward pass: first those of the statistics, then those of the channels."""
+
+    statistics: Terms
+    programs: int
+    """How many programs take statistics."""
+    channels: Terms
+    width: Divisor
+    """The columns of a plane."""
+    affine: Affine
+    seal: None = None
+
+
+class WholeBackward(NamedTuple):
+    blocks: Divisor
+    groups: Groups
+    rows: int
+    samples: int
+    span: int
+    """The samples that a program takes in turn."""
+    plane: int
+    flow: Flow
+    statistics: Statistics
+    seal: None = None
+
+
+class Channels(NamedTuple):
+    rows: int
+    columns: int
+    tail: Tail
+    affine: Affine
+    seal: None = None
+
+
+class ChannelsBackward(NamedTuple):
+    rows: int
+    columns: int
+    span: int
+    """The rows of a program."""
+    plane: int
+    flow: Flow
+    seal: None = None
