@@ -6,10 +6,11 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from hypothesis import settings
 from hypothesis import strategies as st
 
 import torch_fillops as fo
-from torch_fillops import _norm_backward, _norm_forward, _norm_stats
+from torch_fillops import _norm_backward, _norm_forward, _norm_shortcuts, _norm_stats
 from torch_fillops.geometry import norm_tiles
 
 from .helpers import DEVICE
@@ -18,6 +19,7 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 KINDS = ["group", "strided", "frame", "instance", "batch", "eval", "rms", "layer"]
 ACTIVATIONS = {None: lambda z: z, "relu": F.relu, "silu": F.silu, "gelu": F.gelu}
 EPS = 1e-3
+fewer_examples = settings(max_examples=max(settings().max_examples // 4, 1))  # Each takes several launches.
 
 
 def running(x):
@@ -125,10 +127,16 @@ def assert_near(actual, expected, dtype=None, roundings=1):
 
 
 @contextlib.contextmanager
-def in_chunks(span=4):
+def in_chunks():
     """Make small inputs take the kernels of large ones, in several chunks."""
-    limits = dict(_FEW_CELLS=0, _CACHED_CELLS=0, _LEAST_SPAN=span, MOST_CHANNELS=0)
-    plans = (_norm_forward._plan, _norm_backward._plan, _norm_stats._plan)
+    sum_tile = norm_tiles.sum_tile
+
+    def short_tile(views, rows, columns):
+        tile = sum_tile(views, rows, columns)
+        return tile._replace(rows=min(tile.rows, 8 if rows > 16 else 2), pieces=2)
+
+    limits = dict(whole_tile=lambda *_: None, sum_tile=short_tile, LEAST_SPAN=1, MOST_CHANNELS=0)
+    plans = (_norm_forward._plan, _norm_backward._plan, _norm_stats._plan, _norm_shortcuts._slot)
     try:
         with mock.patch.multiple(norm_tiles, **limits):
             for plan in plans:

@@ -10,7 +10,7 @@ from .norm_reference import Call, channels_last, exact, in_chunks, normal, with_
 
 # On a GPU, statistics that one program takes whole and ones that are split. The interpreter is told to split.
 SHAPES = (
-    {"whole": (8, 96, 12, 12), "split": (2, 96, 160, 168)}
+    {"whole": (8, 96, 12, 12), "split": (2, 96, 368, 368)}
     if DEVICE == "cuda"
     else dict.fromkeys(("whole", "split"), (2, 24, 8, 8))
 )

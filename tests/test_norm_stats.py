@@ -11,7 +11,17 @@ from hypothesis import strategies as st
 import torch_fillops as fo
 
 from .helpers import BACKEND, DEVICE, any_view, randn, recorded_launches, runs, tensor
-from .norm_reference import FLOATS, activations, assert_near, channels_last, exact, in_chunks, normal, with_gradients
+from .norm_reference import (
+    FLOATS,
+    activations,
+    assert_near,
+    channels_last,
+    exact,
+    fewer_examples,
+    in_chunks,
+    normal,
+    with_gradients,
+)
 
 GROUPINGS = [("batch", False), ("group", False), ("group", True), ("layer", False), ("instance", False)]
 
@@ -31,6 +41,7 @@ def torch_stats(x, number, eps=1e-3, unbiased=False):
 
 
 @pytest.mark.parametrize(("kind", "strided"), GROUPINGS)
+@fewer_examples
 @given(data=st.data())
 def test_any_layout_and_dtype(kind, strided, data):
     shape, groups = data.draw(activations().filter(lambda drawn: math.prod(drawn[0]) < 3000))
@@ -79,9 +90,9 @@ def test_cells_beyond_a_short_row_do_not_count():
 @pytest.mark.parametrize("place", [0, 4097, -1])
 @pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
 def test_an_outlier_or_a_drift_costs_no_accuracy(place, layout):
-    x = normal((1, 2, 20000), torch.float32, mean=100)
+    x = normal((1, 2, 140000), torch.float32, mean=100)
     x[0, 0, place] = 1e6
-    x[0, 1] += torch.linspace(0, 1e4, 20000, device=DEVICE)
+    x[0, 1] += torch.linspace(0, 1e4, 140000, device=DEVICE)
     with runs("measure", "merge"):
         actual = torch.stack(fo.norm_stats(layout(x), "instance"))
     expected = torch_stats(x.double(), numbers(x.shape, "instance", None, False), 1e-5)

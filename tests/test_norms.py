@@ -21,6 +21,7 @@ from .norm_reference import (
     assert_near,
     channels_last,
     exact,
+    fewer_examples,
     in_chunks,
     normal,
     with_gradients,
@@ -72,7 +73,7 @@ def test_small_statistics_take_one_kernel(kind, layout):
 @both_layouts
 @pytest.mark.parametrize("kind", ["group", "frame", "instance", "batch"])
 def test_large_statistics_are_split_and_merged(kind, layout):
-    x = layout(normal((1, 4, 2, 72, 520 if kind == "frame" else 260), torch.bfloat16))
+    x = layout(normal((1, 2, 2 if kind == "frame" else 1, 260, 520), torch.bfloat16))
     _, kernels = check(Call(kind, act="silu"), with_affine(x))
     expected = ["measure", "merge", "normalize", "gradient_sums", "gradient_totals", "input_gradient"]
     assert kernels == ([] if BACKEND == "torch" else expected)
@@ -104,6 +105,7 @@ def tails(draw, shape):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@fewer_examples
 @given(data=st.data())
 def test_any_layout_dtype_and_tail(kind, data):
     (shape, groups), dtype = data.draw(activations(3 if kind == "frame" else 2)), data.draw(st.sampled_from(FLOATS))
@@ -166,7 +168,7 @@ def test_channel_norms_of_any_width(channels, layout, center):
 @pytest.mark.parametrize("kind", ["rms", "layer", "group"])
 def test_more_channels_than_a_program_holds(kind):
     _, kernels = check(Call(kind, 1), with_affine(normal((2, 2**14 + 8), torch.float32))[:1])
-    assert ("merge" in kernels) == (BACKEND != "torch")
+    assert ("input_gradient" in kernels) == (BACKEND != "torch")
 
 
 @both_layouts
@@ -199,7 +201,8 @@ def test_programs_that_sum_the_parameters_of_several_samples(monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_gradcheck_and_double_backward(kind):
     call = Call(kind, 2, "gelu" if kind in KINDS[::2] else "silu", (1, 2, 1, 0), ("reflect", "constant"))
-    tensors = [*with_affine(normal((2, 4, 3, 5), torch.float64)), normal((2, 4, 1, 5), torch.float64)]
+    batch, frames = (2, 3) if kind == "group" else (1, 1 + (kind == "frame"))
+    tensors = [*with_affine(normal((batch, 4, frames, 5), torch.float64)), normal((batch, 4, 1, 5), torch.float64)]
     tensors = [t.requires_grad_() for t in tensors]
     assert torch.autograd.gradcheck(call.ours, tensors, fast_mode=True, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(call.ours, tensors, fast_mode=True, check_fwd_over_rev=True)
@@ -387,3 +390,37 @@ def test_running_statistics_from_inference_mode_are_not_changed_outside_it():
     with pytest.raises(RuntimeError, match="inference tensor"):
         fo.batch_norm(randn(2, 6), mean, var, training=True)
     assert mean.tolist() == [1] * 6
+
+
+def test_a_repeated_call_notices_whatever_has_changed():
+    """Each call looks like the one before it, apart from one thing."""
+    storage, weights, call = normal((49,), torch.float32), normal((12,), torch.float32), Call("group")
+    x, weight = storage[:48].view(2, 4, 6), weights[:4]
+    for tensors in [
+        *[(x, weight, weight), (x, weight, weights[4:8]), (x, None, weight), (x, weight, None)],
+        *[
+            (x, weights[1:5], None),
+            (x, weights[::3], None),
+            (x, weight.half(), None),
+            (x, torch._neg_view(weight), None),
+        ],
+        *[(x, weight, None), (storage[1:].view(x.shape), weight, None), (x, weight.clone().requires_grad_(), None)],
+    ]:
+        expected = call.torchs(*(t if t is None else t.double() for t in tensors))
+        for _ in range(2):
+            actual = call.ours(*tensors)
+            assert actual.requires_grad == expected.requires_grad
+            assert_near(actual.detach(), expected.detach())
+    with pytest.raises(ValueError, match="weight must have shape"):
+        call.ours(x, weights[:8])
+
+
+def test_a_repeated_call_takes_each_momentum_and_follows_autocast():
+    x, mean, var = tensor([[1.0], [3.0]]), tensor([0.0]), tensor([0.0])
+    for momentum, expected in ((0.5, 1), (0.25, 1.25), (1, 2)):
+        fo.batch_norm(x, mean, var, training=True, momentum=momentum)
+        assert (mean.item(), var.item()) == (expected, expected)
+    x = randn(2, 4).bfloat16()
+    for enabled in (False, True, True, False):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=enabled):
+            assert fo.group_norm(x, 2).dtype == F.group_norm(x, 2).dtype

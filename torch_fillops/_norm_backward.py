@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ._backend import CACHE_SIZE, HAS_TRITON, uses_kernels
@@ -18,19 +19,28 @@ from ._norm_call import (
     reaches_of,
     stored,
 )
-from ._norm_forward import Reduction, arithmetic, as_positions, outputs_of, reduction_of, table_addresses, table_rows
+from ._norm_forward import (
+    Reduction,
+    arithmetic,
+    as_positions,
+    in_groups,
+    outputs_of,
+    reduction_of,
+    table_addresses,
+    table_rows,
+    tiled,
+)
 from ._norm_with_torch import check_storages, gradients_with_torch
 from ._pad_backward import pad_backward
 from ._storage import empty_on
 from .errors import ArgumentError
 from .geometry import norm_tiles as tiles
 from .geometry import norm_views as views
-from .geometry.integers import divisor
-from .geometry.norm import CHANNEL_KINDS, Matrices
+from .geometry.integers import ceil_div, divisor
+from .geometry.norm import CHANNEL_KINDS
 from .geometry.norm_views import Stored
 from .geometry.pad import Border, cropped_shape, parse_borders, parse_modes, part_borders
 from .kernels import norm_records as records
-from .kernels.records import Constant
 
 if HAS_TRITON:
     from .kernels.channel_norm import channel_norm_backward_kernel
@@ -58,6 +68,7 @@ class _Plan(NamedTuple):
     totals: Any = None
     write: Any = None
     partials: int = 0
+    pulls: int = 0
 
 
 def gradients(
@@ -93,18 +104,22 @@ def gradients(
         result = empty_on(device, shape, strides, input.dtype)
     if plan.reduction:
         table = empty_on(device, (TABLE_ROWS, total), (total, 1), dtype)
-        plan.reduction.run(device, x, *table_addresses(table, total), 0, 0, plan.eps, 0)
+        plan.reduction.run(device, x, 0, *table_addresses(table, total)[:3], 0, 0, plan.eps, 0)
     if table is not None:
-        mean, spread, shift = table_addresses(table, total)
-    partials = empty_on(device, (plan.partials,), (1,), dtype) if plan.partials else None
-    pulls = empty_on(device, (2, total), (total, 1), dtype) if plan.sums is not None else None
-    weight_grad, bias_grad = (
-        empty_on(device, shape[1:2], (1,), vector.dtype) if for_others and vector is not None else None
-        for vector in (weight, bias)
-    )
-    into, sums, pulled, *totals = (
-        0 if t is None else t.data_ptr() for t in (result, partials, pulls, weight_grad, bias_grad)
-    )
+        mean, spread, shift, _ = table_addresses(table, total)
+    into = 0 if result is None else result.data_ptr()
+    weight_grad = bias_grad = None
+    sums = pulls = to_weight = to_bias = 0
+    if plan.partials:  # The pulls come first.
+        scratch = empty_on(device, (plan.pulls + plan.partials,), (1,), dtype)
+        pulls = scratch.data_ptr()
+        sums = pulls + plan.pulls * dtype.itemsize
+    if for_others and weight is not None:
+        weight_grad = empty_on(device, shape[1:2], (1,), weight.dtype)
+        to_weight = weight_grad.data_ptr()
+    if for_others and bias is not None:
+        bias_grad = empty_on(device, shape[1:2], (1,), bias.dtype)
+        to_bias = bias_grad.data_ptr()
     sources = (x, g, w, b, mean, spread, shift, plan.eps)
     if plan.channels is not None:
         plan.channels[device](into, sums, x, g, w, b, plan.eps)
@@ -113,11 +128,11 @@ def gradients(
     if plan.sums is not None:
         plan.sums[device](sums, *sources)
     if plan.totals is not None:
-        plan.totals[device](sums, w, pulled, *totals)
+        plan.totals[device](sums, w, pulls, to_weight, to_bias)
     if plan.write is not None:
-        plan.write[device](into, pulled, *sources)
-    if norm.eps is None and pulls is not None:
-        return result, pulls[1].clone(), pulls[0].clone()  # An operator's results must not share memory.
+        plan.write[device](into, pulls, *sources)
+    if norm.eps is None and for_others:  # An operator's results must not share memory.
+        return result, scratch[total : 2 * total].clone(), scratch[:total].clone()
     return result, weight_grad, bias_grad
 
 
@@ -159,45 +174,24 @@ def _plan(key: tuple[Any, ...], norm: Norm, prefix_size: int, for_input: bool, f
     statistics = views.statistics_of(vectors, not measured and norm.eps is not None, matrices, bits, run)
     pulls = statistics.mean if measured else views.vector_of(None)
     if measured and center and (tile := tiles.whole_tile(flow[:2], matrices)):
-        affine = views.affine_of(weight, bias, views.run_of(views.in_whole_groups(view, matrices), matrices))
-        return _in_whole_groups(plan, flow._replace(affine=affine), statistics, tile, for_others, bits, constants)
+        return _in_whole_groups(plan, flow, statistics, tile, for_others, bits, constants)
 
     sizes = samples, rows, columns = matrices.size(matrices.samples), matrices.size(matrices.rows), input.shape[1]
     if measured or for_others:
         tile = tiles.sum_tile(flow[:2], rows, columns)
-        grid, programs = tiles.sum_grid(flow.input, tile, *sizes, bits)
+        grid, programs = tiles.sum_grid(flow[:2], tile, *sizes, bits)
         terms = tiles.statistic_terms(matrices, grid.chunks, bits)
-        sums = Launch(
-            gradient_sums_kernel,
-            programs,
-            records.Backward(grid, flow, statistics, terms.plane, matrices.count, matrices.total, pulls),
-            bits,
-            warps=tile.warps,
-            ROWS=tile.rows,
-            COLUMNS=tile.columns,
-            PIECES=tile.pieces,
-            SCALED=norm.eps is not None,
-            **constants,
-        )
-        parts = samples * grid.chunks if for_others and (weight or bias) else 0
-        totals = _totals_launch(terms, parts, checked, flow.affine, center, bits)
-        plan = plan._replace(sums=sums, totals=totals, partials=2 * terms.plane)
+        layout = records.Backward(grid, flow, statistics, terms.plane, matrices.count, matrices.total, pulls)
+        sums = tiled(gradient_sums_kernel, programs, layout, bits, tile, SCALED=norm.eps is not None, **constants)
+        summed = for_others and bool(weight or bias)
+        totals = _totals_launch(terms, (samples, columns, grid.chunks), summed, dtype, flow.affine, center, bits)
+        plan = plan._replace(sums=sums, totals=totals, partials=2 * terms.plane, pulls=2 * matrices.total)
     if not for_input:
         return plan
-    tile = tiles.write_tile([flow.result, flow.input, flow.grad], rows, columns, 2)
+    tile = tiles.write_tile([flow.result, flow.input, flow.grad], rows, columns)
     grid, programs = tiles.write_grid(flow.result, tile, *sizes, bits)
-    write = Launch(
-        input_gradient_kernel,
-        programs,
-        records.Backward(grid, flow, statistics, 0, matrices.count, matrices.total, pulls),
-        bits,
-        warps=tile.warps,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        PIECES=tile.pieces,
-        **constants,
-    )
-    return plan._replace(write=write)
+    layout = records.Backward(grid, flow, statistics, 0, matrices.count, matrices.total, pulls)
+    return plan._replace(write=tiled(input_gradient_kernel, programs, layout, bits, tile, **constants))
 
 
 def _crop(grad: Stored, input: Stored, norm: Norm, prefix_size: int) -> list[Border]:
@@ -213,22 +207,13 @@ def _in_channels(
     plan: _Plan, flow: records.Flow, summed: bool, center: bool, bits: int, constants: dict[str, Any]
 ) -> _Plan:
     rows, columns = plan.total, plan.checked.shape[1]
-    tile = tiles.channel_tile(flow.input, columns)
+    tile = tiles.channel_tile([flow.input, flow.grad], columns, True)
     span = tiles.channel_span(tile, rows, summed)
-    programs = tiles.ceil_div(rows, span)
-    launch = Launch(
-        channel_norm_backward_kernel,
-        programs,
-        records.ChannelsBackward(rows, columns, span, programs * columns, flow),
-        bits,
-        warps=tile.warps,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        PIECES=tile.pieces,
-        SUMMED=summed,
-        CENTER=center,
-        **constants,
-    )
+    programs = ceil_div(rows, span)
+    layout = records.ChannelsBackward(rows, columns, span, programs * columns, flow)
+    folded = 1 if flow.input.lead.value else min(flow.input.lanes.value, tile.lanes, tile.rows)
+    options = {"SUMMED": summed, "FOLDED": folded, "CENTER": center, **constants}
+    launch = tiled(channel_norm_backward_kernel, programs, layout, bits, tile, **options)
     return _with_totals(plan._replace(channels=launch), programs if summed else 0, flow.affine, bits)
 
 
@@ -242,31 +227,16 @@ def _in_whole_groups(
     constants: dict[str, Any],
 ) -> _Plan:
     matrices = plan.checked.matrices
-    samples, rows, members = (
+    samples, rows, blocks = (
         matrices.size(matrices.samples),
         matrices.size(matrices.rows),
-        tiles.power_above(matrices.members),
+        tiles.group_blocks(matrices, tile),
     )
-    blocks = tiles.ceil_div(matrices.groups * members, tile.columns)
     span = tiles.sample_span(matrices, blocks) if summed else 1
-    parts = tiles.ceil_div(samples, span)
-    input, grad, result = (views.in_whole_groups(view, matrices) for view in flow[:3])
-    flow, plane = records.Flow(input, grad, result, flow.affine), parts * matrices.shape[1]
-    launch = Launch(
-        whole_groups_backward_kernel,
-        parts * blocks,
-        records.WholeBackward(
-            divisor(blocks, bits), views.groups_of(matrices), rows, samples, span, plane, flow, statistics
-        ),
-        bits,
-        warps=tile.warps,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        PIECES=tile.pieces,
-        MEMBERS=members,
-        RESULT_ROWS=tile.rows * tile.pieces,
-        **constants,
-    )
+    parts = ceil_div(samples, span)
+    groups, plane = views.groups_of(matrices), parts * matrices.shape[1]
+    layout = records.WholeBackward(divisor(blocks, bits), groups, rows, samples, span, plane, flow, statistics)
+    launch = in_groups(whole_groups_backward_kernel, parts * blocks, layout, bits, tile, matrices, constants)
     return _with_totals(plan._replace(whole=launch), parts if summed else 0, flow.affine, bits)
 
 
@@ -274,23 +244,28 @@ def _with_totals(plan: _Plan, parts: int, affine: records.Affine, bits: int) -> 
     """With the launch that adds ``parts`` partial sums for each channel, if there are any."""
     if not parts:
         return plan
-    totals = _totals_launch(None, parts, plan.checked, affine, True, bits)
+    totals = _totals_launch(None, (parts, plan.checked.shape[1], 1), True, plan.checked.sums, affine, True, bits)
     return plan._replace(totals=totals, partials=2 * parts * plan.checked.shape[1])
 
 
 def _totals_launch(
-    statistics: records.Terms | None, parts: int, checked: Checked, affine: records.Affine, center: bool, bits: int
+    statistics: records.Terms | None,
+    partials: tuple[int, int, int],
+    summed: bool,
+    dtype: torch.dtype,
+    affine: records.Affine,
+    center: bool,
+    bits: int,
 ) -> "Launch":
-    columns = checked.shape[1]
-    channels = tiles.channel_terms(max(parts, 1), columns, bits)
+    """For a plane of shape ``partials``: the totals of any ``statistics``, and if ``summed`` those of the channels."""
+    channels, channel_of = tiles.channel_terms(*partials, bits)
     statistics = statistics or channels._replace(totals=0, count=0)
     (terms, totals), (channel_terms, at_once) = tiles.terms_tile(statistics), tiles.terms_tile(channels)
-    programs = tiles.ceil_div(statistics.totals, totals)
-    affine = records.Affine(*(vector._replace(lanes=Constant(1)) for vector in affine))
+    programs = ceil_div(statistics.totals, totals)
     return Launch(
         gradient_totals_kernel,
-        programs + (tiles.ceil_div(columns, at_once) if parts else 0),
-        records.Totals(statistics, programs, channels, divisor(columns, bits), affine),
+        programs + (ceil_div(channels.totals, at_once) if summed else 0),
+        records.Totals(statistics, programs, channels, channel_of, views.with_lanes(affine, 1, 1)),
         bits,
         warps=8,
         TERMS=terms,
@@ -298,5 +273,5 @@ def _totals_launch(
         CHANNEL_TERMS=channel_terms,
         CHANNELS=at_once,
         CENTER=center,
-        DTYPE=STORED_AS[checked.sums],
+        DTYPE=STORED_AS[dtype],
     )

@@ -17,7 +17,10 @@ from .geometry.pad import Border, Prefix, joined_shape, padded_shape, parse_bord
 from .kernels.records import VECTOR_BYTES
 
 TABLE_ROWS = 4
-"""Measured statistics are kept as a table: the mean, ``inv_std``, the shift that ``Operands`` describes, the variance."""
+"""Measured statistics are kept as a table: the mean, ``inv_std``, the shift of ``Operands``, and the variance."""
+
+
+_as_bytes, _as_integer = struct.Struct("d").pack, struct.Struct("q").unpack
 
 
 class Norm(NamedTuple):
@@ -86,11 +89,24 @@ def check_vector(vector: Any, name: str, size: int, each: str, input: Any) -> No
     _check_device(vector, name, input)
 
 
+def check_running(vectors: Sequence[Any], strides: Sequence[Sequence[int]], input: Any) -> None:
+    """The running mean and variance that a call updates, and their strides."""
+    parse_matrices(input.shape, "batch", None, False)
+    for name, vector, steps in zip(("running_mean", "running_var"), vectors, strides, strict=True):
+        check_vector(vector, name, input.shape[1], "channel", input)
+        if surely(steps[0] == 0) and surely(vector.shape[0] > 1):
+            raise ArgumentError(f"{name} is updated in place, so it must not be expanded: clone it")
+
+
 def check_call(operands: Operands, strides: Sequence[int], norm: Norm) -> Checked:
     """``strides`` are those of the input. Sizes may be symbolic."""
     input, weight, bias, prefix, *given = operands
     check_input(input)
     matrices = parse_matrices(input.shape, norm.kind, norm.num_groups, norm.strided)
+    if norm.kind in ("batch", "instance") and given[0] is None and surely(matrices.count == 1):
+        raise ValueError(
+            f"input must have more than 1 value for each statistic of {norm.kind} norm, got {matrices.shape}"
+        )
     check_activation(norm.act)
     for name, vector in (("weight", weight), ("bias", bias)):
         if vector is not None:
@@ -145,7 +161,7 @@ def check_reaches(tensors: Sequence[Any], reaches: Sequence[tuple[int, int]]) ->
 
 def float_bits(number: float | None) -> int:
     """A number as the kernels take it."""
-    return struct.unpack("q", struct.pack("d", number or 0))[0]
+    return _as_integer(_as_bytes(number or 0))[0]
 
 
 def _check_device(tensor: Any, name: str, input: Any) -> None:

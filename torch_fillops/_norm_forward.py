@@ -1,6 +1,8 @@
 """A norm's forward pass below autograd: which kernels run, and their launches."""
 
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +17,7 @@ from ._norm_call import (
     Running,
     check_call,
     check_reaches,
+    check_running,
     describe,
     float_bits,
     reaches_of,
@@ -24,7 +27,7 @@ from ._norm_with_torch import check_storages, norm_with_torch, update_running
 from ._storage import empty_on
 from .geometry import norm_tiles as tiles
 from .geometry import norm_views as views
-from .geometry.integers import divisor
+from .geometry.integers import ceil_div, divisor, power_above
 from .geometry.norm import CHANNEL_KINDS, Matrices
 from .geometry.norm_views import Stored
 from .kernels import norm_records as records
@@ -49,59 +52,90 @@ class Reduction(NamedTuple):
     merge: Any = None
     partials: int = 0
 
-    def run(self, device: int, input: int, *outputs: int) -> None:
-        """``outputs`` are the addresses of mean, inv_std, shift and both running statistics, then eps and momentum."""
+    def run(self, device: int, input: int, partials: int, *outputs: int) -> None:
+        """``outputs`` are the addresses of mean, inv_std, shift and both running statistics, then eps and momentum.
+
+        ``partials`` is the address of room for them, or 0 to have it allocated.
+        """
         if self.whole is not None:
             self.whole[device](0, input, 0, 0, 0, *outputs)
-        else:
-            partials = empty_on(device, (self.partials,), (1,), self.dtype)
-            self.measure[device](address := partials.data_ptr(), input)
-            self.merge[device](address, *outputs)
+            return
+        if not partials:
+            room = empty_on(device, (self.partials,), (1,), self.dtype)
+            partials = room.data_ptr()
+        self.measure[device](partials, input)
+        self.merge[device](partials, *outputs)
 
 
-class _Plan(NamedTuple):
-    checked: Checked
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The launches for one layout of the tensors. Either ``channels`` or ``whole`` does all the work, if present."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    """These three describe the result."""
+    sums: torch.dtype
     reaches: tuple[tuple[int, int], ...]
     total: int
     eps: int
     channels: Any = None
     whole: Any = None
-    """Either of these two launches does all the work."""
     write: Any = None
     reduction: Reduction | None = None
+
+    def run(self, device: int, addresses: Sequence[int], momentum: float, keep: bool) -> tuple[Tensor, Tensor | None]:
+        """``addresses`` are those of the operands and then of the running statistics."""
+        x, weight, bias, prefix, mean, spread, shift, running_mean, running_var = addresses
+        result, table = empty_on(device, self.shape, self.strides, self.dtype), None
+        sources = (result.data_ptr(), x, weight, bias, prefix)
+        if self.channels is not None:
+            self.channels[device](*sources, self.eps)
+            return result, None
+        total, partials, reduction = self.total, 0, self.reduction
+        if keep:
+            table = empty_on(device, (TABLE_ROWS, total), (total, 1), self.sums)
+            mean, spread, shift, _ = table_addresses(table, total)
+        elif reduction:  # One allocation less.
+            scratch = empty_on(device, (TABLE_ROWS * total + reduction.partials,), (1,), self.sums)
+            mean, spread, shift, partials = table_addresses(scratch, total)
+        outputs = (mean, spread, shift, running_mean, running_var, self.eps, running_mean and float_bits(momentum))
+        if self.whole is not None:
+            self.whole[device](*sources, *outputs)
+        else:
+            if reduction:
+                reduction.run(device, x, partials, *outputs)
+            self.write[device](*sources, mean, spread, shift, self.eps)
+        return result, table
+
+
+def prepare(operands: Operands, norm: Norm, running: Running | None) -> tuple[Plan | None, list[int]]:
+    """Check a call on the kernels, and give its plan and addresses. There is no plan where there is nothing to do."""
+    tensors = (*operands, *(running[:2] if running else _NOT_RUNNING))
+    addresses, key = describe(tensors)
+    if plan := _plan(key, norm):
+        check_reaches(tensors, plan.reaches)
+    return plan, addresses
 
 
 def forward(operands: Operands, norm: Norm, keep: bool, running: Running | None = None) -> tuple[Tensor, Tensor | None]:
     """The result, and the table of measured statistics if asked to ``keep`` it. A channel norm has none to keep."""
     input = operands.input
-    if not uses_kernels(input):
-        return _forward_with_torch(operands, norm, keep, running)
-    tensors = (*operands, *(running[:2] if running else _NOT_RUNNING))
-    (*sources, mean, spread, shift, running_mean, running_var), key = describe(tensors)
-    if (plan := _plan(key, norm)) is None:
-        return _forward_with_torch(operands, norm, keep, running)
-    check_reaches(tensors, plan.reaches)
-    device, table, dtype = input.get_device(), None, plan.checked.sums
-    result = empty_on(device, plan.checked.shape, plan.checked.strides, norm.dtype)
-    if plan.channels is not None:
-        plan.channels[device](result.data_ptr(), *sources, plan.eps)
-        return result, None
-    if keep or plan.reduction:
-        table = empty_on(device, (TABLE_ROWS, plan.total), (plan.total, 1), dtype)
-        mean, spread, shift = table_addresses(table, plan.total)
-    outputs = (mean, spread, shift, running_mean, running_var, plan.eps, float_bits(running.momentum) if running else 0)
-    if plan.whole is not None:
-        plan.whole[device](result.data_ptr(), *sources, *outputs)
-    else:
-        if plan.reduction:
-            plan.reduction.run(device, sources[0], *outputs)
-        plan.write[device](result.data_ptr(), *sources, mean, spread, shift, plan.eps)
+    if uses_kernels(input):
+        plan, addresses = prepare(operands, norm, running)
+        if plan:
+            return plan.run(input.get_device(), addresses, running.momentum if running else 0, keep)
+    check_storages(*operands, *(running[:2] if running else ()))
+    result, table = norm_with_torch(operands, norm, keep or running is not None)
+    if running and input.numel():
+        update_running(running, table, input.numel() // table.shape[1])
     return result, table if keep else None
 
 
-def table_addresses(table: Tensor, total: int) -> tuple[int, int, int]:
+def table_addresses(table: Tensor, total: int) -> tuple[int, int, int, int]:
+    """Of the mean, ``inv_std``, the shift, and the end of the table."""
     address, row = table.data_ptr(), total * table.itemsize
-    return address, address + row, address + 2 * row
+    return address, address + row, address + 2 * row, address + TABLE_ROWS * row
 
 
 def table_rows(checked: Checked, input: Stored) -> list[Stored]:
@@ -117,6 +151,29 @@ def arithmetic(norm: Norm, checked: Checked) -> dict[str, Any]:
     """The constants that end the parameters of every kernel with an activation."""
     quick = norm.dtype.itemsize == 2 and checked.sums == torch.float32
     return {"ACT": norm.act or "", "QUICK": quick, "DTYPE": STORED_AS[checked.sums]}
+
+
+def tiled(
+    kernel: Any, programs: int, layout: Any, bits: int, tile: records.Tile, across: int = 8, **constants: Any
+) -> "Launch":
+    """The launch of a kernel whose constants begin with the shape of its tile."""
+    layout = views.with_lanes(layout, tile.lanes, across)
+    shape = {"ROWS": tile.rows, "COLUMNS": tile.columns, "PIECES": tile.pieces}
+    return Launch(kernel, programs, layout, bits, warps=tile.warps, **shape, **constants)
+
+
+def in_groups(
+    kernel: Any,
+    programs: int,
+    layout: Any,
+    bits: int,
+    tile: records.Tile,
+    matrices: Matrices,
+    constants: dict[str, Any],
+) -> "Launch":
+    """The same for a kernel that takes whole groups."""
+    shape = {"MEMBERS": power_above(matrices.members), "RESULT_ROWS": tile.written}
+    return tiled(kernel, programs, layout, bits, tile, tiles.groups_run(matrices), **shape, **constants)
 
 
 def outputs_of(matrices: Matrices, dtype: torch.dtype, correction: int = 0, *running: Stored | None) -> records.Outputs:
@@ -137,23 +194,13 @@ def reduction_of(
         return Reduction(dtype, _whole_launch(view, matrices, tile, 0, *rest, bits, constants))
     sizes = samples, rows, columns = matrices.size(matrices.samples), matrices.size(matrices.rows), matrices.shape[1]
     tile = tiles.sum_tile([view], rows, columns)
-    grid, programs = tiles.sum_grid(view, tile, *sizes, bits)
+    grid, programs = tiles.sum_grid([view], tile, *sizes, bits)
     plane, terms = samples * grid.chunks * columns, tiles.statistic_terms(matrices, grid.chunks, bits)
-    measure = Launch(
-        measure_kernel,
-        programs,
-        records.Measure(grid, view, plane),
-        bits,
-        warps=tile.warps,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        PIECES=tile.pieces,
-        DTYPE=arithmetic_dtype,
-    )
+    measure = tiled(measure_kernel, programs, records.Measure(grid, view, plane), bits, tile, DTYPE=arithmetic_dtype)
     at_once, totals = tiles.terms_tile(terms)
     merge = Launch(
         merge_kernel,
-        tiles.ceil_div(terms.totals, totals),
+        ceil_div(terms.totals, totals),
         records.Merge(terms, rows, grid.span, outputs),
         bits,
         warps=8,
@@ -165,69 +212,54 @@ def reduction_of(
     return Reduction(dtype, None, measure, merge, 3 * plane)
 
 
-def _forward_with_torch(
-    operands: Operands, norm: Norm, keep: bool, running: Running | None
-) -> tuple[Tensor, Tensor | None]:
-    check_storages(*operands)
-    result, table = norm_with_torch(operands, norm, keep or running is not None)
-    if running and operands.input.numel():
-        update_running(running, table, operands.input.numel() // table.shape[1])
-    return result, table if keep else None
-
-
 @functools.lru_cache(CACHE_SIZE)
-def _plan(key: tuple[Any, ...], norm: Norm) -> _Plan | None:
+def _plan(key: tuple[Any, ...], norm: Norm) -> Plan | None:
     """None where the input or the result is empty."""
     *described, running_mean, running_var = tensors = stored(key)
     input, weight, bias, prefix, *given = operands = Operands(*described)
     matrices, borders, shape, strides, dtype = checked = check_call(operands, input.strides, norm)
+    if running_mean:
+        check_running([running_mean, running_var], [running_mean.strides, running_var.strides], input)
     if 0 in input.shape or 0 in shape:
         return None
     result = Stored(shape, strides, norm.dtype, input.device)
     bits = views.norm_index_bits([*tensors, result], matrices, borders, prefix)
-    plan = _Plan(checked, reaches_of(tensors), matrices.total, float_bits(norm.eps))
+    plan = Plan(shape, strides, norm.dtype, dtype, reaches_of(tensors), matrices.total, float_bits(norm.eps))
+    constants, center = arithmetic(norm, checked), norm.kind != "channel_rms"
     written = matrices._replace(shape=shape)
     sizes = written.size(written.samples), written.size(written.rows), shape[1]
     moved = {dim for dim, border in enumerate(borders) if border[:2] != (0, 0)} | ({2} if prefix else set())
 
     if norm.kind in CHANNEL_KINDS and 1 not in moved and shape[1] <= tiles.MOST_CHANNELS and given[0] is None:
         tail = views.tail_of(result, input, prefix, as_positions(matrices), borders, bits)
-        layout = records.Channels(sizes[0], shape[1], tail, views.affine_of(weight, bias, shape[1]))
-        return plan._replace(channels=_channels_launch(layout, norm, checked, bits))
+        channels = records.Channels(sizes[0], shape[1], tail, views.affine_of(weight, bias, shape[1]))
+        tile = tiles.channel_tile([tail.result, tail.source], shape[1])
+        launch = tiled(
+            channel_norm_kernel, ceil_div(sizes[0], tile.rows), channels, bits, tile, CENTER=center, **constants
+        )
+        return replace(plan, channels=launch)
 
     tail = views.tail_of(result, input, prefix, matrices, borders, bits)
     is_variance = given[0] is not None and norm.eps is not None
     if given[0] is None:
-        view, center = views.view_of(input, matrices, bits), norm.kind != "channel_rms"
+        view = views.view_of(input, matrices, bits)
         outputs = outputs_of(matrices, dtype, 0, running_mean, running_var)
         if center and moved.isdisjoint([1, *matrices.samples]) and (tile := tiles.whole_tile([view], matrices)):
-            affine = views.affine_of(weight, bias, views.run_of(views.in_whole_groups(view, matrices), matrices))
-            rest = (outputs, tail, affine, bits, arithmetic(norm, checked))
-            return plan._replace(whole=_whole_launch(view, matrices, tile, sizes[1], *rest))
-        plan = plan._replace(reduction=reduction_of(input, matrices, outputs, dtype, bits, center))
+            affine = views.affine_of(weight, bias, views.run_of(view, matrices))
+            rest = (outputs, tail, affine, bits, constants)
+            return replace(plan, whole=_whole_launch(view, matrices, tile, sizes[1], *rest))
+        plan = replace(plan, reduction=reduction_of(input, matrices, outputs, dtype, bits, center))
         given = table_rows(checked, input)
     tile = tiles.write_tile([tail.result, tail.source], *sizes[1:])
     grid, programs = tiles.write_grid(tail.result, tile, *sizes, bits)
     origins = views.origins_of(matrices, borders, prefix and prefix.shape[2], bits)
     run = 1 if 1 in moved else views.run_of(tail.result, matrices)
-    write = Launch(
-        normalize_kernel,
-        programs,
-        records.Apply(
-            grid,
-            tail,
-            origins,
-            views.statistics_of(given, is_variance, matrices, bits, run),
-            views.affine_of(weight, bias, run),
-        ),
-        bits,
-        warps=tile.warps,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        PIECES=tile.pieces,
-        **arithmetic(norm, checked),
+    statistics, affine = (
+        views.statistics_of(given, is_variance, matrices, bits, run),
+        views.affine_of(weight, bias, run),
     )
-    return plan._replace(write=write)
+    layout = records.Apply(grid, tail, origins, statistics, affine)
+    return replace(plan, write=tiled(normalize_kernel, programs, layout, bits, tile, **constants))
 
 
 def _whole_launch(
@@ -241,38 +273,10 @@ def _whole_launch(
     bits: int,
     constants: dict[str, Any],
 ) -> "Launch":
-    members = tiles.power_above(matrices.members)
-    blocks = tiles.ceil_div(matrices.groups * members, tile.columns)
-    view, result, source, prefix = (views.in_whole_groups(some, matrices) for some in (view, *tail[:3]))
-    tail, rows = records.Tail(result, source, prefix, tail.bordered), matrices.size(matrices.rows)
-    return Launch(
-        whole_groups_kernel,
-        matrices.size(matrices.samples) * blocks,
-        records.WholeGroups(
-            divisor(blocks, bits), views.groups_of(matrices), rows, result_rows, view, outputs, tail, affine
-        ),
-        bits,
-        warps=tile.warps,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        PIECES=tile.pieces,
-        MEMBERS=members,
-        RESULT_ROWS=tile.rows * tile.pieces,
-        **constants,
+    blocks, rows = tiles.group_blocks(matrices, tile), matrices.size(matrices.rows)
+    layout = records.WholeGroups(
+        divisor(blocks, bits), views.groups_of(matrices), rows, result_rows, view, outputs, tail, affine
     )
-
-
-def _channels_launch(layout: records.Channels, norm: Norm, checked: Checked, bits: int) -> "Launch":
-    tile = tiles.channel_tile(layout.tail.result, layout.columns)
-    return Launch(
-        channel_norm_kernel,
-        tiles.ceil_div(layout.rows, tile.rows),
-        layout,
-        bits,
-        warps=tile.warps,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        PIECES=tile.pieces,
-        CENTER=norm.kind != "channel_rms",
-        **arithmetic(norm, checked),
+    return in_groups(
+        whole_groups_kernel, matrices.size(matrices.samples) * blocks, layout, bits, tile, matrices, constants
     )

@@ -1,15 +1,15 @@
 """The two private operators that every norm comes down to, and their derivatives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._backend import is_ordinary
-from ._library import define_nonlinear
+from ._library import check_writable, define_nonlinear
 from ._norm_backward import gradients
-from ._norm_call import TABLE_ROWS, Norm, Operands, Running, check_call
+from ._norm_call import TABLE_ROWS, Norm, Operands, Running, check_call, check_running
 from ._norm_forward import forward
 from ._norm_with_torch import check_storages, gradients_with_torch, norm_with_torch, update_running
 from ._pad import source_gradient
@@ -34,11 +34,20 @@ def directly(operands: Operands, norm: Norm, running: Running | None = None) -> 
     """A norm without the dispatcher. The kernel that finishes a batch norm's statistics updates the running ones."""
     if running and norm.kind != "batch":
         return through_operator(operands, norm, running)
+    return run_recorded(operands, norm, running, lambda keep: forward(operands, norm, keep, running))
+
+
+def run_recorded(
+    operands: Sequence[Any], norm: Norm, running: Sequence[Any] | None, run: Callable[[bool], tuple[Tensor, Any]]
+) -> Tensor:
+    """``run(keep)`` the forward pass, and do what the dispatcher would around it."""
+    if running:
+        check_writable(running[0])
+        check_writable(running[1])
     if torch.is_grad_enabled() and internals.any_requires_grad(*operands):
-        call = (norm, lambda keep: forward(operands, norm, keep, running), [])
-        result = internals.apply_at_this_level(_Normalize, *operands, call)
+        result = internals.apply_at_this_level(_Normalize, *operands, (norm, run, []))
     else:
-        result = forward(operands, norm, False, running)[0]
+        result = run(False)[0]
     if running:
         internals.advance_versions(running[:2])
     return result
@@ -47,6 +56,9 @@ def directly(operands: Operands, norm: Norm, running: Running | None = None) -> 
 def through_operator(operands: Operands, norm: Norm, running: Running | None = None) -> Tensor:
     """A norm as a graph sees it: one pure operator, and torch's own for any running statistics."""
     if running:
+        check_running(running[:2], [vector.stride() for vector in running[:2]], operands.input)
+        check_writable(running.mean)
+        check_writable(running.var)
         check_storages(*(t for t in running[:2] if type(t) is Tensor and not internals.is_transformed(t)))
     result, table = _NORM(*operands, *norm, running is not None)
     if running and operands.input.numel():
@@ -71,22 +83,20 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *operands, table = ctx.saved_tensors
-        for_input, for_weight, for_bias, for_prefix, *for_given, _ = ctx.needs_input_grad
-        norm, for_others = ctx.norm, for_weight or for_bias or any(for_given)
-        part = (ctx.prefix_size, for_input, for_others)
-        if not (for_input or for_others):
+        for_input, for_weight, for_bias, for_prefix, for_mean, for_spread, for_shift, _ = ctx.needs_input_grad
+        norm, for_given = ctx.norm, for_mean or for_spread or for_shift
+        part = (ctx.prefix_size, for_input, for_weight or for_bias or for_given)
+        if not (for_input or part[2]):
             result, scale, offset = None, None, None
         elif not torch.is_grad_enabled() and can_run_directly(grad, operands[0]) and internals.has_plain_keys(grad):
             result, scale, offset = gradients(grad, Operands(*operands), table, norm, *part)
         else:
             result, scale, offset = _NORM_BACKWARD(grad, table, *operands, *norm, *part)
+        result = result if for_input else None
         prefix = source_gradient(grad, norm.pad, norm.pad_mode, 2, ctx.prefix_size, True) if for_prefix else None
-        if any(for_given):
-            found = (None, None, -offset * operands[5], scale, offset)
-        else:
-            found = (scale, offset, None, None, None)
-        results = (result, *found[:2], prefix, *found[2:], None)
-        return tuple(result if wanted else None for result, wanted in zip(results, ctx.needs_input_grad, strict=True))
+        if for_given:
+            return result, None, None, prefix, -offset * operands[5], scale, offset if for_shift else None, None
+        return result, scale if for_weight else None, offset if for_bias else None, prefix, None, None, None, None
 
 
 def _unpack(args: tuple[Any, ...]) -> tuple[Any, ...]:

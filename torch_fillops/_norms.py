@@ -1,21 +1,16 @@
 """``group_norm``, ``instance_norm``, ``batch_norm`` and ``channel_norm``."""
 
-import functools
-import math
 from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
 
-from ._arguments import as_float, as_int, as_ints, check_tensor
-from ._library import check_writable, define_composite
-from ._norm_call import Norm, Operands, Running, check_activation, check_vector
-from ._norm_operators import Normalize, can_run_directly, directly, through_operator
+from ._arguments import as_float, as_int, as_ints
+from ._norm_call import Norm, Operands, Running, check_activation
+from ._norm_shortcuts import Call, NormOperator
 from ._pad import mode_names
 from .errors import ArgumentError
-from .geometry.integers import surely
-from .geometry.norm import parse_grouping
 
 Widths = Sequence[SupportsIndex] | None
 Modes = str | Sequence[str]
@@ -48,9 +43,8 @@ def group_norm(
     tensor([[[0., 1., 1.],
              [0., 1., 1.]]])
     """
-    args = (as_int(num_groups, "num_groups"), weight, bias, as_float(eps, "eps"), strided, per_frame)
-    run = _group_norm if _is_direct(input, weight, bias, prefix) else _GROUP_NORM
-    return run(input, *args, *_tail(act, pad, pad_mode), prefix)
+    groups, eps = as_int(num_groups, "num_groups"), as_float(eps, "eps")
+    return _GROUP_NORM(input, groups, weight, bias, eps, strided, per_frame, *_tail(act, pad, pad_mode), prefix)
 
 
 def instance_norm(
@@ -73,9 +67,8 @@ def instance_norm(
     >>> instance_norm(torch.tensor([[[1.0, 3.0]]]), eps=0, prefix=torch.tensor([[[7.0]]]))
     tensor([[[ 7., -1.,  1.]]])
     """
-    args = (running_mean, running_var, weight, bias, use_input_stats, as_float(momentum, "momentum"))
-    run = _instance_norm if _is_direct(input, weight, bias, prefix, running_mean, running_var) else _INSTANCE_NORM
-    return run(input, *args, as_float(eps, "eps"), *_tail(act, pad, pad_mode), prefix)
+    options = (use_input_stats, as_float(momentum, "momentum"), as_float(eps, "eps"), *_tail(act, pad, pad_mode))
+    return _INSTANCE_NORM(input, running_mean, running_var, weight, bias, *options, prefix)
 
 
 def batch_norm(
@@ -99,9 +92,8 @@ def batch_norm(
     >>> batch_norm(torch.tensor([[1.0], [3.0]]), mean, var, training=True, momentum=1).round().tolist(), mean, var
     ([[-1.0], [1.0]], tensor([2.]), tensor([2.]))
     """
-    args = (running_mean, running_var, weight, bias, training, as_float(momentum, "momentum"))
-    run = _batch_norm if _is_direct(input, weight, bias, prefix, running_mean, running_var) else _BATCH_NORM
-    return run(input, *args, as_float(eps, "eps"), *_tail(act, pad, pad_mode), prefix)
+    options = (training, as_float(momentum, "momentum"), as_float(eps, "eps"), *_tail(act, pad, pad_mode))
+    return _BATCH_NORM(input, running_mean, running_var, weight, bias, *options, prefix)
 
 
 def channel_norm(
@@ -123,19 +115,7 @@ def channel_norm(
     >>> channel_norm(torch.tensor([[1.0, 7.0]]), eps=0)
     tensor([[0.2000, 1.4000]])
     """
-    run = _channel_norm if _is_direct(input, weight, bias, prefix) else _CHANNEL_NORM
-    return run(input, weight, bias, as_float(eps, "eps"), center, *_tail(act, pad, pad_mode), prefix)
-
-
-def _is_direct(input: Tensor, *others: Tensor | None) -> bool:
-    """Whether to launch without the dispatcher, whose errors would not name a wrong argument clearly."""
-    if input is not None and can_run_directly(input, *others):
-        return True
-    check_tensor(input)
-    for name, tensor in zip(("weight", "bias", "prefix", "running_mean", "running_var"), others, strict=False):
-        if tensor is not None:
-            check_tensor(tensor, name)
-    return False
+    return _CHANNEL_NORM(input, weight, bias, as_float(eps, "eps"), center, *_tail(act, pad, pad_mode), prefix)
 
 
 def _tail(act: str | None, pad: Widths, pad_mode: Modes) -> tuple[Any, ...]:
@@ -144,8 +124,7 @@ def _tail(act: str | None, pad: Widths, pad_mode: Modes) -> tuple[Any, ...]:
     return act, None if pad is None else as_ints(pad, "pad"), modes
 
 
-def _normalize(
-    run: Normalize,
+def _call(
     operands: tuple[Any, ...],
     statistics: tuple[Any, ...],
     dtype: torch.dtype,
@@ -154,12 +133,12 @@ def _normalize(
     pad: Sequence[int] | None = None,
     pad_mode: str = "constant",
     prefix: Tensor | None = None,
-) -> Tensor:
+) -> Call:
     """``operands`` are those of ``Operands`` but the prefix, and ``statistics`` the first four fields of ``Norm``."""
     if prefix is not None and prefix.dtype != dtype:
         prefix = prefix.to(dtype)
     norm = Norm(*statistics, act, tuple(pad) if pad else (), pad_mode, dtype)  # type: ignore[call-arg]
-    return run(Operands(*operands[:3], prefix, *operands[3:]), norm, running)
+    return Operands(*operands[:3], prefix, *operands[3:]), norm, running
 
 
 def _autocast_dtype(input: Tensor) -> torch.dtype:
@@ -180,10 +159,9 @@ def _group_norm(
     strided: bool = False,
     per_frame: bool = False,
     *tail: Any,
-    run: Normalize = directly,
-) -> Tensor:
+) -> Call:
     statistics = ("frame" if per_frame else "group", num_groups, strided, eps)
-    return _normalize(run, (input, weight, bias), statistics, _autocast_dtype(input), None, *tail)
+    return _call((input, weight, bias), statistics, _autocast_dtype(input), None, *tail)
 
 
 def _channel_norm(
@@ -193,10 +171,9 @@ def _channel_norm(
     eps: float = 1e-5,
     center: bool = False,
     *tail: Any,
-    run: Normalize = directly,
-) -> Tensor:
+) -> Call:
     statistics = ("channel_layer" if center else "channel_rms", None, False, eps)
-    return _normalize(run, (input, weight, bias), statistics, _autocast_dtype(input), None, *tail)
+    return _call((input, weight, bias), statistics, _autocast_dtype(input), None, *tail)
 
 
 def _instance_norm(
@@ -209,10 +186,9 @@ def _instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     *tail: Any,
-    run: Normalize = directly,
-) -> Tensor:
+) -> Call:
     kind = "instance" if use_input_stats else None
-    return _tracked(run, (input, weight, bias), kind, running_mean, running_var, momentum, eps, tail)
+    return _tracked((input, weight, bias), kind, running_mean, running_var, momentum, eps, tail)
 
 
 def _batch_norm(
@@ -225,19 +201,17 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     *tail: Any,
-    run: Normalize = directly,
-) -> Tensor:
+) -> Call:
     if eps < 0:
         raise ValueError(f"eps must not be negative, got {eps}")
     # torch's batch norm counts only the elements of these two.
     weight = weight if weight is None or weight.dim() == 1 else weight.flatten()
     bias = bias if bias is None or bias.dim() == 1 else bias.flatten()
     kind = "batch" if training else None
-    return _tracked(run, (input, weight, bias), kind, running_mean, running_var, momentum, eps, tail)
+    return _tracked((input, weight, bias), kind, running_mean, running_var, momentum, eps, tail)
 
 
 def _tracked(
-    run: Normalize,
     operands: tuple[Any, ...],
     kind: str | None,
     mean: Tensor | None,
@@ -245,7 +219,7 @@ def _tracked(
     momentum: float,
     eps: float,
     tail: tuple[Any, ...],
-) -> Tensor:
+) -> Call:
     """A norm that measures statistics of this ``kind`` and updates any running ones. Without a kind it uses those."""
     input, running = operands[0], None
     if (mean is None) != (var is None):
@@ -257,34 +231,27 @@ def _tracked(
     if kind is None:
         if running is None:
             raise ArgumentError("running_mean and running_var must be given unless the input's statistics are used")
-        return _normalize(run, (*operands, mean, var), ("batch", None, False, eps), input.dtype, None, *tail)
-    if len(shape := input.shape) < 2:
-        parse_grouping(shape, kind, None, False)
-    if surely(math.prod(shape[2:]) * (shape[0] if kind == "batch" else 1) == 1):
-        raise ValueError(f"input must have more than 1 value for each statistic of {kind} norm, got {tuple(shape)}")
-    for name, vector in zip(("running_mean", "running_var"), running or (), strict=False):
-        _check_running(vector, name, input)  # type: ignore[arg-type]
-    return _normalize(run, operands, (kind, None, False, eps), input.dtype, running, *tail)
-
-
-def _check_running(vector: Tensor, name: str, input: Tensor) -> None:
-    check_vector(vector, name, input.shape[1], "channel", input)
-    check_writable(vector)
-    if surely(vector.stride(0) == 0) and surely(vector.shape[0] > 1):
-        raise ArgumentError(f"{name} is updated in place, so it must not be expanded: clone it")
+        return _call((*operands, mean, var), ("batch", None, False, eps), input.dtype, None, *tail)
+    return _call(operands, (kind, None, False, eps), input.dtype, running, *tail)
 
 
 _AFFINE = "Tensor? weight=None, Tensor? bias=None"
 _TAIL = 'str? act=None, SymInt[]? pad=None, str pad_mode="constant", Tensor? prefix=None) -> Tensor'
-_GROUP_NORM, _INSTANCE_NORM, _BATCH_NORM, _CHANNEL_NORM = (
-    define_composite(f"{head}, {_TAIL}", functools.partial(function, run=through_operator))  # type: ignore[arg-type]
-    for head, function in {
-        f"group_norm(Tensor input, SymInt num_groups, {_AFFINE}, float eps=1e-05, bool strided=False, "
-        "bool per_frame=False": _group_norm,
-        f"instance_norm(Tensor input, Tensor(a!)? running_mean=None, Tensor(b!)? running_var=None, {_AFFINE}, "
-        "bool use_input_stats=True, float momentum=0.1, float eps=1e-05": _instance_norm,
-        f"batch_norm(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, {_AFFINE}, "
-        "bool training=False, float momentum=0.1, float eps=1e-05": _batch_norm,
-        f"channel_norm(Tensor input, {_AFFINE}, float eps=1e-05, bool center=False": _channel_norm,
-    }.items()
+_GROUP_NORM = NormOperator(
+    f"group_norm(Tensor input, SymInt num_groups, {_AFFINE}, float eps=1e-05, bool strided=False, "
+    f"bool per_frame=False, {_TAIL}",
+    _group_norm,
+)
+_INSTANCE_NORM = NormOperator(
+    f"instance_norm(Tensor input, Tensor(a!)? running_mean=None, Tensor(b!)? running_var=None, {_AFFINE}, "
+    f"bool use_input_stats=True, float momentum=0.1, float eps=1e-05, {_TAIL}",
+    _instance_norm,
+)
+_BATCH_NORM = NormOperator(
+    f"batch_norm(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, {_AFFINE}, bool training=False, "
+    f"float momentum=0.1, float eps=1e-05, {_TAIL}",
+    _batch_norm,
+)
+_CHANNEL_NORM = NormOperator(
+    f"channel_norm(Tensor input, {_AFFINE}, float eps=1e-05, bool center=False, {_TAIL}", _channel_norm
 )

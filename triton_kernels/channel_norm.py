@@ -9,7 +9,17 @@ import triton.language as tl
 from .activations import activate, before_activation
 from .floats import from_bits, inverse_root, over
 from .norm_records import Channels, ChannelsBackward
-from .tiles import columns_from, load_sources, load_tile, load_vector, rows_from, scratch, store_result, store_tile
+from .tiles import (
+    columns_from,
+    load_sources,
+    load_tile,
+    load_vector,
+    rows_from,
+    scratch,
+    store_result,
+    store_tile,
+    sum_rows,
+)
 
 Pieces = tuple[tl.tensor, ...]
 
@@ -45,6 +55,12 @@ def _whiten(
 
 
 @triton.jit
+def _fold(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """Add the ``ROWS`` neighbouring rows that a thread holds, so that its running sums take fewer registers."""
+    return tile if ROWS == 1 else tl.sum(tile.reshape(tile.shape[0] // ROWS, ROWS, tile.shape[1]), 1)
+
+
+@triton.jit
 def channel_norm_kernel(
     result: tl.tensor,
     input: tl.tensor,
@@ -63,12 +79,12 @@ def channel_norm_kernel(
     INDEX: tl.constexpr,
 ) -> None:
     """One program writes ``ROWS`` positions of the result."""
-    zero = tl.cast(0, INDEX)
-    rows = rows_from(tl.program_id(0).to(INDEX) * ROWS, layout.rows, ROWS)
+    zero, first = tl.cast(0, INDEX), tl.program_id(0).to(INDEX) * ROWS
+    rows = rows_from(first, layout.rows, ROWS)
     pieces, others = (), ()  # type: tuple, tuple
     for p in tl.static_range(PIECES):
         columns = columns_from(zero + p * COLUMNS, layout.columns, COLUMNS)
-        x, inside, border = load_sources(input, prefix, layout.tail, zero, rows, columns)
+        x, inside, border = load_sources(input, prefix, layout.tail, zero, first, rows, columns)
         pieces, others = pieces + (x,), others + ((columns, inside, border),)
     pieces, _ = _whiten(pieces, layout.columns, from_bits(eps, DTYPE), CENTER, QUICK)
     for p in tl.static_range(PIECES):
@@ -92,6 +108,7 @@ def channel_norm_backward_kernel(
     COLUMNS: tl.constexpr,
     PIECES: tl.constexpr,
     SUMMED: tl.constexpr,
+    FOLDED: tl.constexpr,
     CENTER: tl.constexpr,
     ACT: tl.constexpr,
     QUICK: tl.constexpr,
@@ -102,10 +119,11 @@ def channel_norm_backward_kernel(
     program, zero = tl.program_id(0).to(INDEX), tl.cast(0, INDEX)
     first = program * layout.span
     end = first + tl.minimum(layout.rows - first, layout.span)
+    zeros = tl.full((ROWS // FOLDED, COLUMNS), 0, DTYPE)
     columns, sums = (), ()  # type: tuple, tuple
     for p in tl.static_range(PIECES):
         columns = columns + (columns_from(zero + p * COLUMNS, layout.columns, COLUMNS),)
-        sums = sums + ((tl.full((ROWS, COLUMNS), 0, DTYPE), tl.full((ROWS, COLUMNS), 0, DTYPE)),)
+        sums = sums + ((zeros, zeros),)
     while first < end:
         rows = rows_from(first, end, ROWS)
         pieces, grads = (), ()  # type: tuple, tuple
@@ -120,7 +138,7 @@ def channel_norm_backward_kernel(
             z = pieces[p] * scale + load_vector(bias, layout.flow.affine.bias, columns[p], 0, DTYPE)
             d = before_activation(grads[p], z, ACT, QUICK)
             weighted, products = weighted + (d * scale,), products + (d * scale * pieces[p],)
-            added = added + ((sums[p][0] + d, sums[p][1] + d * pieces[p]),)
+            added = added + ((sums[p][0] + _fold(d, FOLDED), sums[p][1] + _fold(d * pieces[p], FOLDED)),)
         level = _row_means(weighted, layout.columns, QUICK) if CENTER else 0.0
         slope = _row_means(products, layout.columns, QUICK)
         for p in tl.static_range(PIECES if layout.flow.result.element != 0 else 0):
@@ -132,5 +150,5 @@ def channel_norm_backward_kernel(
         first += ROWS
     for p in tl.static_range(PIECES if SUMMED else 0):
         slots = scratch(partials, DTYPE) + (program * layout.columns + columns[p][0])
-        tl.store(slots, tl.sum(sums[p][0], 0, keep_dims=True), columns[p][1])
-        tl.store(slots + layout.plane, tl.sum(sums[p][1], 0, keep_dims=True), columns[p][1])
+        tl.store(slots, sum_rows(sums[p][0], layout.flow.input).to(DTYPE), columns[p][1])
+        tl.store(slots + layout.plane, sum_rows(sums[p][1], layout.flow.input).to(DTYPE), columns[p][1])

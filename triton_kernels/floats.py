@@ -7,6 +7,7 @@ import triton.language as tl
 from .launch import INTERPRETING
 from .words import bfloat16_bits
 
+_UNFUSED = tl.constexpr(INTERPRETING)
 BFLOAT16 = tl.constexpr(tl.int16 if INTERPRETING else tl.bfloat16)  # The interpreter cannot compute with it.
 STORED_AS = {
     torch.float16: tl.float16,
@@ -50,6 +51,15 @@ def narrow(number: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
         return bfloat16_bits(number.to(tl.float32))
     else:
         return number.to(tl.float32).to(STORED)
+
+
+@triton.jit
+def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """``a * b + c`` with one rounding. A GPU fuses the two by itself, but the interpreter does not."""
+    if _UNFUSED:
+        return (a.to(tl.float64) * b + c).to(c.dtype)
+    else:
+        return a * b + c
 
 
 @triton.jit

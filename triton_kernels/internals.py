@@ -257,15 +257,26 @@ def empty_quantized(shape: Sequence[int], like: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def quick_interpreter() -> Iterator[None]:
-    """Skip the interpreter's overflow checks, which take most of its time and report nothing outside debug mode."""
-    from triton.runtime.interpreter import interpreter_builder as builder
+    """Skip what takes most of the interpreter's time.
+
+    Its overflow checks report nothing outside debug mode. And it patches ``triton.language`` anew at every call of a
+    helper, where once for each module will do.
+    """
+    from triton.runtime import interpreter
+
+    builder, patch, patched = interpreter.interpreter_builder, interpreter._patch_lang, set()
+
+    def patch_once(function: Any) -> Any:
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
 
     options = builder.options
-    builder.options = dataclasses.replace(options, sanitize_overflow=False)
+    builder.options, interpreter._patch_lang = dataclasses.replace(options, sanitize_overflow=False), patch_once
     try:
         yield
     finally:
-        builder.options = options
+        builder.options, interpreter._patch_lang = options, patch
 
 
 def stream_readers() -> tuple[Callable[[], int], Callable[[int], int]]:
@@ -298,6 +309,11 @@ def address_guard(tensors: Sequence[Tensor]) -> Callable[[list[Tensor]], bool]:
     return lambda given: list(map(Tensor.data_ptr, given)) == addresses
 
 
+def _plain_tuples(field: Any) -> Any:
+    """The C launcher reads the items of a named tuple through a method call each."""
+    return tuple(map(_plain_tuples, field)) if isinstance(field, tuple) else field
+
+
 def direct_launcher(
     compiled: Any, device: int, trailing: tuple[Any, ...], public: Callable[..., None]
 ) -> Callable[..., None]:
@@ -312,6 +328,7 @@ def direct_launcher(
         return public
     c_launch, runtime = compiled.run.launch, triton.knobs.runtime
     current_device, current_stream = stream_readers()
+    trailing = _plain_tuples(trailing)
     several_devices = torch.cuda.device_count() > 1
     # Function, cooperative, PDL, two scratch buffers, kernel metadata, launch metadata, two hooks.
     fixed = (compiled.function, False, False, None, None, compiled.packed_metadata, None, None, None)

@@ -195,7 +195,7 @@ def merge_kernel(
     squares = sums
     while first < terms.count:
         term, slots, live = terms_from(first, terms, totals, TERMS)
-        chunk, _ = divide(term, terms.steps[0].size)
+        _, chunk = divide(term, terms.steps[0].size)
         count = tl.where(live, tl.minimum(layout.rows - chunk * layout.span, layout.span), 0).to(tl.float64)
         distance = tl.load(partials + slots, live, 0).to(tl.float64) - pivot
         own = tl.load(partials + (slots + terms.plane), live, 0).to(tl.float64)

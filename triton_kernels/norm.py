@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .activations import activate
+from .floats import multiply_add
 from .indexing import divide, locate
 from .moments import conclude, load_statistics, measure, record
 from .norm_records import Affine, Apply, Origins, WholeGroups
@@ -22,7 +23,7 @@ def coefficients(
 
 @triton.jit
 def _transform(x: tl.tensor, line: "tuple[tl.tensor, ...]", ACT: tl.constexpr, QUICK: tl.constexpr) -> tl.tensor:
-    return activate((x - line[0]) * line[1] + line[2], ACT, QUICK)
+    return activate(multiply_add(x - line[0], line[1], line[2]), ACT, QUICK)
 
 
 @triton.jit
@@ -61,7 +62,7 @@ def normalize_kernel(
     sample, first, end, columns, _ = share_of(program, layout.grid, COLUMNS)
     for p in tl.static_range(PIECES):
         rows = rows_from(first + p * ROWS, end, ROWS)
-        x, inside, border = load_sources(input, prefix, layout.tail, sample, rows, columns)
+        x, inside, border = load_sources(input, prefix, layout.tail, sample, first + p * ROWS, rows, columns)
         if p == 0:  # These wait for the cache while the first tile is on its way from memory.
             origin, channels = _source_channels(layout.origins, sample, columns)
             found = load_statistics((mean, spread, shift), eps, layout.statistics, origin, channels, DTYPE)
@@ -106,6 +107,6 @@ def whole_groups_kernel(
         line = coefficients(found, weight, bias, layout.affine, columns)
         while first < layout.result_rows:
             rows = rows_from(first, layout.result_rows, RESULT_ROWS)
-            x, inside, border = load_sources(input, prefix, layout.tail, sample, rows, columns)
+            x, inside, border = load_sources(input, prefix, layout.tail, sample, first, rows, columns)
             store_result(result, layout.tail, sample, rows, columns, _transform(x, line, ACT, QUICK), inside, border)
             first += RESULT_ROWS

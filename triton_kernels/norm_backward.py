@@ -10,7 +10,7 @@ import triton.language as tl
 
 from .activations import before_activation
 from .floats import over
-from .indexing import divide
+from .indexing import divide, offset_of
 from .moments import load_statistics, terms_from
 from .norm import coefficients
 from .norm_records import Backward, Flow, Terms, Totals, WholeBackward
@@ -132,7 +132,7 @@ def _add_terms(
     while first < terms.count:
         _, slots, live = terms_from(first, terms, totals, TERMS)
         factor = (
-            load_vector(weight, layout.affine.weight, (divide(slots, layout.width)[1], live), 1, tl.float64)
+            load_vector(weight, layout.affine.weight, (offset_of(slots, layout.channel_of), live), 1, tl.float64)
             if WEIGHTED
             else 1
         )

@@ -100,10 +100,14 @@ class Tile(NamedTuple):
     columns: int
     pieces: int
     warps: int
+    lanes: int = 8
+    """The most that a thread takes side by side."""
+    written: int = 0
+    """The rows that a program writes at once, after it has summed whole statistics."""
 
 
 class Terms(NamedTuple):
-    """Which partial sums make up each total. Partials are planes of shape ``[samples, chunks, columns]``."""
+    """Which partial sums make up each total. Partials are planes of shape ``[samples, columns, chunks]``."""
 
     totals: int
     count: int
@@ -121,6 +125,9 @@ class Tail(NamedTuple):
     result: View
     source: View
     prefix: View
+    period: Any
+    """A ``Divisor``, or None. In each run of so many rows, the prefix shows only in the first ``prefix_rows``."""
+    prefix_rows: Any
     bordered: Constant
     """Whether any cell of the result is a constant or the prefix's."""
 
@@ -199,8 +206,8 @@ class Totals(NamedTuple):
     programs: int
     """How many programs take statistics."""
     channels: Terms
-    width: Divisor
-    """The columns of a plane."""
+    channel_of: tuple[Step, ...]
+    """From the offset of a partial sum to its channel."""
     affine: Affine
     seal: None = None
 

@@ -1,7 +1,7 @@
 """The arguments of the kernels. The host builds these tuples and a kernel reads the same fields by name.
 
-Integer fields are run-time arguments, while each ``Rule``, each ``Constant`` and the length of each tuple is compiled in.
-Tuples of axes list the innermost axis first.
+Integer fields are run-time arguments, while each ``Rule``, each ``Constant`` and the length of each tuple is
+compiled in. Tuples of axes list the innermost axis first.
 """
 
 import enum

@@ -34,7 +34,7 @@ def share_of(program: tl.tensor, grid: Grid, COLUMNS: tl.constexpr) -> "tuple[tl
     sample, outer = divide(rest, grid.outer)
     block, chunk = tl.where(grid.blocks_first != 0, inner, outer), tl.where(grid.blocks_first != 0, outer, inner)
     first, columns = chunk * grid.span, columns_from(block * COLUMNS, grid.columns, COLUMNS)
-    slots = (sample * grid.chunks + chunk) * grid.columns + columns[0]
+    slots = (sample * grid.columns + columns[0]) * grid.chunks + chunk
     return sample, first, first + tl.minimum(grid.rows - first, grid.span), columns, slots
 
 
@@ -103,16 +103,27 @@ def store_tile(
 
 
 @triton.jit
+def _load_prefix(prefix: tl.tensor, view: View, sample: tl.tensor, rows: "Span", columns: "Span") -> tl.tensor:
+    cells, inside = _cells(prefix, view, sample, rows, columns, True)
+    return tl.load(cells, inside, 0)
+
+
+@triton.jit
 def load_sources(
-    input: tl.tensor, prefix: tl.tensor, tail: Tail, sample: tl.tensor, rows: "Span", columns: "Span"
+    input: tl.tensor, prefix: tl.tensor, tail: Tail, sample: tl.tensor, first: tl.tensor, rows: "Span", columns: "Span"
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For a tile of the result: the input, where the tile shows that, and what it holds elsewhere."""
+    """For a tile of the result from row ``first``: the input, where it shows, and what lies elsewhere."""
     x, inside = load_tile(input, tail.source, sample, rows, columns)
-    if tail.prefix.element != 0:
-        cells, in_prefix = _cells(prefix, tail.prefix, sample, rows, columns, True)
-        return x, inside, tl.load(cells, in_prefix, 0)
-    else:
+    if tail.prefix.element == 0:
         return x, inside, tl.full((1, 1), 0, tl.float32)
+    elif isinstance(tail.prefix_rows, tl.tensor):
+        border = tl.full(x.shape, 0, numbers_at(prefix, tail.prefix.element).dtype.element_ty)
+        _, place = divide(first, tail.period)
+        if (place < tail.prefix_rows) | (place + x.shape[0] > tail.period.value):
+            border = _load_prefix(prefix, tail.prefix, sample, rows, columns)
+        return x, inside, border
+    else:
+        return x, inside, _load_prefix(prefix, tail.prefix, sample, rows, columns)
 
 
 @triton.jit

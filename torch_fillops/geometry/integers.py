@@ -31,6 +31,15 @@ def divisor(value: int, bits: int) -> Divisor:
     return Divisor(value, magic - 2**bits if magic >> (bits - 1) else magic, shift)
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_above(n: int) -> int:
+    """The least power of two that is ``n`` or more."""
+    return 1 << (n - 1).bit_length()
+
+
 def alignment(limit: int, *numbers: int) -> int:
     """The largest power of two, up to the power of two ``limit``, that divides all the numbers."""
     return math.gcd(limit, *numbers)

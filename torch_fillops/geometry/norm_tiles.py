@@ -1,157 +1,176 @@
-"""How the norm kernels share out their work: tiles, chunks, and when one program takes whole statistics."""
+"""How the norm kernels share out their work: tiles, chunks, and when one program takes whole statistics.
 
+Where ``views`` are given, the first is the one whose vectors the tile follows. The numbers were measured on an H200.
+"""
+
+import math
 from collections.abc import Sequence
 
 from ..kernels.norm_records import Grid, Terms, Tile, View
 from ..kernels.records import Step
-from .integers import divisor
+from .integers import alignment, ceil_div, divisor, power_above
 from .norm import Matrices
 
 MOST_CHANNELS = 16384
 """What the registers of one program hold."""
+LEAST_SPAN = 512
+"""With fewer rows in a chunk, its partial sums would be over 1.2% of a 16-bit input."""
 
-_WARPS = 4
-_PIECES = 4
-_WRITE_WARPS = 4
-_WRITE_DEPTH = 4
-_WRITE_STEPS = 1
-_SHARED = 4
-_WIDTH = 64
-_WRITE_WIDTH = 64
-_PROGRAMS = 2048
-_LEAST_SPAN = 512
-"""Rows in a chunk. Partial sums then take 1.2% of a 16-bit input."""
 _MOST_STEPS = 64
 """A thread adds its terms one after another, and the error grows with their number."""
 _MOST_MEMBERS = 128
-_FEW_CELLS = 2**14
+_SMALL_CELLS = 2**22
+"""Up to here a launch takes the host longer than the work takes the GPU."""
 _CACHED_CELLS = 2**17
 _FULL_GPU = 256
-_WHOLE_WARPS = 0
-_WHOLE_SHRINK = 1
-_CHANNEL_WARPS = 4
-_CHANNEL_DEPTH = 1
-_CHANNEL_PROGRAMS = 1024
+_ONE_WAVE = 528
+"""Programs of 4 warps that all run at once, whatever their registers."""
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def sum_tile(views: Sequence[View], rows: int, columns: int) -> Tile:
+    """For a reduction over chunks of rows, of one view or of two together."""
+    lanes = views[0].lanes.value
+    if _across(views):  # Two views and a thread's coefficients leave registers for 4 lanes.
+        lanes = min(lanes, 8 // len(views))
+        return _fit(Tile(128 * lanes, 1, 8 // len(views), 4, lanes), _width(columns, 64), rows, columns)
+    if _gathers(views[:1]):
+        return _fit(Tile(512 * lanes, 1, 2, 4), 4, rows, columns)
+    return _fit(Tile(128 * lanes, 1, (4 if lanes > 2 else 8) // len(views), 4), 1, rows, columns)
 
 
-def power_above(n: int) -> int:
-    """The least power of two that is ``n`` or more."""
-    return 1 << (n - 1).bit_length()
-
-
-def sum_tile(views: Sequence[View], rows: int, columns: int, members: int = 1, warps: int = 0) -> Tile:
-    """For a reduction over rows. Each piece gives a thread one vector of each view, and ``members`` columns fit."""
-    lanes, warps = views[0].lanes.value, warps or _WARPS
-    pieces = (_PIECES if lanes > 2 else 2 * _PIECES) // len(views)
-    cells = max(32 * warps * lanes, members)
-    return Tile(*_shape(views, rows, columns, cells, pieces, members, _WIDTH), pieces, warps)
-
-
-def write_tile(views: Sequence[View], rows: int, columns: int, loaded: int = 1) -> Tile:
-    """For a pass that writes the first of ``views``, and has ``loaded`` tensors in flight."""
-    lanes = max(view.lanes.value for view in views)
-    cells = 32 * _WRITE_WARPS * max(lanes, 4) * _WRITE_DEPTH // loaded
-    # Where a thread finds each row by itself, several columns share that work.
-    shared = _SHARED if any(view.lanes.value < 4 and len(view.rows) > 1 for view in views) else 1
-    if shared > 1 and views[0].lead.value == 0:
-        cells = 32 * _WRITE_WARPS * max(views[0].lanes.value, 2) * shared * _WRITE_DEPTH // 4
-    return Tile(*_shape(views, rows, columns, cells, 1, shared, _WRITE_WIDTH), _WRITE_STEPS, _WRITE_WARPS)
+def write_tile(views: Sequence[View], rows: int, columns: int) -> Tile:
+    """For a pass that writes one view from one or two others."""
+    lanes, sources = views[0].lanes.value, len(views) - 1
+    if _across(views):
+        # With a column for each thread, the threads work out the coefficients once and share them.
+        width = _width(columns, 128 // sources)
+        warps = width // 32 or 4
+        return _fit(Tile(32 * warps * max(lanes, 2) * 4, 1, 1, warps), width, rows, columns)
+    if _gathers(views):  # Four columns share the work of finding each row, and many rows that of the coefficients.
+        tall = max(256 * min(lanes, 4) // sources, 256)
+        return _fit(Tile(4 * tall, 1, 2 if tall > 256 else 4, 4, 4), 4, rows, columns)
+    return _fit(Tile(256 * lanes if lanes > 2 else 2048 // sources, 1, 1, 4), 1, rows, columns)
 
 
 def whole_tile(views: Sequence[View], matrices: Matrices) -> Tile | None:
-    """The tile if one program should take whole statistics: they are small, or many and within the cache."""
-    rows, members = matrices.size(matrices.rows), power_above(matrices.members)
-    if members > _MOST_MEMBERS or (matrices.steps[1] != 1 and members > 1 and views[0].lead.value == 1):
+    """The tile if one program should take whole statistics, and read them again from the cache."""
+    rows, members, across = matrices.size(matrices.rows), power_above(matrices.members), _across(views)
+    if members > _MOST_MEMBERS or (across and members > 1 and matrices.steps[1] != 1):
         return None
-    tile = sum_tile(views, rows, matrices.groups * members, members)
-    cells = rows * tile.columns
-    if cells > _FEW_CELLS:
-        programs = matrices.size(matrices.samples) * ceil_div(matrices.groups * members, tile.columns)
-        if cells * len(views) > _CACHED_CELLS or programs < _FULL_GPU:
-            return None
-        tile = sum_tile(views, rows, matrices.groups * members, members, 8)
-    if _WHOLE_WARPS:
-        tile = sum_tile(views, rows, matrices.groups * members, members, _WHOLE_WARPS)
-    if _WHOLE_SHRINK != 1:
-        tile = Tile(int(tile.rows / _WHOLE_SHRINK), int(tile.columns * _WHOLE_SHRINK), tile.pieces, tile.warps)
-    return tile
+    columns, is_short = matrices.groups * members, rows < LEAST_SPAN
+    width = max(members, _width(columns, 64 if is_short else 16) if across else 1)
+    is_small, cells = math.prod(matrices.shape) <= _SMALL_CELLS, rows * width
+    is_many = matrices.total >= _FULL_GPU and len(views) == 1 and not across and len(views[0].rows) == 1
+    if not (is_short or (cells <= _CACHED_CELLS and (is_small or is_many))):
+        return None
+    lanes = min(views[0].lanes.value, groups_run(matrices) if across else 8)
+    warps = 16 if cells > 2**15 else 8 if cells > 2**13 else 2 if across else 4
+    pieces = (4 if lanes > 2 else 8) // len(views)
+    tile = _fit(Tile(32 * warps * lanes, 1, pieces, warps), width, rows, columns)
+    return tile._replace(written=tile.rows * pieces)
 
 
-def channel_tile(view: View, columns: int) -> Tile:
+def channel_tile(views: Sequence[View], columns: int, backward: bool = False) -> Tile:
     """For a channel norm: three to five pieces, unless there are few channels."""
     width = max(power_above(ceil_div(columns, 5)), min(power_above(columns), 8))
-    lanes = view.lanes.value
-    rows = max(32 * _CHANNEL_WARPS * max(lanes, 4) * _CHANNEL_DEPTH // width, 1)
-    if view.lead.value == 0:  # Each column should give at least a sector, and better a line.
-        rows = max(rows, min(64, max(4096 // width, 1)))
-    return Tile(
-        rows, width, ceil_div(columns, width), min(max(rows * width // (256 * _CHANNEL_DEPTH), _CHANNEL_WARPS), 16)
-    )
+    if views[0].lead.value:
+        rows, cells, lanes = max(512 // width, 1), 8, 8
+    elif _gathers(views):
+        rows, cells, lanes = max(512 // width, 32), 16, 1
+    else:  # Few rows, since sums across warps are slow. Each column still gives two sectors.
+        rows, cells, lanes = max(1024 // width, 32), 16, 8
+    rows = max(min(rows, 512 * cells // width), 1)
+    return Tile(rows, width, ceil_div(columns, width), min(max(rows * width // (32 * cells), 1), 16), lanes)
 
 
 def channel_span(tile: Tile, rows: int, summed: bool) -> int:
-    """The rows for each program of a channel norm's backward pass."""
-    span = (
-        max(min(ceil_div(rows, _CHANNEL_PROGRAMS), _MOST_STEPS * 4 * tile.rows), min(rows // _FULL_GPU, 256))
-        if summed
-        else 1
-    )
+    """The rows for each program of a channel norm's backward pass. If they are ``summed``, many share a partial sum."""
+    least = min(rows // _FULL_GPU, LEAST_SPAN // 2)
+    span = max(min(ceil_div(rows, 4 * _ONE_WAVE), 4 * _MOST_STEPS * tile.rows), least) if summed else 1
     return ceil_div(span, tile.rows) * tile.rows
 
 
 def sample_span(matrices: Matrices, blocks: int) -> int:
     """How many samples a program sums for the gradients of weight and bias, so that partial sums stay small."""
     samples = matrices.size(matrices.samples)
-    return max(min(ceil_div(_LEAST_SPAN // 2, matrices.size(matrices.rows)), samples * blocks // _FULL_GPU), 1)
+    return max(min(ceil_div(LEAST_SPAN // 2, matrices.size(matrices.rows)), samples * blocks // _FULL_GPU), 1)
 
 
-def sum_grid(view: View, tile: Tile, samples: int, rows: int, columns: int, bits: int) -> tuple[Grid, int]:
-    """Enough chunks to fill the GPU, and the number of programs."""
-    step, chunks = tile.rows * tile.pieces, ceil_div(_PROGRAMS, samples * ceil_div(columns, tile.columns))
-    span = max(min(ceil_div(rows, chunks), _MOST_STEPS * step), _LEAST_SPAN)
-    return _grid(view, tile, samples, rows, columns, ceil_div(span, step) * step, bits)
+def sum_grid(views: Sequence[View], tile: Tile, samples: int, rows: int, columns: int, bits: int) -> tuple[Grid, int]:
+    """The chunks of a reduction, and the number of programs.
+
+    Short programs read memory most nearly in order. But a wide tile is slow to sum up, so those run in one wave.
+    """
+    step, programs = (
+        tile.rows * tile.pieces,
+        _ONE_WAVE * (len(views) if _across(views) else 8 if _gathers(views) else 32),
+    )
+    chunks = ceil_div(programs, samples * ceil_div(columns, tile.columns))
+    span = max(min(ceil_div(rows, chunks), _MOST_STEPS * step), LEAST_SPAN, 2 * step)
+    return _grid(views[0], tile, samples, rows, columns, ceil_div(span, step) * step, bits)
 
 
 def write_grid(view: View, tile: Tile, samples: int, rows: int, columns: int, bits: int) -> tuple[Grid, int]:
     return _grid(view, tile, samples, rows, columns, tile.rows * tile.pieces, bits)
 
 
+def group_blocks(matrices: Matrices, tile: Tile) -> int:
+    return ceil_div(matrices.groups * power_above(matrices.members), tile.columns)
+
+
+def groups_run(matrices: Matrices) -> int:
+    """The most columns that stay neighbours in a tile which rounds each group up to a power of two."""
+    members = matrices.members
+    if members > 1 and matrices.steps[1] != 1:
+        return 1
+    return 8 if members == power_above(members) else alignment(8, members)
+
+
 def statistic_terms(matrices: Matrices, chunks: int, bits: int) -> Terms:
     """Each statistic adds its members in every chunk."""
     samples, columns, (group_step, member_step) = matrices.size(matrices.samples), matrices.shape[1], matrices.steps
-    firsts = _steps(bits, (matrices.groups, group_step), (samples, chunks * columns))
-    steps = _steps(bits, (matrices.members, member_step), (chunks, columns))
+    firsts = _steps(bits, (matrices.groups, group_step * chunks), (samples, columns * chunks))
+    steps = _steps(bits, (chunks, 1), (matrices.members, member_step * chunks))
     return Terms(matrices.total, matrices.members * chunks, samples * chunks * columns, firsts, steps)
 
 
-def channel_terms(parts: int, columns: int, bits: int) -> Terms:
-    """Each channel adds a column of ``parts`` partial sums."""
-    return Terms(columns, parts, parts * columns, _steps(bits, (columns, 1)), _steps(bits, (parts, columns)))
+def channel_terms(samples: int, columns: int, chunks: int, bits: int) -> tuple[Terms, tuple[Step, ...]]:
+    """Each channel adds its chunks in every sample. Then the steps from a term back to its channel."""
+    firsts, steps = _steps(bits, (columns, chunks)), _steps(bits, (chunks, 1), (samples, columns * chunks))
+    terms = Terms(columns, samples * chunks, samples * columns * chunks, firsts, steps)
+    return terms, _steps(bits, (chunks, 0), (columns, 1), (samples, 0))
 
 
 def terms_tile(terms: Terms) -> tuple[int, int]:
     """The terms and the totals that a program of 8 warps adds at once."""
-    return (16, 32) if terms.count <= 32 else (128, 4) if terms.count <= 256 else (1024, 1)
+    return (16, 32) if terms.count <= 32 else (128, 4) if terms.count <= 128 else (1024, 1)
 
 
-def _shape(
-    views: Sequence[View], rows: int, columns: int, cells: int, depth: int, least: int, width: int
-) -> tuple[int, int]:
-    """A tile of ``cells``, with at least ``least`` columns, of which ``depth`` do not go far beyond the rows."""
-    if any(view.lead.value for view in views):
-        if columns <= 16:
-            width = 4 if columns <= 4 else 16
-        while width > 16 and -columns % width > columns // 8:
-            width //= 2
-        least = max(least, width)
-    tall = max(cells // least, 1)
-    while tall > 1 and tall * depth >= 2 * rows and cells // tall < columns:
-        tall = max(tall // 4, 1)
-    return tall, max(cells // tall, least)
+def _across(views: Sequence[View]) -> bool:
+    """Whether neighbouring columns are closest in memory in any view, as in channels-last."""
+    return any(view.lead.value for view in views)
+
+
+def _gathers(views: Sequence[View]) -> bool:
+    """Whether any view takes several divisions to find a row, and has no vectors to spread them over."""
+    return any(view.lanes.value < 4 and len(view.rows) > 1 for view in views)
+
+
+def _width(columns: int, most: int) -> int:
+    """The widest tile that leaves few places empty."""
+    if columns <= 16:
+        return 4 if columns <= 4 else 16
+    while most > 16 and -columns % most > columns // 8:
+        most //= 2
+    return most
+
+
+def _fit(column: Tile, width: int, rows: int, columns: int) -> Tile:
+    """Fold a tile of one column to at least ``width``, and further while its pieces cover all the rows."""
+    tall = max(column.rows // width, 1)
+    while tall > 1 and tall * column.pieces >= max(rows, 2 * rows // column.pieces) and column.rows // tall < columns:
+        tall //= 2
+    return column._replace(rows=tall, columns=max(column.rows // tall, width))
 
 
 def _grid(view: View, tile: Tile, samples: int, rows: int, columns: int, span: int, bits: int) -> tuple[Grid, int]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,13 +11,12 @@ from ..kernels.records import VECTOR_BYTES, Axis, Constant, Step
 from .dims import Dim, grain, merge
 from .integers import alignment, divisor, dot, index_bits, reach
 from .norm import Matrices
+from .norm_tiles import LEAST_SPAN
 from .pad import Border, padded_dims, split_at
 
 ABSENT = View(Constant(0))
-NO_TAIL = Tail(ABSENT, ABSENT, ABSENT, Constant(0))
+NO_TAIL = Tail(ABSENT, ABSENT, ABSENT, None, None, Constant(0))
 
-_LEAST_LINE = 512
-"""With fewer rows, partial sums for each column would be over 1% of the input."""
 _WIDE_GROUP_BYTES = 128
 
 
@@ -68,7 +67,17 @@ def tail_of(
         start = dot(firsts, source.strides) - (before * source.strides[2] if before and number == 0 else 0)
         views[number] = _view(source, dims, start, matrices, bits, written.lead.value)
     bordered = prefix is not None or any(dim.mode == "constant" for dim in dims)
-    return Tail(written, *views, Constant(int(bordered)))  # type: ignore[call-arg]
+    period = prefix_rows = None
+    # Where the prefix is read cell by cell, it pays to skip the tiles that have none of it.
+    if (
+        prefix
+        and views[1].lanes.value == 1
+        and 2 in matrices.rows
+        and borders[2].mode in (None, "constant", "replicate")
+    ):
+        frame = math.prod(result.shape[3:])
+        period, prefix_rows = divisor(result.shape[2] * frame, bits), max(before + borders[2].lower, 0) * frame
+    return Tail(written, views[0], views[1], period, prefix_rows, Constant(int(bordered)))
 
 
 def origins_of(matrices: Matrices, borders: Sequence[Border], before: int | None, bits: int) -> Origins:
@@ -91,7 +100,7 @@ def measured_as(input: Stored, matrices: Matrices) -> tuple[Stored, Matrices]:
     shape, strides, rows = input.shape, input.strides, matrices.rows
     group_step, member_step = matrices.steps
     side_by_side = member_step * strides[1] == 1 and matrices.members * input.dtype.itemsize < _WIDE_GROUP_BYTES
-    if not (side_by_side and matrices.groups > 1 and matrices.size(rows) >= _LEAST_LINE):
+    if not (side_by_side and matrices.groups > 1 and matrices.size(rows) >= LEAST_SPAN):
         shape = (shape[0], matrices.groups, *shape[2:], matrices.members)
         strides = (strides[0], strides[1] * group_step, *strides[2:], strides[1] * member_step)
         rows, matrices = (*rows, len(shape) - 1), matrices._replace(shape=shape, members=1, strided=False)
@@ -99,14 +108,14 @@ def measured_as(input: Stored, matrices: Matrices) -> tuple[Stored, Matrices]:
     return input._replace(shape=shape, strides=strides), matrices._replace(rows=rows)
 
 
-def in_whole_groups(view: View, matrices: Matrices) -> View:
-    """The view for a tile that rounds each group up to a power of two, and so parts some neighbouring columns."""
-    members = matrices.members
-    if view is ABSENT or view.lead.value == 0 or members == 1:
-        return view
-    if matrices.steps[1] != 1:
-        return view._replace(lanes=Constant(1))
-    return view if members & (members - 1) == 0 else view._replace(lanes=Constant(alignment(view.lanes.value, members)))
+def with_lanes(record: Any, lanes: int, across: int) -> Any:
+    """A record in which no view has more than ``lanes``, and no vector of columns is longer than ``across``."""
+    if isinstance(record, Vector) or (isinstance(record, View) and record is not ABSENT):
+        most = min(lanes, across) if isinstance(record, Vector) or record.lead.value else lanes
+        return record._replace(lanes=Constant(min(record.lanes.value, most)))
+    if hasattr(record, "_fields") and record is not ABSENT:
+        return record._make(with_lanes(field, lanes, across) for field in record)
+    return record
 
 
 def groups_of(matrices: Matrices) -> Groups:
