@@ -127,7 +127,7 @@ def assert_near(actual, expected, dtype=None, roundings=1):
 
 
 @contextlib.contextmanager
-def in_chunks():
+def in_chunks(merged_once=False):
     """Make small inputs take the kernels of large ones, in several chunks."""
     sum_tile = norm_tiles.sum_tile
 
@@ -135,7 +135,13 @@ def in_chunks():
         tile = sum_tile(views, rows, columns)
         return tile._replace(rows=min(tile.rows, 8 if rows > 16 else 2), pieces=2)
 
-    limits = dict(whole_tile=lambda *_: None, sum_tile=short_tile, LEAST_SPAN=1, MOST_CHANNELS=0)
+    limits = dict(
+        whole_tile=lambda *_: None,
+        _SMALL_CELLS=0 if merged_once else 2**22,
+        sum_tile=short_tile,
+        LEAST_SPAN=1,
+        MOST_CHANNELS=0,
+    )
     plans = (_norm_forward._plan, _norm_backward._plan, _norm_stats._plan, _norm_shortcuts._slot)
     try:
         with mock.patch.multiple(norm_tiles, **limits):

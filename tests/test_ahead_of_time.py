@@ -7,9 +7,10 @@ import re
 import pytest
 import torch
 
-from torch_fillops import _fill, _gather, _norm_reshape, _pad, _pad_backward, kernels
+from torch_fillops import _fill, _gather, _norm_backward, _norm_forward, _norm_reshape, _pad, _pad_backward, kernels
+from torch_fillops._norm_call import Norm
 from torch_fillops.geometry.ragged import Batch, item_layout, ragged_layout
-from torch_fillops.kernels.records import Regroup, Select
+from torch_fillops.kernels.records import Constant, Regroup, Rule, Select
 
 from .helpers import BACKEND
 
@@ -74,6 +75,24 @@ def ragged(kind, item, strides, itemsize=2, max_len=99):
     return ragged_launch(layout, kind, items.word, bits, False)
 
 
+def described(*tensors):
+    return tuple(t if t is None else (t.shape, t.stride(), t.dtype, t.device, 0) for t in tensors)
+
+
+def norm(x, kind, act=None, widths=(), mode="constant", prefix=None, running=False):
+    weight = meta(x.shape[1], dtype=x.dtype)
+    options = Norm(kind, 4 if kind == "group" else None, False, 1e-5, act, widths, mode, x.dtype)
+    return _norm_forward._plan(
+        described(x, weight, weight, prefix, *[None] * 3, *[weight if running else None] * 2), options
+    )
+
+
+def norm_backward(x, kind, act=None):
+    weight = meta(x.shape[1], dtype=x.dtype)
+    options = Norm(kind, 4 if kind == "group" else None, False, 1e-5, act, (), "constant", x.dtype)
+    return _norm_backward._plan(described(x, weight, weight, *[None] * 4, x, None), options, 0, True, True)
+
+
 def last(*shape):
     return meta(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
 
@@ -119,6 +138,30 @@ VARIANTS = {
     "fold, channels-last": (lambda: fold(last(9, 64, 9, 9), (1, 1, 1, 1), "reflect"), True, True),
     "fold, wide fp64": (lambda: fold(meta(9, 999, dtype=torch.float64), (900, 0), "replicate"), False, False),
     "fold, corner fp16": (lambda: fold(meta(999, 999, dtype=torch.float16), (900, 0) * 2, "replicate"), False, False),
+    "measure": (lambda: norm(meta(2, 64, 512, 512), "group").reduction.measure, False, True),
+    "measure, channels-last": (lambda: norm(last(2, 64, 512, 512), "group").reduction.measure, False, True),
+    "merge": (lambda: norm(last(2, 64, 512, 512), "batch", running=True).reduction.merge, False, False),
+    "normalize": (lambda: norm(meta(2, 64, 512, 512), "group", "silu").write, True, True),
+    "normalize, 64-bit": (lambda: norm(last(99, 64, 999, 999), "group", "gelu", (1, 1), "reflect").write, True, True),
+    "normalize and merge": (lambda: norm(last(32, 64, 32, 32), "batch", "relu", running=True).write, True, True),
+    "normalize, prefix": (
+        lambda: norm(meta(2, 64, 4, 9999), "group", None, (1, 1), prefix=meta(2, 64, 2, 9999)).write,
+        False,
+        False,
+    ),
+    "whole groups": (lambda: norm(meta(2, 40, 16, 16), "group", "silu").whole, True, True),
+    "whole groups, fp64": (lambda: norm(last(2, 64, 9, 9).double(), "batch", "gelu", running=True).whole, True, True),
+    "channel norm": (lambda: norm(meta(2, 96, 56, 56), "channel_layer").channels, True, True),
+    "channel norm, prefix": (
+        lambda: norm(last(2, 192, 4, 99), "channel_rms", "silu", (1, 1), prefix=last(2, 192, 2, 99)).channels,
+        True,
+        True,
+    ),
+    "gradient sums": (lambda: norm_backward(meta(2, 64, 512, 512), "group", "silu").sums, False, True),
+    "gradient totals": (lambda: norm_backward(meta(2, 64, 512, 512), "group").totals, False, False),
+    "input gradient": (lambda: norm_backward(last(2, 64, 512, 512).float(), "group", "gelu").write, True, True),
+    "whole groups, backward": (lambda: norm_backward(meta(2, 40, 16, 16), "group", "relu").whole, True, True),
+    "channel norm, backward": (lambda: norm_backward(meta(2, 96, 56, 56), "channel_layer").channels, True, True),
 }
 
 
@@ -134,6 +177,30 @@ def test_compiles_with_wide_accesses(variant, target):
     assert not re.search(LOAD_OVER_ITS_ADDRESS, assembly[language])
     assert bool(re.search(WIDE_STORE[language], assembly[language])) == wide_stores
     assert not wide_loads or re.search(WIDE_LOAD[language], assembly[language])
+
+
+def forgets_constants(record):
+    """Whether Triton 3.6 would lose a constant of this layout at a loop. ``norm_records`` has the rule."""
+
+    def has_fields(some):
+        return not all(isinstance(field, tuple) for field in some)
+
+    def is_exposed(field):
+        if isinstance(field, tuple):
+            return has_fields(field) and any(map(is_exposed, field))
+        return isinstance(field, (Constant, Rule))
+
+    children = [field for field in record if isinstance(field, tuple)]
+    is_open = has_fields(record) and isinstance(record[-1], (tuple, int))
+    return (is_open and any(map(is_exposed, children))) or any(map(forgets_constants, children))
+
+
+def test_no_layout_of_a_norm_forgets_its_constants():
+    layouts = [make_launch().layout for make_launch, *_ in VARIANTS.values()]
+    norms = [layout for layout in layouts if type(layout).__module__.endswith("norm_records")]
+    assert norms
+    assert not any(map(forgets_constants, norms))
+    assert forgets_constants(norms[0][:-1])
 
 
 def test_the_variants_cover_every_kernel():

@@ -3,6 +3,7 @@ import json
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import torch_fillops as fo
 from benchmarks import cases, report, run
@@ -10,6 +11,7 @@ from benchmarks import cases, report, run
 from .helpers import DEVICE
 
 LIST = [{"shape": [9], "dtype": "int64", "value": -1, "region": "x[2:5]", "count": 2}]
+NORM = dict(op="norm", eps=1e-5)
 SMALL = {
     "fill_": ("fill", {"op": "fill_", "value": "-inf"}, 0, 192),
     "full": ("fill", {"op": "full", "value": 2}, 0, 192),
@@ -32,6 +34,11 @@ SMALL = {
     "pad_packed": ("ragged", {"op": "packed_to_padded", "lengths": [3], "side": "left", "value": 2}, 144, 192),
     "unpad": ("ragged", {"op": "padded_to_packed", "lengths": [3], "side": "left"}, 144, 144),
     "pad_sequence": ("ragged", {"op": "pad_sequence", "shortest": 1, "side": "right"}, 192, 192),
+    "group norm": ("norm", dict(NORM, norm="group", groups=2, per_frame=True, pad=[1, 0], mode="constant"), 384, 240),
+    "channel norm": ("norm", dict(NORM, norm="channel_rms", act="silu", prefix_frames=1), 256, 256),
+    "batch norm": ("norm", dict(NORM, norm="batch", training=False), 192, 192),
+    "norm backward": ("norm_backward", dict(NORM, norm="batch", training=True, parameters=True), 768, 192),
+    "statistics": ("norm", dict(op="stats", norm="instance"), 192, 32),
 }
 
 
@@ -44,13 +51,13 @@ def test_a_case_counts_its_traffic_and_catches_a_wrong_result(name):
     assert (case.read_bytes, case.written_bytes) == (read, written)
     case.check(case.calls["ours"])
     with pytest.raises(AssertionError):
-        case.check(lambda: None if case.in_place else case.calls["ours"]() + 1)
+        case.check(lambda: None if case.in_place else tree_map(lambda result: result + 1, case.calls["ours"]()))
 
 
 def test_filters_by_name_and_family(capsys):
     run.main(["--list", "--family", "pad", "norm_act_pad", "--name", "hunyuan_gn_silu", "stem_*"])
     listed = " ".join(capsys.readouterr().out.split())
-    assert listed == "stem_reflect_bf16 pad hunyuan_gn_silu norm_act_pad no operator for norm"
+    assert listed == "stem_reflect_bf16 pad hunyuan_gn_silu norm_act_pad"
     with pytest.raises(SystemExit):
         run.main(["--name", "nothing"])
 

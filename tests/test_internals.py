@@ -191,6 +191,8 @@ def test_the_public_launcher_runs_every_kernel(monkeypatch):
         regions = torch.arange(9000, device=DEVICE).view(-1, 2)
         results.append(fo.zero_regions_(torch.ones(9000, device=DEVICE), regions))
         results += [fo.pad(x[..., :9], (1, 1)), fo.pad_packed(x[0], [0, 3, 7], 5)]
+        for norm in (lambda x: fo.group_norm(x, 2), fo.channel_norm, lambda x: fo.group_norm(x.repeat(1, 1, 400), 1)):
+            results += [y := norm(x), *torch.autograd.grad(y.square().sum(), x)]
         return results + fo.fill_many_([torch.ones(3, device=DEVICE)])
 
     def public(launch, device):
@@ -202,7 +204,7 @@ def test_the_public_launcher_runs_every_kernel(monkeypatch):
     monkeypatch.setattr(internals, "DIRECT_TRITON", "no release")
     monkeypatch.setattr(Launch, "__getitem__", public)
     assert all(map(torch.equal, direct, everything()))
-    assert len({launch.kernel for launch in seen}) == 9
+    assert len({launch.kernel for launch in seen}) == 19
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Every kernel past 2^31: in offsets on any backend, and in elements on a GPU."""
 
+import contextlib
 import math
 
 import pytest
@@ -8,7 +9,8 @@ import torch.nn.functional as F
 
 import torch_fillops as fo
 
-from .helpers import DEVICE, assert_same_bits, noise, runs
+from .helpers import BACKEND, DEVICE, assert_same_bits, noise, recorded_launches, runs
+from .norm_reference import Call, assert_near, exact, in_chunks, normal, with_gradients
 
 
 @pytest.fixture(autouse=True)
@@ -203,3 +205,49 @@ def test_reshape_of_more_than_2_31_elements():
     with runs("transpose_kernel"):
         result = fo.norm_reshape(x, "layer")
     assert torch.equal(result, x.transpose(0, 1))
+
+
+@pytest.mark.parametrize(("kind", "split"), [("group", False), ("batch", True), ("frame", True), ("layer", False)])
+def test_norms_reach_far_offsets(kind, split):
+    x, weight, call = (
+        far_apart([4, 2, 6], [12, 6, 1], torch.float16),
+        normal((4,), torch.float32),
+        Call(kind, pad=(1, 0)),
+    )
+    tensors, grad = [x, weight, None, x[:, :, :1]], normal((2, 4, 3, 7), torch.float16)
+    with in_chunks(kind == "frame") if split else contextlib.nullcontext(), recorded_launches() as seen:
+        actual = with_gradients(call.ours, tensors, grad)
+    assert BACKEND == "torch" or seen[0].index_bits == 64
+    for ours, expected in zip(actual, exact(call.torchs, tensors, grad), strict=True):
+        assert_near(ours, expected)
+
+
+HUGE_NORMS = {
+    "split": ("group", (9, 64, 2048, 2048), False, "input_gradient_kernel"),
+    "split, channels-last": ("batch", (9, 64, 2048, 2048), True, "input_gradient_kernel"),
+    "whole groups": ("group", (140000, 64, 16, 16), False, "whole_groups_backward_kernel"),
+    "channels": ("layer", (9, 64, 2048, 2048), True, "channel_norm_backward_kernel"),
+}
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("name", HUGE_NORMS)
+def test_norms_past_2_to_the_31_elements(name):
+    """Every sample is the same small one, so each must give its result, and the parameters the sum of theirs."""
+    kind, (batch, channels, height, width), last, kernel = HUGE_NORMS[name]
+    call, tiles = Call(kind, 8, "silu"), (batch, 1, height // 16, width // 16)
+    tensors = [normal((1, channels, 16, 16), torch.bfloat16), *(normal((channels,), torch.float32) for _ in range(2))]
+    grad, layout = normal(tensors[0].shape, torch.bfloat16), torch.channels_last if last else torch.contiguous_format
+    x, tiled_grad = (small.repeat(tiles).contiguous(memory_format=layout) for small in (tensors[0], grad))
+    assert x.numel() > 2**31
+    with recorded_launches() as seen:
+        actual = with_gradients(call.ours, [x, *tensors[1:]], tiled_grad)
+    assert kernel in {launch.kernel.__name__ for launch in seen}
+    expected = exact(call.torchs, tensors, grad)
+    for ours, small in zip(actual[:2], expected, strict=False):
+        assert_near(ours[-1:, :, -16:, -16:], small)
+        cells = ours.unflatten(3, (-1, 16)).unflatten(2, (-1, 16))
+        assert_near(cells.amax((0, 2, 4))[None], small)
+        assert_near(cells.amin((0, 2, 4))[None], small)
+    for ours, small in zip(actual[2:], expected[2:], strict=True):
+        assert_near(ours / math.prod(tiles), small)

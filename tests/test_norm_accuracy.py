@@ -46,7 +46,7 @@ def test_the_error_is_at_most_twice_torchs(call, input, size):
     expected, torchs = exact(call.torchs, [x, *affine], grad), with_gradients(call.torchs, [x, *affine], grad)
     forced = size == "split" and DEVICE != "cuda" and call.kind not in ("layer", "rms")
     for layout in (torch.Tensor.contiguous, channels_last):
-        with in_chunks() if forced else contextlib.nullcontext():
+        with in_chunks(merged_once=True) if forced else contextlib.nullcontext():
             ours = with_gradients(call.ours, [layout(x), *affine], layout(grad))
         for name, a, b, e in zip(("result", "input", "weight", "bias"), ours, torchs, expected, strict=True):
             for our_error, torch_error in zip(errors(a, e), errors(b, e), strict=True):

@@ -75,7 +75,7 @@ def test_small_statistics_take_one_kernel(kind, layout):
 def test_large_statistics_are_split_and_merged(kind, layout):
     x = layout(normal((1, 2, 2 if kind == "frame" else 1, 260, 520), torch.bfloat16))
     _, kernels = check(Call(kind, act="silu"), with_affine(x))
-    expected = ["measure", "merge", "normalize", "gradient_sums", "gradient_totals", "input_gradient"]
+    expected = ["measure", "normalize", "gradient_sums", "gradient_totals", "input_gradient"]
     assert kernels == ([] if BACKEND == "torch" else expected)
 
 
@@ -128,7 +128,7 @@ def test_any_layout_dtype_and_tail(kind, data):
     # Split, or with padded channels, a channel norm has a program for each position: slow under the interpreter.
     is_long = kind in ("rms", "layer") and math.prod(padded) > 8 * padded[1]
     assume(not (is_long and any(widths[2 * len(shape) - 4 :][:2])) and math.prod(padded) < 20000)
-    with in_chunks() if not is_long and data.draw(st.booleans()) else contextlib.nullcontext():
+    with in_chunks(data.draw(st.booleans())) if not is_long and data.draw(st.booleans()) else contextlib.nullcontext():
         _, kernels = check(call, tensors, drawn(tuple(padded), dtype), 1 if modes == "constant" else 16)
     assert bool(kernels) == (BACKEND != "torch")
 
@@ -280,7 +280,7 @@ def test_a_crop_may_leave_nothing():
 
 
 @pytest.mark.parametrize("name", ["batch_norm", "instance_norm"])
-@pytest.mark.parametrize("how", ["function", "operator", "split"])
+@pytest.mark.parametrize("how", ["function", "operator", "split", "merged once"])
 @pytest.mark.parametrize("dtypes", [(torch.float32,) * 2, (torch.bfloat16, torch.float32), (torch.float16,) * 2])
 def test_running_statistics_follow_torch(name, how, dtypes):
     ours = getattr(torch.ops.fillops if how == "operator" else fo, name)
@@ -288,7 +288,7 @@ def test_running_statistics_follow_torch(name, how, dtypes):
     expected, before = storage.double(), storage._version
     for step, measures in enumerate((True, True, False)):
         x = channels_last(normal((3, 6, 4, 2), dtypes[0], mean=step)).requires_grad_(step == 1)
-        with in_chunks() if how == "split" else contextlib.nullcontext():
+        with in_chunks(how == "merged once") if how in ("split", "merged once") else contextlib.nullcontext():
             y = ours(x, *storage[:, 1::2], None, None, measures, 0.25)
         running = [row.contiguous() for row in expected[:, 1::2]]
         assert_near(y.detach(), getattr(F, name)(x.detach().double(), *running, None, None, measures, 0.25))

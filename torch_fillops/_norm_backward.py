@@ -104,9 +104,9 @@ def gradients(
         result = empty_on(device, shape, strides, input.dtype)
     if plan.reduction:
         table = empty_on(device, (TABLE_ROWS, total), (total, 1), dtype)
-        plan.reduction.run(device, x, 0, *table_addresses(table, total)[:3], 0, 0, plan.eps, 0)
+        plan.reduction.run_alone(device, x, *table_addresses(table.data_ptr(), total, dtype), 0, 0, plan.eps, 0)
     if table is not None:
-        mean, spread, shift, _ = table_addresses(table, total)
+        mean, spread, shift = table_addresses(table.data_ptr(), total, dtype)
     into = 0 if result is None else result.data_ptr()
     weight_grad = bias_grad = None
     sums = pulls = to_weight = to_bias = 0

@@ -53,18 +53,18 @@ class Reduction(NamedTuple):
     partials: int = 0
 
     def run(self, device: int, input: int, partials: int, *outputs: int) -> None:
-        """``outputs`` are the addresses of mean, inv_std, shift and both running statistics, then eps and momentum.
-
-        ``partials`` is the address of room for them, or 0 to have it allocated.
-        """
+        """``outputs`` are the addresses of mean, inv_std, shift and both running statistics, then eps and momentum."""
         if self.whole is not None:
             self.whole[device](0, input, 0, 0, 0, *outputs)
             return
-        if not partials:
-            room = empty_on(device, (self.partials,), (1,), self.dtype)
-            partials = room.data_ptr()
         self.measure[device](partials, input)
-        self.merge[device](partials, *outputs)
+        if self.merge is not None:
+            self.merge[device](partials, *outputs)
+
+    def run_alone(self, device: int, input: int, *outputs: int) -> None:
+        """The same, with room of its own for the partial sums."""
+        room = empty_on(device, (self.partials,), (1,), self.dtype) if self.partials else None
+        self.run(device, input, 0 if room is None else room.data_ptr(), *outputs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,17 +95,22 @@ class Plan:
         total, partials, reduction = self.total, 0, self.reduction
         if keep:
             table = empty_on(device, (TABLE_ROWS, total), (total, 1), self.sums)
-            mean, spread, shift, _ = table_addresses(table, total)
-        elif reduction:  # One allocation less.
-            scratch = empty_on(device, (TABLE_ROWS * total + reduction.partials,), (1,), self.sums)
-            mean, spread, shift, partials = table_addresses(scratch, total)
+            mean, spread, shift = table_addresses(table.data_ptr(), total, self.sums)
+        if reduction:
+            rows = 0 if keep else TABLE_ROWS  # A table that nobody keeps shares the allocation.
+            scratch = empty_on(device, (reduction.partials + rows * total,), (1,), self.sums)
+            partials = scratch.data_ptr()
+            if rows:
+                mean, spread, shift = table_addresses(
+                    partials + reduction.partials * self.sums.itemsize, total, self.sums
+                )
         outputs = (mean, spread, shift, running_mean, running_var, self.eps, running_mean and float_bits(momentum))
         if self.whole is not None:
             self.whole[device](*sources, *outputs)
         else:
             if reduction:
                 reduction.run(device, x, partials, *outputs)
-            self.write[device](*sources, mean, spread, shift, self.eps)
+            self.write[device](*sources, *outputs, partials)
         return result, table
 
 
@@ -132,10 +137,10 @@ def forward(operands: Operands, norm: Norm, keep: bool, running: Running | None 
     return result, table if keep else None
 
 
-def table_addresses(table: Tensor, total: int) -> tuple[int, int, int, int]:
-    """Of the mean, ``inv_std``, the shift, and the end of the table."""
-    address, row = table.data_ptr(), total * table.itemsize
-    return address, address + row, address + 2 * row, address + TABLE_ROWS * row
+def table_addresses(address: int, total: int, dtype: torch.dtype) -> tuple[int, int, int]:
+    """Of the mean, ``inv_std`` and the shift."""
+    row = total * dtype.itemsize
+    return address, address + row, address + 2 * row
 
 
 def table_rows(checked: Checked, input: Stored) -> list[Stored]:
@@ -209,7 +214,7 @@ def reduction_of(
         CENTER=center,
         DTYPE=arithmetic_dtype,
     )
-    return Reduction(dtype, None, measure, merge, 3 * plane)
+    return Reduction(dtype, None, measure, merge, ceil_div(3 * plane, 4) * 4)  # What follows them is aligned.
 
 
 @functools.lru_cache(CACHE_SIZE)
@@ -240,17 +245,22 @@ def _plan(key: tuple[Any, ...], norm: Norm) -> Plan | None:
         return replace(plan, channels=launch)
 
     tail = views.tail_of(result, input, prefix, matrices, borders, bits)
-    is_variance = given[0] is not None and norm.eps is not None
+    is_variance, merge = given[0] is not None and norm.eps is not None, None
     if given[0] is None:
         view = views.view_of(input, matrices, bits)
         outputs = outputs_of(matrices, dtype, 0, running_mean, running_var)
-        if center and moved.isdisjoint([1, *matrices.samples]) and (tile := tiles.whole_tile([view], matrices)):
+        in_place = center and moved.isdisjoint([1, *matrices.samples])  # Each statistic is written just once.
+        if in_place and (tile := tiles.whole_tile([view], matrices)):
             affine = views.affine_of(weight, bias, views.run_of(view, matrices))
             rest = (outputs, tail, affine, bits, constants)
             return replace(plan, whole=_whole_launch(view, matrices, tile, sizes[1], *rest))
-        plan = replace(plan, reduction=reduction_of(input, matrices, outputs, dtype, bits, center))
+        reduction = reduction_of(input, matrices, outputs, dtype, bits, center)
+        if in_place and reduction.merge is not None and tiles.merges_again(matrices, reduction.merge.layout.terms):
+            merge, reduction = reduction.merge.layout, reduction._replace(merge=None)
+        plan = replace(plan, reduction=reduction)
         given = table_rows(checked, input)
-    tile = tiles.write_tile([tail.result, tail.source], *sizes[1:])
+    tile = tiles.write_tile([tail.result, tail.source, tail.prefix][: 3 if prefix else 2], *sizes[1:])
+    tile = tile._replace(pieces=4) if merge else tile
     grid, programs = tiles.write_grid(tail.result, tile, *sizes, bits)
     origins = views.origins_of(matrices, borders, prefix and prefix.shape[2], bits)
     run = 1 if 1 in moved else views.run_of(tail.result, matrices)
@@ -258,8 +268,10 @@ def _plan(key: tuple[Any, ...], norm: Norm) -> Plan | None:
         views.statistics_of(given, is_variance, matrices, bits, run),
         views.affine_of(weight, bias, run),
     )
-    layout = records.Apply(grid, tail, origins, statistics, affine)
-    return replace(plan, write=tiled(normalize_kernel, programs, layout, bits, tile, **constants))
+    layout = records.Apply(grid, tail, origins, statistics, affine, merge)
+    return replace(
+        plan, write=tiled(normalize_kernel, programs, layout, bits, tile, TERMS=16 if merge else 0, **constants)
+    )
 
 
 def _whole_launch(

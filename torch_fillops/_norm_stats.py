@@ -111,8 +111,8 @@ def _stats(input: Tensor, kind: str, num_groups: int | None = None, **options: A
     check_storage(input, reach)
     device = input.get_device()
     mean, inv_std = empty_on(device, (total,), (1,), dtype), empty_on(device, (total,), (1,), dtype)
-    reduction.run(
-        device, address, 0, mean.data_ptr(), inv_std.data_ptr(), 0, 0, 0, float_bits(options.get("eps", 1e-5)), 0
+    reduction.run_alone(
+        device, address, mean.data_ptr(), inv_std.data_ptr(), 0, 0, 0, float_bits(options.get("eps", 1e-5)), 0
     )
     return mean, inv_std
 

@@ -127,6 +127,11 @@ def record(
 
 
 @triton.jit
+def statistic_of(statistics: Statistics, sample: tl.tensor, channels: "Span") -> "Span":
+    return sample * statistics.groups + offset_of(channels[0], statistics.group_of), channels[1]
+
+
+@triton.jit
 def load_statistics(
     addresses: "tuple[tl.tensor, ...]",
     eps: tl.tensor,
@@ -136,7 +141,7 @@ def load_statistics(
     DTYPE: tl.constexpr,
 ) -> "tuple[tl.tensor, ...]":
     """``(mean, inv_std, shift)`` for each channel, and the number of its statistic."""
-    at = (sample * statistics.groups + offset_of(channels[0], statistics.group_of), channels[1])
+    at = statistic_of(statistics, sample, channels)
     mean = load_vector(addresses[0], statistics.mean, at, 0, DTYPE)
     spread = load_vector(addresses[1], statistics.spread, at, 1, DTYPE)
     if statistics.is_variance:
@@ -149,6 +154,35 @@ def terms_from(first: tl.tensor, terms: Terms, totals: "Span", TERMS: tl.constex
     """A tile with a column for each total: its terms, their offsets among the partials, and which exist."""
     term, live = rows_from(first, terms.count, TERMS)
     return term, offset_of(totals[0], terms.firsts) + offset_of(term, terms.steps), live & totals[1]
+
+
+@triton.jit
+def merge(
+    partials: tl.tensor,
+    layout: Merge,
+    totals: "Span",
+    eps: tl.tensor,
+    TERMS: tl.constexpr,
+    CENTER: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> "tuple[tl.tensor, ...]":
+    """``conclude`` for statistics that were measured in chunks. It moves their sums to one pivot, in fp64."""
+    partials, terms = scratch(partials, DTYPE), layout.terms
+    pivot = tl.load(partials + offset_of(totals[0], terms.firsts), totals[1] & CENTER, 0).to(tl.float64)
+    sums, first = tl.full((TERMS, totals[0].shape[1]), 0, tl.float64), tl.cast(0, totals[0].dtype)
+    squares = sums
+    while first < terms.count:
+        term, slots, live = terms_from(first, terms, totals, TERMS)
+        _, chunk = divide(term, terms.steps[0].size)
+        count = tl.where(live, tl.minimum(layout.rows - chunk * layout.span, layout.span), 0).to(tl.float64)
+        distance = tl.load(partials + slots, live, 0).to(tl.float64) - pivot
+        own = tl.load(partials + (slots + terms.plane), live, 0).to(tl.float64)
+        squares += tl.load(partials + (slots + terms.plane + terms.plane), live, 0).to(tl.float64)
+        squares += distance * (2 * own + count * distance)
+        sums += (own + count * distance) * CENTER
+        first += TERMS
+    moments = (pivot, tl.sum(sums, 0, keep_dims=True), tl.sum(squares, 0, keep_dims=True))
+    return conclude(moments, layout.outputs, eps, DTYPE, False)
 
 
 @triton.jit
@@ -187,22 +221,7 @@ def merge_kernel(
     DTYPE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One program finishes ``TOTALS`` statistics. It moves the sums of their chunks to one pivot, in fp64."""
-    partials, terms = scratch(partials, DTYPE), layout.terms
-    totals = columns_from(tl.program_id(0).to(INDEX) * TOTALS, terms.totals, TOTALS)
-    pivot = tl.load(partials + offset_of(totals[0], terms.firsts), totals[1] & CENTER, 0).to(tl.float64)
-    sums, first = tl.full((TERMS, TOTALS), 0, tl.float64), tl.cast(0, INDEX)
-    squares = sums
-    while first < terms.count:
-        term, slots, live = terms_from(first, terms, totals, TERMS)
-        _, chunk = divide(term, terms.steps[0].size)
-        count = tl.where(live, tl.minimum(layout.rows - chunk * layout.span, layout.span), 0).to(tl.float64)
-        distance = tl.load(partials + slots, live, 0).to(tl.float64) - pivot
-        own = tl.load(partials + (slots + terms.plane), live, 0).to(tl.float64)
-        squares += tl.load(partials + (slots + terms.plane + terms.plane), live, 0).to(tl.float64)
-        squares += distance * (2 * own + count * distance)
-        sums += (own + count * distance) * CENTER
-        first += TERMS
-    moments = (pivot, tl.sum(sums, 0, keep_dims=True), tl.sum(squares, 0, keep_dims=True))
-    found = conclude(moments, layout.outputs, eps, DTYPE, False)
+    """One program finishes ``TOTALS`` statistics."""
+    totals = columns_from(tl.program_id(0).to(INDEX) * TOTALS, layout.terms.totals, TOTALS)
+    found = merge(partials, layout, totals, eps, TERMS, CENTER, DTYPE)
     record((mean, inv_std, shift, running_mean, running_var), momentum, layout.outputs, totals, found)

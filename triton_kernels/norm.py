@@ -6,7 +6,7 @@ import triton.language as tl
 from .activations import activate
 from .floats import multiply_add
 from .indexing import divide, locate
-from .moments import conclude, load_statistics, measure, record
+from .moments import conclude, load_statistics, measure, merge, record, statistic_of
 from .norm_records import Affine, Apply, Origins, WholeGroups
 from .tiles import Span, load_sources, load_vector, rows_from, share_of, store_result, whole_groups
 
@@ -44,19 +44,25 @@ def normalize_kernel(
     mean: tl.tensor,
     spread: tl.tensor,
     shift: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
     eps: tl.tensor,
+    momentum: tl.tensor,
+    partials: tl.tensor,
     layout: Apply,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PIECES: tl.constexpr,
+    TERMS: tl.constexpr,
     ACT: tl.constexpr,
     QUICK: tl.constexpr,
     DTYPE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One program writes a block of columns in a chunk of rows, from statistics that are known.
+    """One program writes a block of columns in a chunk of rows.
 
-    Programs run from the end, where the pass before has left the input in the cache.
+    Programs run from the end, where the pass before has left the input in the cache. With ``TERMS``, each merges the
+    partial sums that it needs, which saves a small input a launch.
     """
     program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(INDEX)
     sample, first, end, columns, _ = share_of(program, layout.grid, COLUMNS)
@@ -65,7 +71,13 @@ def normalize_kernel(
         x, inside, border = load_sources(input, prefix, layout.tail, sample, first + p * ROWS, rows, columns)
         if p == 0:  # These wait for the cache while the first tile is on its way from memory.
             origin, channels = _source_channels(layout.origins, sample, columns)
-            found = load_statistics((mean, spread, shift), eps, layout.statistics, origin, channels, DTYPE)
+            if TERMS == 0:
+                found = load_statistics((mean, spread, shift), eps, layout.statistics, origin, channels, DTYPE)
+            else:
+                at = statistic_of(layout.statistics, origin, channels)
+                found = merge(partials, layout.merge, at, eps, TERMS, True, DTYPE)
+                addresses = (mean, spread, shift, running_mean, running_var)
+                record(addresses, momentum, layout.merge.outputs, (at[0], at[1] & (first == 0)), found)
             line = coefficients(found, weight, bias, layout.affine, channels)
         store_result(result, layout.tail, sample, rows, columns, _transform(x, line, ACT, QUICK), inside, border)
 

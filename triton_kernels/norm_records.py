@@ -171,6 +171,8 @@ class Apply(NamedTuple):
     origins: Origins
     statistics: Statistics
     affine: Affine
+    merge: Merge | None
+    seal: None = None
 
 
 class WholeGroups(NamedTuple):

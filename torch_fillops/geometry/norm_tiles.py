@@ -19,6 +19,7 @@ LEAST_SPAN = 512
 _MOST_STEPS = 64
 """A thread adds its terms one after another, and the error grows with their number."""
 _MOST_MEMBERS = 128
+_FEW_TERMS = 32
 _SMALL_CELLS = 2**22
 """Up to here a launch takes the host longer than the work takes the GPU."""
 _CACHED_CELLS = 2**17
@@ -65,9 +66,14 @@ def whole_tile(views: Sequence[View], matrices: Matrices) -> Tile | None:
         return None
     lanes = min(views[0].lanes.value, groups_run(matrices) if across else 8)
     warps = 16 if cells > 2**15 else 8 if cells > 2**13 else 2 if across else 4
-    pieces = (4 if lanes > 2 else 8) // len(views)
-    tile = _fit(Tile(32 * warps * lanes, 1, pieces, warps), width, rows, columns)
-    return tile._replace(written=tile.rows * pieces)
+    tile = _fit(Tile(32 * warps * lanes, 1, 4 if lanes > 2 else 8, warps), width, rows, columns)
+    pieces = tile.pieces // len(views)
+    return tile._replace(pieces=pieces, written=tile.rows * min(pieces, 4))
+
+
+def merges_again(matrices: Matrices, terms: Terms) -> bool:
+    """Whether every program that writes should merge its own statistics, in place of a launch that merges them once."""
+    return math.prod(matrices.shape) <= _SMALL_CELLS and terms.count <= _FEW_TERMS
 
 
 def channel_tile(views: Sequence[View], columns: int, backward: bool = False) -> Tile:
@@ -106,6 +112,7 @@ def sum_grid(views: Sequence[View], tile: Tile, samples: int, rows: int, columns
         _ONE_WAVE * (len(views) if _across(views) else 8 if _gathers(views) else 32),
     )
     chunks = ceil_div(programs, samples * ceil_div(columns, tile.columns))
+    chunks = min(chunks, _FEW_TERMS) if samples * rows * columns <= _SMALL_CELLS else chunks
     span = max(min(ceil_div(rows, chunks), _MOST_STEPS * step), LEAST_SPAN, 2 * step)
     return _grid(views[0], tile, samples, rows, columns, ceil_div(span, step) * step, bits)
 
@@ -143,7 +150,7 @@ def channel_terms(samples: int, columns: int, chunks: int, bits: int) -> tuple[T
 
 def terms_tile(terms: Terms) -> tuple[int, int]:
     """The terms and the totals that a program of 8 warps adds at once."""
-    return (16, 32) if terms.count <= 32 else (128, 4) if terms.count <= 128 else (1024, 1)
+    return (16, 32) if terms.count <= _FEW_TERMS else (128, 4) if terms.count <= 128 else (1024, 1)
 
 
 def _across(views: Sequence[View]) -> bool:
