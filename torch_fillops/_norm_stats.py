@@ -160,7 +160,7 @@ class _Stats(torch.autograd.Function):
         input, mean, inv_std = ctx.saved_tensors
         strided, dtype = ctx.options.get("strided", False), torch.promote_types(mean.dtype, torch.float32)
         count = _check(input, *ctx.args)[0].count
-        slope = inv_std_grad.to(dtype) * inv_std.to(dtype) ** 3 / (ctx.options.get("unbiased", False) - count)
+        slope = inv_std_grad.to(dtype) * inv_std.to(dtype) ** 3 / (int(ctx.options.get("unbiased", False)) - count)
         level = mean_grad.to(dtype) / count
         return _whiten(input, mean, slope, *ctx.args, strided=strided, shift=level, run=through_operator), None
 

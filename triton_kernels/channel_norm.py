@@ -120,9 +120,11 @@ def channel_norm_backward_kernel(
     first = program * layout.span
     end = first + tl.minimum(layout.rows - first, layout.span)
     zeros = tl.full((ROWS // FOLDED, COLUMNS), 0, DTYPE)
-    columns, sums = (), ()  # type: tuple, tuple
+    columns, affine, sums = (), (), ()  # type: tuple, tuple, tuple
     for p in tl.static_range(PIECES):
         columns = columns + (columns_from(zero + p * COLUMNS, layout.columns, COLUMNS),)
+        scale = load_vector(weight, layout.flow.affine.weight, columns[p], 1, DTYPE)
+        affine = affine + ((scale, load_vector(bias, layout.flow.affine.bias, columns[p], 0, DTYPE)),)
         sums = sums + ((zeros, zeros),)
     while first < end:
         rows = rows_from(first, end, ROWS)
@@ -134,10 +136,8 @@ def channel_norm_backward_kernel(
         pieces, inv_std = _whiten(pieces, layout.columns, tl.where(rows[1], from_bits(eps, DTYPE), 1.0), CENTER, QUICK)
         weighted, products, added = (), (), ()  # type: tuple, tuple, tuple
         for p in tl.static_range(PIECES):
-            scale = load_vector(weight, layout.flow.affine.weight, columns[p], 1, DTYPE)
-            z = pieces[p] * scale + load_vector(bias, layout.flow.affine.bias, columns[p], 0, DTYPE)
-            d = before_activation(grads[p], z, ACT, QUICK)
-            weighted, products = weighted + (d * scale,), products + (d * scale * pieces[p],)
+            d = before_activation(grads[p], pieces[p] * affine[p][0] + affine[p][1], ACT, QUICK)
+            weighted, products = weighted + (d * affine[p][0],), products + (d * affine[p][0] * pieces[p],)
             added = added + ((sums[p][0] + _fold(d, FOLDED), sums[p][1] + _fold(d * pieces[p], FOLDED)),)
         level = _row_means(weighted, layout.columns, QUICK) if CENTER else 0.0
         slope = _row_means(products, layout.columns, QUICK)

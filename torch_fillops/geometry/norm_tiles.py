@@ -80,12 +80,12 @@ def channel_tile(views: Sequence[View], columns: int, backward: bool = False) ->
     """For a channel norm: three to five pieces, unless there are few channels."""
     width = max(power_above(ceil_div(columns, 5)), min(power_above(columns), 8))
     if views[0].lead.value:
-        rows, cells, lanes = max(512 // width, 1), 8, 8
+        rows, cells, lanes = max((1024 if backward else 512) // width, 1), 8, 8
     elif _gathers(views):
-        rows, cells, lanes = max(512 // width, 32), 16, 1
+        rows, cells, lanes = max(512 // width, 32), 8, 1
     else:  # Few rows, since sums across warps are slow. Each column still gives two sectors.
         rows, cells, lanes = max(1024 // width, 32), 16, 8
-    rows = max(min(rows, 512 * cells // width), 1)
+    rows = max(min(rows, 256 * cells // width), 1)
     return Tile(rows, width, ceil_div(columns, width), min(max(rows * width // (32 * cells), 1), 16), lanes)
 
 
