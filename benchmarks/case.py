@@ -23,6 +23,8 @@ class Case:
     in_place: bool = False
     new_plan: Call | None = None
     """Where ``ours`` runs a plan: makes another, and runs it once."""
+    input_bytes: int = 0
+    """For a norm, what its workspace is compared with."""
 
 
 def random_input(spec: Workload, device: torch.device) -> Tensor:

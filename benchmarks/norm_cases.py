@@ -110,7 +110,9 @@ def _norm(workload: Workload, device: torch.device) -> Case:
         if liger:
             calls["liger"] = lambda: liger(*inputs)
         read = reads * x.nbytes + sum(tensor.nbytes for tensor in prefix)
-        return Case(calls, lambda call: _assert_rounded(call(), exactly(*exact())), read, result.nbytes)
+        return Case(
+            calls, lambda call: _assert_rounded(call(), exactly(*exact())), read, result.nbytes, input_bytes=x.nbytes
+        )
 
     grad, wanted = torch.randn_like(result), 3 if args.get("parameters") else 1
 
@@ -120,7 +122,7 @@ def _norm(workload: Workload, device: torch.device) -> Case:
     functions = {"ours": ours, "eager": reference, "liger": liger}
     functions["compiled"] = lambda *inputs: torch.compile(reference, dynamic=False)(*inputs)
     calls = {name: backward_of(function, inputs, grad, wanted) for name, function in functions.items() if function}
-    return Case(calls, check, reads * (x.nbytes + grad.nbytes), x.nbytes)
+    return Case(calls, check, reads * (x.nbytes + grad.nbytes), x.nbytes, input_bytes=x.nbytes)
 
 
 def _stats(workload: Workload, device: torch.device) -> Case:
@@ -136,7 +138,7 @@ def _stats(workload: Workload, device: torch.device) -> Case:
             _assert_rounded(actual, exact)
 
     calls = contenders(reference, [x], ours=lambda: fo.norm_stats(x, kind))
-    return Case(calls, check, x.nbytes, sum(result.nbytes for result in calls["ours"]()))
+    return Case(calls, check, x.nbytes, sum(result.nbytes for result in calls["ours"]()), input_bytes=x.nbytes)
 
 
 BUILDERS = {"norm": _norm, "stats": _stats}

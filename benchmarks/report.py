@@ -13,7 +13,8 @@ Row = dict[str, Any]
 
 BEGIN, END = "<!-- results begin -->", "<!-- results end -->"
 LABELS = {"ours": "torch-fillops", "eager": "torch eager", "compiled": "torch.compile"}
-CHARTED_FAMILIES = ("fill", "clear", "zero_regions", "pad", "pad_backward", "ragged", "norm_reshape")
+_NORM_FAMILIES = ("norm", "norm_act_pad", "norm_backward")
+CHARTED_FAMILIES = ("fill", "clear", "zero_regions", "pad", "pad_backward", "ragged", "norm_reshape", *_NORM_FAMILIES)
 CLEARING_FAMILIES = ("clear", "zero_regions", "zero_grad", "regions_other", "scale")
 _COLOURS = {"ours": "#0b7285", "eager": "#adb5bd", "compiled": "#f08c00"}
 
@@ -28,13 +29,15 @@ def tables(results: Row) -> str:
     families = {row["family"]: [r for r in large if r["family"] == row["family"]] for row in large}
     clearing = [row for family in CLEARING_FAMILIES for row in rows if row["family"] == family]
     others = [row for row in rows if row not in clearing]
+    norms = [row for row in others if "input_bytes" in row]
+    moves = [row for row in others if row not in norms]
     sections = [
         f"Measured on one {results['card']} on {results['date']}, with torch {versions['torch']} and Triton "
         f"{versions['triton']}. The ceilings were {ceilings['fill']:.2f} TB/s for a fill and {ceilings['copy']:.2f} "
         f"TB/s for a copy.\n"
         f"Importing the package added {results['import_seconds']:.2f} s to importing torch and Triton. "
-        f"Beyond their results, fills, pads, gradients and reshapes allocated {_most_memory(others, False):,} bytes, "
-        f"and ragged batches at most {_most_memory(others, True):,}.",
+        f"Beyond their results, fills, pads, gradients and reshapes allocated {_most_memory(moves, False):,} bytes, "
+        f"and ragged batches at most {_most_memory(moves, True):,}.",
         "### Families\n\nLarge cases, as time over floor: the geometric mean, and the worst case in brackets.",
         _table(
             ["Family", "Cases", *LABELS.values()],
@@ -51,9 +54,11 @@ def tables(results: Row) -> str:
                 ]
                 for group in families.values()
                 for row in group
-                if row in others
+                if row in moves
             ),
         ),
+        "### Norms\n\nDevice time over floor. Workspace is our peak memory beyond the result, over the input's size.",
+        _norm_table([row for group in families.values() for row in group if row in norms]),
         "### Pads with dynamic shapes\n\nTime over floor, in eager code and inside `torch.compile(dynamic=True)`.",
         _comparison(
             large, {"ours": "`pad`, eager", "ours_dynamic": "`pad`, compiled", "compiled_dynamic": "`F.pad`, compiled"}
@@ -132,6 +137,20 @@ def _comparison(rows: Sequence[Row], columns: dict[str, str]) -> str:
     timed = [row for row in rows if columns.keys() <= row["device_us"].keys()]
     cells = ([f"`{row['name']}`", *(_number(over_floor(row, c), 2) for c in columns)] for row in timed)
     return _table(["Case", *columns.values()], cells)
+
+
+def _norm_table(rows: Sequence[Row]) -> str:
+    return _table(
+        ["Case", "Family", "Floor, µs", *LABELS.values(), "Liger", "Workspace"],
+        (
+            [
+                *(f"`{row['name']}`", row["family"], _number(row["floor_us"], 0)),
+                *(_number(over_floor(row, contender), 2) for contender in (*LABELS, "liger")),
+                f"{row['extra_bytes'] / row['input_bytes']:.2%}",
+            ]
+            for row in rows
+        ),
+    )
 
 
 def _clearing_table(rows: Sequence[Row]) -> str:

@@ -61,6 +61,7 @@ def measure(workload: Workload, ceilings: timing.Ceilings, *, compiled: bool) ->
         "wall_us": _rounded(timing.wall_times(calls, _calls_in_a_loop(max(device_us.values())))),
         "written_bytes": case.written_bytes,
         "extra_bytes": kept_bytes + timing.peak_bytes(calls["ours"]) - (0 if case.in_place else case.written_bytes),
+        **({"input_bytes": case.input_bytes} if case.input_bytes else {}),
         **({"new_plan_us": round(timing.setup_time(case.new_plan))} if case.new_plan else {}),
     }
 

@@ -179,6 +179,18 @@ def test_the_interpreter_keeps_its_options():
     assert interpreter_builder.options.sanitize_overflow
 
 
+@pytest.mark.skipif(BACKEND != "interpreter", reason="needs the interpreter")
+def test_the_interpreter_patches_the_language_once_for_each_module(monkeypatch):
+    from triton.runtime import interpreter
+
+    patch, modules = interpreter._patch_lang, []
+    monkeypatch.setattr(
+        interpreter, "_patch_lang", lambda function: modules.append(function.__module__) or patch(function)
+    )
+    assert fo.channel_norm(torch.ones(2, 3), eps=0).tolist() == [[1] * 3] * 2
+    assert 1 < len(modules) == len(set(modules))
+
+
 @pytest.mark.gpu
 def test_the_public_launcher_runs_every_kernel(monkeypatch):
     """It serves the Triton releases and backends where the direct one has not run."""

@@ -49,6 +49,27 @@ pad_sequence.Tensor(Tensor[] sequences, bool batch_first=False, Tensor? padding_
 str padding_side="right", SymInt multiple=1) -> Tensor
 norm_reshape(Tensor input, str kind, SymInt? num_groups=None, *, bool strided=False) -> Tensor
 norm_unreshape(Tensor input, str kind, SymInt[] shape, SymInt? num_groups=None, *, bool strided=False) -> Tensor
+norm_stats(Tensor input, str kind, SymInt? num_groups=None, *, float eps=1e-05, bool strided=False, bool \
+unbiased=False, ScalarType? partials_dtype=None) -> (Tensor, Tensor)
+whiten(Tensor input, Tensor mean, Tensor inv_std, str kind, SymInt? num_groups=None, *, bool strided=False) -> \
+Tensor
+group_norm(Tensor input, SymInt num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1e-05, bool \
+strided=False, bool per_frame=False, str? act=None, SymInt[]? pad=None, str pad_mode="constant", Tensor? \
+prefix=None) -> Tensor
+instance_norm(Tensor input, Tensor(a!)? running_mean=None, Tensor(b!)? running_var=None, Tensor? weight=None, \
+Tensor? bias=None, bool use_input_stats=True, float momentum=0.1, float eps=1e-05, str? act=None, SymInt[]? \
+pad=None, str pad_mode="constant", Tensor? prefix=None) -> Tensor
+batch_norm(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, Tensor? bias=None, \
+bool training=False, float momentum=0.1, float eps=1e-05, str? act=None, SymInt[]? pad=None, str \
+pad_mode="constant", Tensor? prefix=None) -> Tensor
+channel_norm(Tensor input, Tensor? weight=None, Tensor? bias=None, float eps=1e-05, bool center=False, str? \
+act=None, SymInt[]? pad=None, str pad_mode="constant", Tensor? prefix=None) -> Tensor
+_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? prefix, Tensor? mean, Tensor? spread, Tensor? shift, str \
+kind, SymInt? num_groups, bool strided, float? eps, str? act, SymInt[] pad, str pad_mode, ScalarType dtype, bool \
+keep) -> (Tensor, Tensor)
+_norm_backward(Tensor grad, Tensor? table, Tensor input, Tensor? weight, Tensor? bias, Tensor? prefix, Tensor? mean, \
+Tensor? spread, Tensor? shift, str kind, SymInt? num_groups, bool strided, float? eps, str? act, SymInt[] pad, str \
+pad_mode, ScalarType dtype, SymInt prefix_size, bool for_input, bool for_others) -> (Tensor, Tensor, Tensor)
 _copy(Tensor input) -> Tensor
 _on_bases_fill_(Tensor(a!)[] bases, SymInt[] places, str kinds, Scalar value) -> ()
 """

@@ -181,7 +181,7 @@ def _plan(key: tuple[Any, ...], norm: Norm, prefix_size: int, for_input: bool, f
         tile = tiles.sum_tile(flow[:2], rows, columns)
         grid, programs = tiles.sum_grid(flow[:2], tile, *sizes, bits)
         terms = tiles.statistic_terms(matrices, grid.chunks, bits)
-        layout = records.Backward(grid, flow, statistics, terms.plane, matrices.count, matrices.total, pulls)
+        layout = records.Backward(grid, flow, statistics, terms.plane, matrices.cells, matrices.total, pulls)
         sums = tiled(gradient_sums_kernel, programs, layout, bits, tile, SCALED=norm.eps is not None, **constants)
         summed = for_others and bool(weight or bias)
         totals = _totals_launch(terms, (samples, columns, grid.chunks), summed, dtype, flow.affine, center, bits)
@@ -190,7 +190,7 @@ def _plan(key: tuple[Any, ...], norm: Norm, prefix_size: int, for_input: bool, f
         return plan
     tile = tiles.write_tile([flow.result, flow.input, flow.grad], rows, columns)
     grid, programs = tiles.write_grid(flow.result, tile, *sizes, bits)
-    layout = records.Backward(grid, flow, statistics, 0, matrices.count, matrices.total, pulls)
+    layout = records.Backward(grid, flow, statistics, 0, matrices.cells, matrices.total, pulls)
     return plan._replace(write=tiled(input_gradient_kernel, programs, layout, bits, tile, **constants))
 
 
@@ -259,7 +259,7 @@ def _totals_launch(
 ) -> "Launch":
     """For a plane of shape ``partials``: the totals of any ``statistics``, and if ``summed`` those of the channels."""
     channels, channel_of = tiles.channel_terms(*partials, bits)
-    statistics = statistics or channels._replace(totals=0, count=0)
+    statistics = statistics or channels._replace(totals=0, length=0)
     (terms, totals), (channel_terms, at_once) = tiles.terms_tile(statistics), tiles.terms_tile(channels)
     programs = ceil_div(statistics.totals, totals)
     return Launch(

@@ -103,7 +103,7 @@ def check_call(operands: Operands, strides: Sequence[int], norm: Norm) -> Checke
     input, weight, bias, prefix, *given = operands
     check_input(input)
     matrices = parse_matrices(input.shape, norm.kind, norm.num_groups, norm.strided)
-    if norm.kind in ("batch", "instance") and given[0] is None and surely(matrices.count == 1):
+    if norm.kind in ("batch", "instance") and given[0] is None and surely(matrices.cells == 1):
         raise ValueError(
             f"input must have more than 1 value for each statistic of {norm.kind} norm, got {matrices.shape}"
         )

@@ -163,7 +163,7 @@ def tiled(
 ) -> "Launch":
     """The launch of a kernel whose constants begin with the shape of its tile."""
     layout = views.with_lanes(layout, tile.lanes, across)
-    shape = {"ROWS": tile.rows, "COLUMNS": tile.columns, "PIECES": tile.pieces}
+    shape: dict[str, Any] = {"ROWS": tile.rows, "COLUMNS": tile.columns, "PIECES": tile.pieces}
     return Launch(kernel, programs, layout, bits, warps=tile.warps, **shape, **constants)
 
 
@@ -184,7 +184,7 @@ def in_groups(
 def outputs_of(matrices: Matrices, dtype: torch.dtype, correction: int = 0, *running: Stored | None) -> records.Outputs:
     running_mean, running_var = map(views.vector_of, running or _NOT_RUNNING)
     element = Constant(records.ELEMENTS[dtype])
-    return records.Outputs(matrices.total, matrices.count, correction, running_mean, running_var, element)
+    return records.Outputs(matrices.total, matrices.cells, correction, running_mean, running_var, element)
 
 
 def reduction_of(
@@ -250,10 +250,10 @@ def _plan(key: tuple[Any, ...], norm: Norm) -> Plan | None:
         view = views.view_of(input, matrices, bits)
         outputs = outputs_of(matrices, dtype, 0, running_mean, running_var)
         in_place = center and moved.isdisjoint([1, *matrices.samples])  # Each statistic is written just once.
-        if in_place and (tile := tiles.whole_tile([view], matrices)):
+        if in_place and (whole := tiles.whole_tile([view], matrices)):
             affine = views.affine_of(weight, bias, views.run_of(view, matrices))
             rest = (outputs, tail, affine, bits, constants)
-            return replace(plan, whole=_whole_launch(view, matrices, tile, sizes[1], *rest))
+            return replace(plan, whole=_whole_launch(view, matrices, whole, sizes[1], *rest))
         reduction = reduction_of(input, matrices, outputs, dtype, bits, center)
         if in_place and reduction.merge is not None and tiles.merges_again(matrices, reduction.merge.layout.terms):
             merge, reduction = reduction.merge.layout, reduction._replace(merge=None)

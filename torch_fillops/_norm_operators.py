@@ -88,13 +88,13 @@ class _Normalize(torch.autograd.Function):
         part = (ctx.prefix_size, for_input, for_weight or for_bias or for_given)
         if not (for_input or part[2]):
             result, scale, offset = None, None, None
-        elif not torch.is_grad_enabled() and can_run_directly(grad, operands[0]) and internals.has_plain_keys(grad):
+        elif not torch.is_grad_enabled() and can_run_directly(grad, *operands) and internals.has_plain_keys(grad):
             result, scale, offset = gradients(grad, Operands(*operands), table, norm, *part)
         else:
             result, scale, offset = _NORM_BACKWARD(grad, table, *operands, *norm, *part)
         result = result if for_input else None
         prefix = source_gradient(grad, norm.pad, norm.pad_mode, 2, ctx.prefix_size, True) if for_prefix else None
-        if for_given:
+        if for_given and offset is not None:
             return result, None, None, prefix, -offset * operands[5], scale, offset if for_shift else None, None
         return result, scale if for_weight else None, offset if for_bias else None, prefix, None, None, None, None
 

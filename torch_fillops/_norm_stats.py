@@ -137,7 +137,7 @@ def _stats_with_torch(
 ) -> tuple[Tensor, Tensor]:
     matrices, dtype = _check(input, *args, **options)
     _, mean, _, variance = moments(input, matrices, torch.promote_types(dtype, torch.float32))
-    variance = variance + variance / (matrices.count - 1) if unbiased else variance
+    variance = variance + variance / (matrices.cells - 1) if unbiased else variance
     return mean.flatten().to(dtype), (variance + eps).rsqrt().flatten().to(dtype)
 
 
@@ -159,7 +159,7 @@ class _Stats(torch.autograd.Function):
         """Within each statistic the gradient is ``(input - mean) * slope + level``: a whitening."""
         input, mean, inv_std = ctx.saved_tensors
         strided, dtype = ctx.options.get("strided", False), torch.promote_types(mean.dtype, torch.float32)
-        count = _check(input, *ctx.args)[0].count
+        count = _check(input, *ctx.args)[0].cells
         slope = inv_std_grad.to(dtype) * inv_std.to(dtype) ** 3 / (int(ctx.options.get("unbiased", False)) - count)
         level = mean_grad.to(dtype) / count
         return _whiten(input, mean, slope, *ctx.args, strided=strided, shift=level, run=through_operator), None

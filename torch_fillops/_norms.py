@@ -138,7 +138,7 @@ def _call(
     if prefix is not None and prefix.dtype != dtype:
         prefix = prefix.to(dtype)
     norm = Norm(*statistics, act, tuple(pad) if pad else (), pad_mode, dtype)  # type: ignore[call-arg]
-    return Operands(*operands[:3], prefix, *operands[3:]), norm, running
+    return Operands(operands[0], operands[1], operands[2], prefix, *operands[3:]), norm, running
 
 
 def _autocast_dtype(input: Tensor) -> torch.dtype:

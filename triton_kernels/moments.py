@@ -89,9 +89,9 @@ def conclude(
 ) -> "tuple[tl.tensor, ...]":
     """``(mean, inv_std, shift, variance)`` in ``DTYPE``, from a pivot and the two sums around it."""
     pivot, sums, squares = moments
-    offset = over(sums, outputs.count, QUICK)
+    offset = over(sums, outputs.cells, QUICK)
     squares -= sums * offset
-    variance = over(tl.where(squares < 0, 0.0, squares), outputs.count - outputs.correction, QUICK)
+    variance = over(tl.where(squares < 0, 0.0, squares), outputs.cells - outputs.correction, QUICK)
     inv_std = inverse_root(variance + from_bits(eps, variance.dtype), QUICK)
     mean = (pivot + offset).to(DTYPE)
     shift = (mean.to(pivot.dtype) - pivot - offset) * inv_std
@@ -123,7 +123,7 @@ def record(
         store_vector(shift, outputs.element, (at[0] + outputs.total, at[1]), found[3])
     if outputs.running_mean.element != 0:
         _blend(running_mean, outputs.running_mean, at, found[0], momentum)
-        _blend(running_var, outputs.running_var, at, found[3] + over(found[3], outputs.count - 1, True), momentum)
+        _blend(running_var, outputs.running_var, at, found[3] + over(found[3], outputs.cells - 1, True), momentum)
 
 
 @triton.jit
@@ -152,7 +152,7 @@ def load_statistics(
 @triton.jit
 def terms_from(first: tl.tensor, terms: Terms, totals: "Span", TERMS: tl.constexpr) -> "tuple[tl.tensor, ...]":
     """A tile with a column for each total: its terms, their offsets among the partials, and which exist."""
-    term, live = rows_from(first, terms.count, TERMS)
+    term, live = rows_from(first, terms.length, TERMS)
     return term, offset_of(totals[0], terms.firsts) + offset_of(term, terms.steps), live & totals[1]
 
 
@@ -171,7 +171,7 @@ def merge(
     pivot = tl.load(partials + offset_of(totals[0], terms.firsts), totals[1] & CENTER, 0).to(tl.float64)
     sums, first = tl.full((TERMS, totals[0].shape[1]), 0, tl.float64), tl.cast(0, totals[0].dtype)
     squares = sums
-    while first < terms.count:
+    while first < terms.length:
         term, slots, live = terms_from(first, terms, totals, TERMS)
         _, chunk = divide(term, terms.steps[0].size)
         count = tl.where(live, tl.minimum(layout.rows - chunk * layout.span, layout.span), 0).to(tl.float64)

@@ -129,7 +129,7 @@ def _add_terms(
 ) -> tuple[tl.tensor, tl.tensor]:
     sums, first = tl.full((TERMS, totals[0].shape[1]), 0, tl.float64), tl.cast(0, totals[0].dtype)
     products = sums
-    while first < terms.count:
+    while first < terms.length:
         _, slots, live = terms_from(first, terms, totals, TERMS)
         factor = (
             load_vector(weight, layout.affine.weight, (offset_of(slots, layout.channel_of), live), 1, tl.float64)
@@ -206,7 +206,7 @@ def input_gradient_kernel(
             line = coefficients(found, weight, bias, layout.flow.affine, columns)
             sums = load_vector(pulls, layout.pulls, (found[3], columns[1]), 0, DTYPE)
             products = load_vector(pulls, layout.pulls, (found[3] + layout.total, columns[1]), 0, DTYPE)
-            slope, level = _pulled_by(found, sums, products, layout.count, QUICK)
+            slope, level = _pulled_by(found, sums, products, layout.cells, QUICK)
         centred, d = _centre(loaded, line, ACT, QUICK)
         gradient = d * line[1] - (centred * slope + level) if layout.pulls.element != 0 else d * line[1]
         store_tile(result, layout.flow.result, sample, rows, columns, gradient)

@@ -35,7 +35,7 @@ class Vector(NamedTuple):
     """A number for each channel or statistic."""
 
     element: Constant
-    lanes: Constant
+    lanes: Any
     stride: Any
 
 
@@ -61,7 +61,7 @@ class Outputs(NamedTuple):
     """How to write statistics that were measured."""
 
     total: int
-    count: int
+    cells: int
     """The cells in each."""
     correction: int
     """What the variance takes off that count."""
@@ -110,7 +110,7 @@ class Terms(NamedTuple):
     """Which partial sums make up each total. Partials are planes of shape ``[samples, columns, chunks]``."""
 
     totals: int
-    count: int
+    length: int
     """The terms of each total."""
     plane: int
     firsts: tuple[Step, ...]
@@ -171,7 +171,8 @@ class Apply(NamedTuple):
     origins: Origins
     statistics: Statistics
     affine: Affine
-    merge: Merge | None
+    merge: Any
+    """A ``Merge``, or None if the statistics are finished."""
     seal: None = None
 
 
@@ -192,7 +193,7 @@ class Backward(NamedTuple):
     flow: Flow
     statistics: Statistics
     plane: int
-    count: int
+    cells: int
     """The cells in a statistic."""
     total: int
     """The statistics."""

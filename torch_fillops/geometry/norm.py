@@ -51,7 +51,7 @@ class Matrices(NamedTuple):
         return self.size(self.samples) * self.groups
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def cells(self) -> int:
         """The cells in each."""
         return self.size(self.rows) * self.members
 

@@ -73,7 +73,7 @@ def whole_tile(views: Sequence[View], matrices: Matrices) -> Tile | None:
 
 def merges_again(matrices: Matrices, terms: Terms) -> bool:
     """Whether every program that writes should merge its own statistics, in place of a launch that merges them once."""
-    return math.prod(matrices.shape) <= _SMALL_CELLS and terms.count <= _FEW_TERMS
+    return math.prod(matrices.shape) <= _SMALL_CELLS and terms.length <= _FEW_TERMS
 
 
 def channel_tile(views: Sequence[View], columns: int, backward: bool = False) -> Tile:
@@ -150,7 +150,7 @@ def channel_terms(samples: int, columns: int, chunks: int, bits: int) -> tuple[T
 
 def terms_tile(terms: Terms) -> tuple[int, int]:
     """The terms and the totals that a program of 8 warps adds at once."""
-    return (16, 32) if terms.count <= _FEW_TERMS else (128, 4) if terms.count <= 128 else (1024, 1)
+    return (16, 32) if terms.length <= _FEW_TERMS else (128, 4) if terms.length <= 128 else (1024, 1)
 
 
 def _across(views: Sequence[View]) -> bool:
