@@ -161,7 +161,7 @@ VARIANTS = {
     "gradient totals": (lambda: norm_backward(meta(2, 64, 512, 512), "group").totals, False, False),
     "input gradient": (lambda: norm_backward(last(2, 64, 512, 512).float(), "group", "gelu").write, True, True),
     "whole groups, backward": (lambda: norm_backward(meta(2, 40, 16, 16), "group", "relu").whole, True, True),
-    "channel norm, backward": (lambda: norm_backward(meta(2, 96, 56, 56), "channel_layer").channels, True, True),
+    "channel norm, backward": (lambda: norm_backward(last(2, 96, 56, 56), "channel_layer").channels, True, True),
 }
 
 

@@ -70,7 +70,7 @@ def test_small_statistics_take_one_kernel(kind, layout):
     assert kernels == ([] if BACKEND == "torch" else expected)
 
 
-@both_layouts
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, pytest.param(channels_last, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", ["group", "frame", "instance", "batch"])
 def test_large_statistics_are_split_and_merged(kind, layout):
     x = layout(normal((1, 2, 2 if kind == "frame" else 1, 260, 520), torch.bfloat16))

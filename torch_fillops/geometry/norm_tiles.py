@@ -84,7 +84,7 @@ def channel_tile(views: Sequence[View], columns: int, backward: bool = False) ->
     elif _gathers(views):
         rows, cells, lanes = max(512 // width, 32), 8, 1
     else:  # Few rows, since sums across warps are slow. Each column still gives two sectors.
-        rows, cells, lanes = max(1024 // width, 32), 16, 8
+        rows, cells, lanes = max(1024 // width, 32), *((8, 4) if backward else (16, 8))
     rows = max(min(rows, 256 * cells // width), 1)
     return Tile(rows, width, ceil_div(columns, width), min(max(rows * width // (32 * cells), 1), 16), lanes)
 
