@@ -92,7 +92,7 @@ def _pad_dim(y, dim, widths, mode):
 
 
 def normal(shape, dtype, mean=0.5):
-    return (torch.randn(shape, dtype=torch.float64) + mean).to(DEVICE, dtype)
+    return (torch.randn(shape, dtype=torch.float64, device=DEVICE) + mean).to(dtype)
 
 
 def channels_last(x):
