@@ -58,8 +58,8 @@ class Call(NamedTuple):
         return y
 
     def _normalised(self, x, weight, bias):
-        if self.kind in ("group", "strided", "frame") and (weight is None) != (bias is None):
-            # torch's backward pass needs both.
+        if self.kind not in ("rms", "layer") and (weight is None) != (bias is None):
+            # torch's backward pass needs both: that of group norm everywhere, and that of batch norm on a GPU.
             weight = torch.ones_like(bias) if weight is None else weight
             bias = torch.zeros_like(weight) if bias is None else bias
         if self.kind == "group":
