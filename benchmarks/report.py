@@ -57,8 +57,7 @@ def tables(results: Row) -> str:
                 if row in moves
             ),
         ),
-        "### Norms\n\nDevice time over floor. Workspace is our peak memory beyond the result, over the input's size.",
-        _norm_table([row for group in families.values() for row in group if row in norms]),
+        *_norm_section([row for group in families.values() for row in group if row in norms]),
         "### Pads with dynamic shapes\n\nTime over floor, in eager code and inside `torch.compile(dynamic=True)`.",
         _comparison(
             large, {"ours": "`pad`, eager", "ours_dynamic": "`pad`, compiled", "compiled_dynamic": "`F.pad`, compiled"}
@@ -139,8 +138,11 @@ def _comparison(rows: Sequence[Row], columns: dict[str, str]) -> str:
     return _table(["Case", *columns.values()], cells)
 
 
-def _norm_table(rows: Sequence[Row]) -> str:
-    return _table(
+def _norm_section(rows: Sequence[Row]) -> list[str]:
+    if not rows:
+        return []
+    title = "### Norms\n\nDevice time over floor. Workspace is our peak memory beyond the result, over the input's size."
+    table = _table(
         ["Case", "Family", "Floor, µs", *LABELS.values(), "Liger", "Workspace"],
         (
             [
@@ -151,6 +153,7 @@ def _norm_table(rows: Sequence[Row]) -> str:
             for row in rows
         ),
     )
+    return [title, table]
 
 
 def _clearing_table(rows: Sequence[Row]) -> str:
