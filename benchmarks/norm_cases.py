@@ -120,7 +120,8 @@ def _norm(workload: Workload, device: torch.device) -> Case:
         _assert_rounded(call(), backward_of(exactly, exact(), grad.double())())
 
     functions = {"ours": ours, "eager": reference, "liger": liger}
-    functions["compiled"] = lambda *inputs: torch.compile(reference, dynamic=False)(*inputs)
+    # With running statistics of its own: eager's backward pass refuses ones that compiled code has since updated.
+    functions["compiled"] = lambda *inputs: torch.compile(_torch_norm(args, x), dynamic=False)(*inputs)
     calls = {name: backward_of(function, inputs, grad, wanted) for name, function in functions.items() if function}
     return Case(calls, check, reads * (x.nbytes + grad.nbytes), x.nbytes, input_bytes=x.nbytes)
 

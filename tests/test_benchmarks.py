@@ -54,6 +54,14 @@ def test_a_case_counts_its_traffic_and_catches_a_wrong_result(name):
         case.check(lambda: None if case.in_place else tree_map(lambda result: result + 1, case.calls["ours"]()))
 
 
+def test_the_contenders_of_a_backward_case_can_take_turns():
+    family, args, *_ = SMALL["norm backward"]
+    workload = {"family": family, "shape": [2, 4, 3, 4], "dtype": "float32", "args": args}
+    case = cases.build(workload, torch.device(DEVICE))
+    for name in ("eager", "compiled", "ours") * 2:
+        case.check(case.calls[name])
+
+
 def test_filters_by_name_and_family(capsys):
     run.main(["--list", "--family", "pad", "norm_act_pad", "--name", "hunyuan_gn_silu", "stem_*"])
     listed = " ".join(capsys.readouterr().out.split())
@@ -82,6 +90,9 @@ def test_the_report_replaces_only_its_part_of_the_page(tmp_path):
     assert "| `c` | fill | 200.0 |  | 400.0 |  | 0.50 |" in text
     assert "| `d` | scale | 3.00 | 150.0 | 1.50 | 150.0 |  | 400.0 |  | 1,200 | 7 |" in text
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+    assert "### Norms" not in text
+    results["cases"].append(row("e", 120) | dict(family="norm", input_bytes=2000, extra_bytes=30))
+    assert "| `e` | norm | 100 | 1.20 | 4.00 |  |  | 1.50% |" in report.tables(results).partition("### Norms")[2]
 
 
 @pytest.mark.gpu
