@@ -141,7 +141,9 @@ def _comparison(rows: Sequence[Row], columns: dict[str, str]) -> str:
 def _norm_section(rows: Sequence[Row]) -> list[str]:
     if not rows:
         return []
-    title = "### Norms\n\nDevice time over floor. Workspace is our peak memory beyond the result, over the input's size."
+    title = (
+        "### Norms\n\nDevice time over floor. Workspace is our peak memory beyond the result, over the input's size."
+    )
     table = _table(
         ["Case", "Family", "Floor, µs", *LABELS.values(), "Liger", "Workspace"],
         (
