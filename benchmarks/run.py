@@ -72,6 +72,22 @@ def import_seconds() -> float:
     return round(statistics.median(map(float, runs)), 3)
 
 
+def describe_setup(parser: argparse.ArgumentParser) -> dict[str, Any]:
+    """What results are saved with. It ends the program where nothing can be timed."""
+    if not torch.cuda.is_available() or fo.backend(torch.empty(0, device="cuda")) != "triton":
+        parser.error("timing needs a GPU and Triton, with TRITON_INTERPRET unset")
+    return {
+        "card": torch.cuda.get_device_name(),
+        "date": datetime.date.today().isoformat(),
+        "versions": {
+            "torch_fillops": fo.__version__,
+            "torch": torch.__version__,
+            "triton": importlib.metadata.version("triton"),
+            "python": platform.python_version(),
+        },
+    }
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     parser.add_argument("--name", nargs="+", default=[], help="run these cases; * and ? are wildcards")
@@ -89,22 +105,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         for workload in chosen:
             print(f"{workload['name']:30} {workload['family']}")
         return
-    if not torch.cuda.is_available() or fo.backend(torch.empty(0, device="cuda")) != "triton":
-        parser.error("timing needs a GPU and Triton, with TRITON_INTERPRET unset")
-
-    ceilings = timing.measure_ceilings()
-    results: dict[str, Any] = {
-        "card": torch.cuda.get_device_name(),
-        "date": datetime.date.today().isoformat(),
-        "versions": {
-            "torch_fillops": fo.__version__,
-            "torch": torch.__version__,
-            "triton": importlib.metadata.version("triton"),
-            "python": platform.python_version(),
-        },
-        "ceilings_tb_s": {name: round(rate / 1e6, 3) for name, rate in ceilings._asdict().items()},
-        "import_seconds": import_seconds(),
-    }
+    results, ceilings = describe_setup(parser), timing.measure_ceilings()
+    results["ceilings_tb_s"] = {name: round(rate / 1e6, 3) for name, rate in ceilings._asdict().items()}
+    results["import_seconds"] = import_seconds()
     rows = {}
     if options.update and options.output.exists():
         earlier = json.loads(options.output.read_text())

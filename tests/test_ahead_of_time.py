@@ -7,7 +7,18 @@ import re
 import pytest
 import torch
 
-from torch_fillops import _fill, _gather, _norm_backward, _norm_forward, _norm_reshape, _pad, _pad_backward, kernels
+from torch_fillops import (
+    _fill,
+    _fused_add,
+    _fused_norm,
+    _gather,
+    _norm_backward,
+    _norm_forward,
+    _norm_reshape,
+    _pad,
+    _pad_backward,
+    kernels,
+)
 from torch_fillops._norm_call import Norm
 from torch_fillops.geometry.ragged import Batch, item_layout, ragged_layout
 from torch_fillops.kernels.records import Constant, Regroup, Rule, Select
@@ -93,6 +104,16 @@ def norm_backward(x, kind, act=None):
     return _norm_backward._plan(described(x, weight, weight, *[None] * 4, x, None), options, 0, True, True)
 
 
+def fused(x, kind, modulation=None):
+    weight, halves = meta(x.shape[1]), (None, None) if modulation is None else _fused_norm._halves(modulation, x)
+    options = Norm(kind, 4 if kind == "group" else None, False, 1e-5, "silu", (), "constant", x.dtype)
+    return _norm_forward._plan(described(x, weight, weight, x[:, :, :2], *[None] * 5, weight, *halves), options)
+
+
+def add(x, other):
+    return _fused_add._plan(described(x, meta(x.shape[1]), other))[0]
+
+
 def last(*shape):
     return meta(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
 
@@ -157,6 +178,11 @@ VARIANTS = {
         True,
         True,
     ),
+    "measure, added": (lambda: fused(last(2, 64, 4, 64, 64), "group").reduction.measure, False, True),
+    "normalize, modulated": (lambda: fused(last(2, 64, 4, 64, 64), "group", last(2, 128, 4, 8, 8)).write, True, True),
+    "channel norm, added": (lambda: fused(last(2, 96, 4, 64, 64), "channel_rms").channels, True, True),
+    "add": (lambda: add(last(2, 128, 64, 64), last(2, 128, 64, 64)), True, True),
+    "add, bias alone": (lambda: add(meta(2, 128, 64, 64), None), True, True),
     "gradient sums": (lambda: norm_backward(meta(2, 64, 512, 512), "group", "silu").sums, False, True),
     "gradient totals": (lambda: norm_backward(meta(2, 64, 512, 512), "group").totals, False, False),
     "input gradient": (lambda: norm_backward(last(2, 64, 512, 512).float(), "group", "gelu").write, True, True),

@@ -10,6 +10,7 @@ from ._fill_regions import fill_regions_, fill_tails_, zero_regions_, zero_tiles
 from ._norm_reshape import add_field_dim, drop_field_dim, norm_reshape, norm_unreshape, resolve_partials_dtype
 from ._norm_stats import norm_stats, whiten
 from ._norms import batch_norm, channel_norm, group_norm, instance_norm
+from ._optimize import Report, optimize, restore
 from ._pad import pad
 from ._pad_forms import pad_dim, pad_dims, pad_to
 from ._plans import BlockPlan, FillPlan
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BlockPlan",
     "FillPlan",
+    "Report",
     "add_field_dim",
     "backend",
     "batch_norm",
@@ -41,6 +43,7 @@ __all__ = [
     "norm_reshape",
     "norm_stats",
     "norm_unreshape",
+    "optimize",
     "pad",
     "pad_dim",
     "pad_dims",
@@ -48,6 +51,7 @@ __all__ = [
     "pad_sequence",
     "pad_to",
     "resolve_partials_dtype",
+    "restore",
     "unpad",
     "whiten",
     "zero_",

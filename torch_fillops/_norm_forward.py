@@ -30,6 +30,7 @@ from .geometry import norm_views as views
 from .geometry.integers import ceil_div, divisor, power_above
 from .geometry.norm import CHANNEL_KINDS, Matrices
 from .geometry.norm_views import Stored
+from .geometry.pad import Border
 from .kernels import norm_records as records
 from .kernels.records import Constant
 
@@ -43,6 +44,20 @@ if HAS_TRITON:
 _NOT_RUNNING = (None, None)
 
 
+class Fused(NamedTuple):
+    """What only the operator of rewritten models passes: tensors or Nones, or their descriptions or addresses."""
+
+    added: Any
+    """A number for each channel, which is added to the input first."""
+    scales: Any
+    """For a group norm whose pad is along dim 2 alone. It has the input's shape, but may split the dims after 2."""
+    shifts: Any
+    """With the layout of ``scales``."""
+
+
+_NOT_FUSED = Fused(0, 0, 0)
+
+
 class Reduction(NamedTuple):
     """The launches that measure statistics: one that takes them ``whole``, or else ``measure`` and ``merge``."""
 
@@ -52,19 +67,19 @@ class Reduction(NamedTuple):
     merge: Any = None
     partials: int = 0
 
-    def run(self, device: int, input: int, partials: int, *outputs: int) -> None:
+    def run(self, device: int, input: int, added: int, partials: int, *outputs: int) -> None:
         """``outputs`` are the addresses of mean, inv_std, shift and both running statistics, then eps and momentum."""
         if self.whole is not None:
             self.whole[device](0, input, 0, 0, 0, *outputs)
             return
-        self.measure[device](partials, input)
+        self.measure[device](partials, input, added)
         if self.merge is not None:
             self.merge[device](partials, *outputs)
 
     def run_alone(self, device: int, input: int, *outputs: int) -> None:
         """The same, with room of its own for the partial sums."""
         room = empty_on(device, (self.partials,), (1,), self.dtype) if self.partials else None
-        self.run(device, input, 0 if room is None else room.data_ptr(), *outputs)
+        self.run(device, input, 0, 0 if room is None else room.data_ptr(), *outputs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,13 +99,15 @@ class Plan:
     write: Any = None
     reduction: Reduction | None = None
 
-    def run(self, device: int, addresses: Sequence[int], momentum: float, keep: bool) -> tuple[Tensor, Tensor | None]:
+    def run(
+        self, device: int, addresses: Sequence[int], momentum: float, keep: bool, fused: Fused = _NOT_FUSED
+    ) -> tuple[Tensor, Tensor | None]:
         """``addresses`` are those of the operands and then of the running statistics."""
         x, weight, bias, prefix, mean, spread, shift, running_mean, running_var = addresses
         result, table = empty_on(device, self.shape, self.strides, self.dtype), None
         sources = (result.data_ptr(), x, weight, bias, prefix)
         if self.channels is not None:
-            self.channels[device](*sources, self.eps)
+            self.channels[device](*sources, self.eps, fused.added)
             return result, None
         total, partials, reduction = self.total, 0, self.reduction
         if keep:
@@ -109,14 +126,16 @@ class Plan:
             self.whole[device](*sources, *outputs)
         else:
             if reduction:
-                reduction.run(device, x, partials, *outputs)
-            self.write[device](*sources, *outputs, partials)
+                reduction.run(device, x, fused.added, partials, *outputs)
+            self.write[device](*sources, *outputs, partials, *fused)
         return result, table
 
 
-def prepare(operands: Operands, norm: Norm, running: Running | None) -> tuple[Plan | None, list[int]]:
+def prepare(
+    operands: Operands, norm: Norm, running: Running | None, fused: Sequence[Tensor | None] = ()
+) -> tuple[Plan | None, list[int]]:
     """Check a call on the kernels, and give its plan and addresses. There is no plan where there is nothing to do."""
-    tensors = (*operands, *(running[:2] if running else _NOT_RUNNING))
+    tensors = (*operands, *(running[:2] if running else _NOT_RUNNING), *fused)
     addresses, key = describe(tensors)
     if plan := _plan(key, norm):
         check_reaches(tensors, plan.reaches)
@@ -188,12 +207,18 @@ def outputs_of(matrices: Matrices, dtype: torch.dtype, correction: int = 0, *run
 
 
 def reduction_of(
-    input: Stored, matrices: Matrices, outputs: records.Outputs, dtype: torch.dtype, bits: int, center: bool = True
+    input: Stored,
+    matrices: Matrices,
+    outputs: records.Outputs,
+    dtype: torch.dtype,
+    bits: int,
+    center: bool = True,
+    added: Stored | None = None,
 ) -> Reduction:
     """For an input that is not empty."""
-    input, matrices = views.measured_as(input, matrices)
+    input, matrices = views.measured_as(input, matrices, added is not None)
     view, arithmetic_dtype = views.view_of(input, matrices, bits), STORED_AS[dtype]
-    if center and (tile := tiles.whole_tile([view], matrices)):
+    if center and not added and (tile := tiles.whole_tile([view], matrices)):
         constants = {"ACT": "", "QUICK": False, "DTYPE": arithmetic_dtype}
         rest = (outputs, views.NO_TAIL, views.affine_of(None, None))
         return Reduction(dtype, _whole_launch(view, matrices, tile, 0, *rest, bits, constants))
@@ -201,7 +226,8 @@ def reduction_of(
     tile = tiles.sum_tile([view], rows, columns)
     grid, programs = tiles.sum_grid([view], tile, *sizes, bits)
     plane, terms = samples * grid.chunks * columns, tiles.statistic_terms(matrices, grid.chunks, bits)
-    measure = tiled(measure_kernel, programs, records.Measure(grid, view, plane), bits, tile, DTYPE=arithmetic_dtype)
+    layout = records.Measure(grid, view, plane, views.vector_of(added))
+    measure = tiled(measure_kernel, programs, layout, bits, tile, DTYPE=arithmetic_dtype)
     at_once, totals = tiles.terms_tile(terms)
     merge = Launch(
         merge_kernel,
@@ -220,7 +246,9 @@ def reduction_of(
 @functools.lru_cache(CACHE_SIZE)
 def _plan(key: tuple[Any, ...], norm: Norm) -> Plan | None:
     """None where the input or the result is empty."""
-    *described, running_mean, running_var = tensors = stored(key)
+    tensors, count = stored(key), len(Operands._fields)
+    described, (running_mean, running_var, *extras) = tensors[:count], tensors[count:]
+    added, scales, _ = extras or (None, None, None)
     input, weight, bias, prefix, *given = operands = Operands(*described)
     matrices, borders, shape, strides, dtype = checked = check_call(operands, input.strides, norm)
     if running_mean:
@@ -237,7 +265,8 @@ def _plan(key: tuple[Any, ...], norm: Norm) -> Plan | None:
 
     if norm.kind in CHANNEL_KINDS and 1 not in moved and shape[1] <= tiles.MOST_CHANNELS and given[0] is None:
         tail = views.tail_of(result, input, prefix, as_positions(matrices), borders, bits)
-        channels = records.Channels(sizes[0], shape[1], tail, views.affine_of(weight, bias, shape[1]))
+        vectors = views.affine_of(weight, bias, shape[1]), views.vector_of(added, shape[1])
+        channels = records.Channels(sizes[0], shape[1], tail, *vectors)
         tile = tiles.channel_tile([tail.result, tail.source], shape[1])
         launch = tiled(
             channel_norm_kernel, ceil_div(sizes[0], tile.rows), channels, bits, tile, CENTER=center, **constants
@@ -249,12 +278,13 @@ def _plan(key: tuple[Any, ...], norm: Norm) -> Plan | None:
     if given[0] is None:
         view = views.view_of(input, matrices, bits)
         outputs = outputs_of(matrices, dtype, 0, running_mean, running_var)
-        in_place = center and moved.isdisjoint([1, *matrices.samples])  # Each statistic is written just once.
+        # Each statistic is written just once. A model does without these two forms, and so compiles fewer kernels.
+        in_place = center and moved.isdisjoint([1, *matrices.samples]) and not extras
         if in_place and (whole := tiles.whole_tile([view], matrices)):
             affine = views.affine_of(weight, bias, views.run_of(view, matrices))
             rest = (outputs, tail, affine, bits, constants)
             return replace(plan, whole=_whole_launch(view, matrices, whole, sizes[1], *rest))
-        reduction = reduction_of(input, matrices, outputs, dtype, bits, center)
+        reduction = reduction_of(input, matrices, outputs, dtype, bits, center, added)
         if in_place and reduction.merge is not None and tiles.merges_again(matrices, reduction.merge.layout.terms):
             merge, reduction = reduction.merge.layout, reduction._replace(merge=None)
         plan = replace(plan, reduction=reduction)
@@ -268,7 +298,12 @@ def _plan(key: tuple[Any, ...], norm: Norm) -> Plan | None:
         views.statistics_of(given, is_variance, matrices, bits, run),
         views.affine_of(weight, bias, run),
     )
-    layout = records.Apply(grid, tail, origins, statistics, affine, merge)
+    modulation = views.ABSENT
+    if scales:
+        split = matrices._replace(shape=scales.shape, rows=tuple(range(len(scales.shape) - 1, 1, -1)))
+        along = [*borders[:3], *[Border(0, 0, None)] * (len(scales.shape) - 3)]
+        modulation = views.source_view(scales, prefix, split, along, bits, tail.result.lead.value)
+    layout = records.Apply(grid, tail, origins, statistics, affine, merge, views.vector_of(added, run), modulation)
     return replace(
         plan, write=tiled(normalize_kernel, programs, layout, bits, tile, TERMS=16 if merge else 0, **constants)
     )

@@ -13,7 +13,7 @@ from ._storage import check_storage
 from .geometry.integers import channels_last, dense_strides, reach, suggested_order
 from .geometry.norm import Matrices
 
-_ACTIVATIONS: dict[str | None, Any] = {None: lambda z: z, "relu": F.relu, "silu": F.silu, "gelu": F.gelu}
+ACTIVATIONS: dict[str | None, Any] = {None: lambda z: z, "relu": F.relu, "silu": F.silu, "gelu": F.gelu}
 
 
 def check_storages(*tensors: Tensor | None) -> None:
@@ -41,13 +41,13 @@ def norm_with_torch(operands: Operands, norm: Norm, keep: bool) -> tuple[Tensor,
     checked = check_call(operands, input.stride(), norm)
     _, normalised, _, table = _normalise(operands, norm, checked)
     z = _affine(_ungrouped(normalised, checked.matrices), weight, bias)
-    result, order = _ACTIVATIONS[norm.act](z).to(norm.dtype), suggested_order(input.shape, input.stride())
+    result, order = ACTIVATIONS[norm.act](z).to(norm.dtype), suggested_order(input.shape, input.stride())
     if norm.pad or prefix is not None:
         is_last = input.dim() > 3 and order == channels_last(input.dim())
         layout = (torch.channels_last, torch.channels_last_3d)[input.dim() - 4] if is_last else torch.contiguous_format
         result = pad(result, norm.pad, norm.pad_mode, prefix=prefix, memory_format=layout)
     kept = torch.stack(table).flatten(1).detach() if keep else input.new_empty(0)
-    return _in_order(result, order), kept
+    return in_order(result, order), kept
 
 
 def gradients_with_torch(
@@ -69,7 +69,7 @@ def gradients_with_torch(
             pulled = pulled - normalised * (weighted * normalised).mean(dims, keepdim=True)
             pulled = pulled if norm.kind == "channel_rms" else pulled - weighted.mean(dims, keepdim=True)
         gradient = _ungrouped(pulled * inv_std, matrices).to(input.dtype)
-        results[0] = _in_order(gradient, suggested_order(input.shape, input.stride()))
+        results[0] = in_order(gradient, suggested_order(input.shape, input.stride()))
     if for_others and norm.eps is None:
         results[1:] = [terms.sum(dims).flatten() for terms in (weighted * centred, weighted)]
     elif for_others:
@@ -117,10 +117,14 @@ def _normalise(operands: Operands, norm: Norm, checked: Checked) -> tuple[Tensor
     return centred, scaled if operands.shift is None else scaled + operands.shift.to(dtype).reshape(shape), inv_std, []
 
 
+def along_channels(vector: Tensor, like: Tensor) -> Tensor:
+    """A number for each channel, in the dtype of ``like`` and a shape that broadcasts to it."""
+    return vector.to(like.dtype).reshape(like.shape[1], *[1] * (like.dim() - 2))
+
+
 def _affine(tensor: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    shape = [tensor.shape[1], *[1] * (tensor.dim() - 2)]
-    tensor = tensor if weight is None else tensor * weight.to(tensor.dtype).reshape(shape)
-    return tensor if bias is None else tensor + bias.to(tensor.dtype).reshape(shape)
+    tensor = tensor if weight is None else tensor * along_channels(weight, tensor)
+    return tensor if bias is None else tensor + along_channels(bias, tensor)
 
 
 def _before_activation(grad: Tensor, z: Tensor, act: str | None) -> Tensor:
@@ -133,7 +137,7 @@ def _before_activation(grad: Tensor, z: Tensor, act: str | None) -> Tensor:
     return grad
 
 
-def _in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
+def in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     """With exactly the strides of a dense tensor in this order. ``contiguous`` would leave those of unit dims."""
     if tensor.stride() == dense_strides(tensor.shape, order):
         return tensor

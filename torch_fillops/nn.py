@@ -101,7 +101,10 @@ class GroupNorm(_WithTail, torch.nn.GroupNorm):
         _reset_affine(self)
 
     def forward(self, input: Tensor, prefix: Tensor | None = None) -> Tensor:
-        options = {"strided": self.strided, "per_frame": self.per_frame, **self._tail(prefix)}
+        return self._normalize(input, self._tail(prefix))
+
+    def _normalize(self, input: Tensor, tail: dict[str, Any]) -> Tensor:
+        options = {"strided": self.strided, "per_frame": self.per_frame, **tail}
         return _norms.group_norm(input, self.num_groups, self.weight, self.bias, self.eps, **options)
 
     def extra_repr(self) -> str:
@@ -196,18 +199,19 @@ class InstanceNorm(_WithTail, InstanceNormBase):
         check_tensor(input)
         rank, field = input.dim(), self.spatial_dims
         if field is None or rank == field + 2:
-            return self._normalize(input, prefix)
+            return self._normalize(input, self._tail(prefix))
         if rank != field + 1:
             raise ValueError(f"input must have {field + 1} or {field + 2} dims, got the shape {tuple(input.shape)}")
         parse_borders(rank, self.pad or (), "constant")
-        return self._normalize(input.unsqueeze(0), None if prefix is None else prefix.unsqueeze(0)).squeeze(0)
+        tail = self._tail(None if prefix is None else prefix.unsqueeze(0))
+        return self._normalize(input.unsqueeze(0), tail).squeeze(0)
 
-    def _normalize(self, input: Tensor, prefix: Tensor | None) -> Tensor:
+    def _normalize(self, input: Tensor, tail: dict[str, Any]) -> Tensor:
         if not self.affine and input.dim() > 1 and input.shape[1] != self.num_features:
             warnings.warn(f"input has {input.shape[1]} channels, but num_features is {self.num_features}", stacklevel=2)
         tensors = (input, self.running_mean, self.running_var, self.weight, self.bias)
         measures = self.training or not self.track_running_stats
-        return _norms.instance_norm(*tensors, measures, self.momentum or 0.0, self.eps, **self._tail(prefix))
+        return _norms.instance_norm(*tensors, measures, self.momentum or 0.0, self.eps, **tail)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.spatial_dims is None else f", spatial_dims={self.spatial_dims}")

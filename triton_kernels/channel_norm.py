@@ -68,6 +68,7 @@ def channel_norm_kernel(
     bias: tl.tensor,
     prefix: tl.tensor,
     eps: tl.tensor,
+    added: tl.tensor,
     layout: Channels,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -85,6 +86,8 @@ def channel_norm_kernel(
     for p in tl.static_range(PIECES):
         columns = columns_from(zero + p * COLUMNS, layout.columns, COLUMNS)
         x, inside, border = load_sources(input, prefix, layout.tail, zero, first, rows, columns)
+        if layout.added.element != 0:
+            x += load_vector(added, layout.added, columns, 0, DTYPE)
         pieces, others = pieces + (x,), others + ((columns, inside, border),)
     pieces, _ = _whiten(pieces, layout.columns, from_bits(eps, DTYPE), CENTER, QUICK)
     for p in tl.static_range(PIECES):

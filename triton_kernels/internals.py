@@ -37,6 +37,11 @@ advance_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
 # The bases of torch's 1d, 2d and 3d norms. They load older state dicts, and tools look for them with `isinstance`.
 BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
 InstanceNormBase = torch.nn.modules.instancenorm._InstanceNorm
+LazyModule = torch.nn.modules.lazy.LazyModuleMixin
+
+# What a subclass or a patch may replace to change what these modules compute.
+CONVOLUTION_METHODS = ("forward", "_conv_forward")
+INSTANCE_NORM_METHODS = ("forward", "_apply_instance_norm")
 
 TORCH_FUNC_KEY = "FuncTorchDynamicLayerFrontMode"
 """Where ``torch.func`` meets an operator, before it wraps the tensors that a transformed function has captured."""
@@ -126,6 +131,42 @@ def parameters_of(module: torch.nn.Module) -> list[Tensor | None]:
                 parents.add(id(member))
                 modules += children.values()
     return parameters
+
+
+def is_observed(module: Any) -> bool:
+    """Whether calling a module runs anything but the ``forward`` of its class."""
+    shared = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+        or shared._global_backward_hooks
+        or shared._global_backward_pre_hooks
+        or "forward" in module.__dict__
+        or has_own_convolution(module)
+    )
+
+
+def has_own_convolution(module: Any) -> bool:
+    """Recipes for seamless images set this method on each convolution."""
+    return "_conv_forward" in module.__dict__
+
+
+def computes_as(module: Any, kind: Any) -> bool:
+    """Whether a module has the class of torch's ``kind``, or a subclass that leaves its work alone."""
+    own = type(module)
+    return own is kind or (
+        isinstance(module, kind)
+        and all(getattr(own, name, None) is getattr(kind, name, None) for name in CONVOLUTION_METHODS)
+    )
+
+
+def widths_of(conv: Any) -> Sequence[int]:
+    """The padding of a convolution, as ``pad`` takes it."""
+    return conv._reversed_padding_repeated_twice
 
 
 def inductor_refuses(tensor: Tensor) -> bool:

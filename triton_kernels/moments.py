@@ -189,6 +189,7 @@ def merge(
 def measure_kernel(
     partials: tl.tensor,
     input: tl.tensor,
+    added: tl.tensor,
     layout: Measure,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -199,6 +200,8 @@ def measure_kernel(
     """One program measures a block of columns in a chunk of rows."""
     sample, first, end, columns, slots = share_of(tl.program_id(0).to(INDEX), layout.grid, COLUMNS)
     moments = measure(input, layout.input, sample, first, end, columns, 1, ROWS, PIECES, 1, DTYPE)
+    if layout.added.element != 0:  # It moves the pivot, and leaves the sums around that as they are.
+        moments = (moments[0] + load_vector(added, layout.added, columns, 0, DTYPE), moments[1], moments[2])
     for m in tl.static_range(3):
         tl.store(scratch(partials, DTYPE) + slots, moments[m].to(DTYPE), columns[1])
         slots += layout.plane

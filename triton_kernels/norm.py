@@ -8,7 +8,7 @@ from .floats import multiply_add
 from .indexing import divide, locate
 from .moments import conclude, load_statistics, measure, merge, record, statistic_of
 from .norm_records import Affine, Apply, Origins, WholeGroups
-from .tiles import Span, load_sources, load_vector, rows_from, share_of, store_result, whole_groups
+from .tiles import Span, load_sources, load_tile, load_vector, rows_from, share_of, store_result, whole_groups
 
 
 @triton.jit
@@ -22,8 +22,8 @@ def coefficients(
 
 
 @triton.jit
-def _transform(x: tl.tensor, line: "tuple[tl.tensor, ...]", ACT: tl.constexpr, QUICK: tl.constexpr) -> tl.tensor:
-    return activate(multiply_add(x - line[0], line[1], line[2]), ACT, QUICK)
+def _normalized(x: tl.tensor, line: "tuple[tl.tensor, ...]") -> tl.tensor:
+    return multiply_add(x - line[0], line[1], line[2])
 
 
 @triton.jit
@@ -49,6 +49,9 @@ def normalize_kernel(
     eps: tl.tensor,
     momentum: tl.tensor,
     partials: tl.tensor,
+    added: tl.tensor,
+    scales: tl.tensor,
+    shifts: tl.tensor,
     layout: Apply,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -79,7 +82,13 @@ def normalize_kernel(
                 addresses = (mean, spread, shift, running_mean, running_var)
                 record(addresses, momentum, layout.merge.outputs, (at[0], at[1] & (first == 0)), found)
             line = coefficients(found, weight, bias, layout.affine, channels)
-        store_result(result, layout.tail, sample, rows, columns, _transform(x, line, ACT, QUICK), inside, border)
+            if layout.added.element != 0:
+                line = (line[0] - load_vector(added, layout.added, channels, 0, DTYPE), line[1], line[2])
+        z = _normalized(x, line)
+        if layout.modulation.element != 0:
+            scale = load_tile(scales, layout.modulation, sample, rows, columns)[0]
+            z = z * scale + load_tile(shifts, layout.modulation, sample, rows, columns)[0]
+        store_result(result, layout.tail, sample, rows, columns, activate(z, ACT, QUICK), inside, border)
 
 
 @triton.jit
@@ -120,5 +129,6 @@ def whole_groups_kernel(
         while first < layout.result_rows:
             rows = rows_from(first, layout.result_rows, RESULT_ROWS)
             x, inside, border = load_sources(input, prefix, layout.tail, sample, first, rows, columns)
-            store_result(result, layout.tail, sample, rows, columns, _transform(x, line, ACT, QUICK), inside, border)
+            z = activate(_normalized(x, line), ACT, QUICK)
+            store_result(result, layout.tail, sample, rows, columns, z, inside, border)
             first += RESULT_ROWS

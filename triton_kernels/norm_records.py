@@ -154,6 +154,8 @@ class Measure(NamedTuple):
     grid: Grid
     input: View
     plane: int
+    added: Vector
+    """Added to each channel of the input first: the bias of the convolution that made it."""
     seal: None = None
 
 
@@ -173,6 +175,9 @@ class Apply(NamedTuple):
     affine: Affine
     merge: Any
     """A ``Merge``, or None if the statistics are finished."""
+    added: Vector
+    modulation: View
+    """Of both the scales and the shifts that come between the norm and its activation."""
     seal: None = None
 
 
@@ -233,6 +238,16 @@ class Channels(NamedTuple):
     columns: int
     tail: Tail
     affine: Affine
+    added: Vector
+    seal: None = None
+
+
+class Addition(NamedTuple):
+    grid: Grid
+    result: View
+    input: View
+    other: View
+    bias: Vector
     seal: None = None
 
 

@@ -61,23 +61,27 @@ def tail_of(
     result: Stored, input: Stored, prefix: Stored | None, matrices: Matrices, borders: Sequence[Border], bits: int
 ) -> Tail:
     written, before = view_of(result, matrices, bits), 0 if prefix is None else prefix.shape[2]
-    views = [ABSENT, ABSENT]
-    for number, source in enumerate([input] if prefix is None else [input, prefix]):
-        firsts, dims = _joined_dims(input.shape, source.strides, borders, None if prefix is None else before)
-        start = dot(firsts, source.strides) - (before * source.strides[2] if before and number == 0 else 0)
-        views[number] = _view(source, dims, start, matrices, bits, written.lead.value)
-    bordered = prefix is not None or any(dim.mode == "constant" for dim in dims)
+    source, joined = source_view(input, prefix, matrices, borders, bits, written.lead.value), ABSENT
+    if prefix is not None:
+        firsts, dims = _joined_dims(input.shape, prefix.strides, borders, before)
+        joined = _view(prefix, dims, dot(firsts, prefix.strides), matrices, bits, written.lead.value)
+    bordered = prefix is not None or any(mode == "constant" and max(widths) > 0 for *widths, mode in borders)
     period = prefix_rows = None
     # Where the prefix is read cell by cell, it pays to skip the tiles that have none of it.
-    if (
-        prefix
-        and views[1].lanes.value == 1
-        and 2 in matrices.rows
-        and borders[2].mode in (None, "constant", "replicate")
-    ):
+    if prefix and joined.lanes.value == 1 and 2 in matrices.rows and borders[2].mode in (None, "constant", "replicate"):
         frame = math.prod(result.shape[3:])
         period, prefix_rows = divisor(result.shape[2] * frame, bits), max(before + borders[2].lower, 0) * frame
-    return Tail(written, views[0], views[1], period, prefix_rows, Constant(int(bordered)))
+    return Tail(written, source, joined, period, prefix_rows, Constant(int(bordered)))
+
+
+def source_view(
+    tensor: Stored, prefix: Stored | None, matrices: Matrices, borders: Sequence[Border], bits: int, lead: int
+) -> View:
+    """What a result shows of a tensor that is padded, after any prefix."""
+    before = None if prefix is None else prefix.shape[2]
+    firsts, dims = _joined_dims(tensor.shape, tensor.strides, borders, before)
+    start = dot(firsts, tensor.strides) - (before * tensor.strides[2] if before else 0)
+    return _view(tensor, dims, start, matrices, bits, lead)
 
 
 def origins_of(matrices: Matrices, borders: Sequence[Border], before: int | None, bits: int) -> Origins:
@@ -91,16 +95,16 @@ def origins_of(matrices: Matrices, borders: Sequence[Border], before: int | None
     return Origins(first_sample + dot(firsts, numbers), samples, firsts[1], channels)
 
 
-def measured_as(input: Stored, matrices: Matrices) -> tuple[Stored, Matrices]:
+def measured_as(input: Stored, matrices: Matrices, by_channel: bool = False) -> tuple[Stored, Matrices]:
     """The same statistics in the form that is best to reduce. Rows follow the order of memory.
 
     Measuring needs no weights, so the members of a group can be rows: the norm reshape, as a view. They stay columns
-    only where each row has a few of them side by side.
+    only where each row has a few of them side by side, or the caller needs partial sums ``by_channel``.
     """
     shape, strides, rows = input.shape, input.strides, matrices.rows
     group_step, member_step = matrices.steps
     side_by_side = member_step * strides[1] == 1 and matrices.members * input.dtype.itemsize < _WIDE_GROUP_BYTES
-    if not (side_by_side and matrices.groups > 1 and matrices.size(rows) >= LEAST_SPAN):
+    if not (by_channel or (side_by_side and matrices.groups > 1 and matrices.size(rows) >= LEAST_SPAN)):
         shape = (shape[0], matrices.groups, *shape[2:], matrices.members)
         strides = (strides[0], strides[1] * group_step, *strides[2:], strides[1] * member_step)
         rows, matrices = (*rows, len(shape) - 1), matrices._replace(shape=shape, members=1, strided=False)
