@@ -58,7 +58,7 @@ def clear_accumulators(tensors: Iterable[Tensor], reduction: str = "sum") -> lis
     """
     tensors = as_list(tensors)
     _check_reduction(reduction)
-    if tensors and not (thread_is_plain() and _fill_ordinary(tensors, _identities(tensors, reduction))):
+    if tensors and not (thread_is_plain() and _fill_ordinary(tensors, identities(tensors, reduction))):
         _CLEAR(tensors, reduction)
     return tensors
 
@@ -89,14 +89,14 @@ def _check_reduction(reduction: str) -> None:
         raise ValueError(f"reduction must be one of {', '.join(REDUCTIONS)}, got {reduction!r}")
 
 
-def _each_value(tensors: Sequence[Tensor], values: Any) -> list[Number | Tensor]:
+def each_value(tensors: Sequence[Tensor], values: Any) -> list[Number | Tensor]:
     if not isinstance(values, list):
         return [values] * len(tensors)
     _check_count(tensors, values)
     return values
 
 
-def _identities(tensors: Sequence[Tensor], reduction: str) -> list[Number]:
+def identities(tensors: Sequence[Tensor], reduction: str) -> list[Number]:
     _check_reduction(reduction)
     if reduction in ("sum", "prod"):
         return [int(reduction == "prod")] * len(tensors)
@@ -124,25 +124,25 @@ def _fill_many(tensors: list[Tensor], values: Any = 0) -> None:
 
 def _fill_many_fake(tensors: list[Tensor], values: Any = 0) -> None:
     check_no_mixed_meta(tensors)
-    for tensor, value in zip(tensors, _each_value(tensors, values), strict=True):
+    for tensor, value in zip(tensors, each_value(tensors, values), strict=True):
         check_value(value, tensor)
 
 
 def _fill_many_by_copies(tensors: list[Tensor], values: Any = 0) -> None:
     _fill_many_fake(tensors, values)
-    fill_by_copies(tensors, _each_value(tensors, values))
+    fill_by_copies(tensors, each_value(tensors, values))
 
 
 def _clear_by_copies(tensors: list[Tensor], reduction: str = "sum") -> None:
-    _fill_many_by_copies(tensors, _identities(tensors, reduction))
+    _fill_many_by_copies(tensors, identities(tensors, reduction))
 
 
 def _clear(tensors: list[Tensor], reduction: str = "sum") -> None:
-    _fill_many(tensors, _identities(tensors, reduction))
+    _fill_many(tensors, identities(tensors, reduction))
 
 
 def _clear_fake(tensors: list[Tensor], reduction: str = "sum") -> None:
-    _fill_many_fake(tensors, _identities(tensors, reduction))
+    _fill_many_fake(tensors, identities(tensors, reduction))
 
 
 _FILL_MANY, _FILL_MANY_SCALARS, _FILL_MANY_TENSOR, _FILL_MANY_TENSORS = (

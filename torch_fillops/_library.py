@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._autograd import Call, Gradients, differentiate, has_tangent
 from ._batching import Batching, batching_rule
-from ._roles import Signature, tensors_in
+from ._roles import Signature, has_dtensor, tensors_in
 from ._storage import check_strided
 from .kernels import internals
 
@@ -59,6 +59,21 @@ def define(schema: str, kernel: Kernel, fake: Kernel, gradients: Gradients | Non
             return differentiate(call, lambda: below_autograd(keyset, args, kwargs), args, kwargs)
         return below_autograd(keyset, args, kwargs)
 
+    def write_shards(*args: Any) -> None:
+        """Autograd has to follow the write to the ``DTensor`` itself, where any other operator only follows shards."""
+        from . import _dtensor
+
+        def write() -> None:
+            with torch.no_grad():
+                _dtensor.run(op, args, {})
+            internals.advance_versions(written_by(args))
+
+        if not (torch.is_grad_enabled() and internals.any_requires_grad(*args)):
+            return write()
+        args = _dtensor.with_value_like_input(args)
+        return differentiate(call, write, args, {})
+
+    _catch_dtensors(op, name, write_shards if in_place else None)
     vmap_rule = batching_rule(op, signature, batching)
     for entry in (backend_kernel, in_place_kernel, autograd_kernel, vmap_rule):
         internals.hide_from_dynamo(entry)
@@ -102,6 +117,7 @@ def define_nonlinear(schema: str, kernel: Kernel, fake: Kernel, composed: Kernel
             return composed(*args, **kwargs)
         return recorded(below, *args, **kwargs) if records and recorded else below(*args, **kwargs)
 
+    _catch_dtensors(op, name)
     for entry in (backend_kernel, autograd_kernel):
         internals.hide_from_dynamo(entry)
     LIBRARY.impl(name, backend_kernel, "CompositeExplicitAutograd")
@@ -118,6 +134,7 @@ def define_composite(schema: str, function: Kernel) -> Any:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
+    _catch_dtensors(op, name, function)
     internals.hide_from_dynamo(kernel)
     for key in ("CompositeImplicitAutograd", internals.VMAP_KEY):
         LIBRARY.impl(name, kernel, key)
@@ -129,6 +146,21 @@ def _declare(schema: str) -> tuple[str, Any]:
     name = schema.partition("(")[0]
     packet, _, overload = name.partition(".")
     return name, getattr(getattr(torch.ops.fillops, packet), overload or "default")
+
+
+def _catch_dtensors(op: Any, name: str, kernel: Kernel | None = None) -> None:
+    """Send the calls that have a ``DTensor`` to ``kernel``, or else to the operator's rule for them."""
+    others = torch.library.get_kernel(op, internals.SUBCLASS_KEY)
+
+    def catch(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        if not has_dtensor(args):
+            return others.call_boxed(keyset, *args, **kwargs)
+        from . import _dtensor
+
+        return kernel(*args, **kwargs) if kernel else _dtensor.run(op, args, kwargs)
+
+    internals.hide_from_dynamo(catch)
+    LIBRARY.impl(name, catch, internals.SUBCLASS_KEY, with_keyset=True)
 
 
 def _guard_captured_tensors(op: Any, name: str) -> None:

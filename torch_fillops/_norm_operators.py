@@ -13,6 +13,7 @@ from ._norm_call import TABLE_ROWS, Norm, Operands, Running, check_call, check_r
 from ._norm_forward import forward
 from ._norm_with_torch import check_storages, gradients_with_torch, norm_with_torch, update_running
 from ._pad import source_gradient
+from ._roles import has_dtensor
 from .geometry.norm import CHANNEL_KINDS
 from .kernels import internals
 
@@ -60,6 +61,10 @@ def through_operator(operands: Operands, norm: Norm, running: Running | None = N
         check_writable(running.mean)
         check_writable(running.var)
         check_storages(*(t for t in running[:2] if type(t) is Tensor and not internals.is_transformed(t)))
+    if has_dtensor([*operands, *(running or ())]):
+        from ._dtensor.norms import normalize
+
+        return normalize(operands, norm, running)
     result, table = _NORM(*operands, *norm, running is not None)
     if running and operands.input.numel():
         with torch.no_grad():

@@ -85,7 +85,7 @@ def _whiten(
     return run(Operands(input, None, None, None, mean, inv_std, shift), norm, None)
 
 
-def _check(
+def check_stats(
     input: Any,
     kind: str,
     num_groups: int | None = None,
@@ -122,7 +122,7 @@ def _plan(
     key: tuple[Any, ...], kind: str, num_groups: int | None, strided: bool, unbiased: bool, dtype: torch.dtype | None
 ) -> tuple[Reduction, int, torch.dtype, int]:
     (input,) = stored(key)
-    matrices, dtype = _check(input, kind, num_groups, strided=strided, partials_dtype=dtype)
+    matrices, dtype = check_stats(input, kind, num_groups, strided=strided, partials_dtype=dtype)
     outputs, sums = outputs_of(matrices, dtype, int(unbiased)), torch.promote_types(dtype, torch.float32)
     return (
         reduction_of(input, matrices, outputs, sums, norm_index_bits([input], matrices)),
@@ -135,14 +135,14 @@ def _plan(
 def _stats_with_torch(
     input: Tensor, *args: Any, eps: float = 1e-5, unbiased: bool = False, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    matrices, dtype = _check(input, *args, **options)
+    matrices, dtype = check_stats(input, *args, **options)
     _, mean, _, variance = moments(input, matrices, torch.promote_types(dtype, torch.float32))
     variance = variance + variance / (matrices.cells - 1) if unbiased else variance
     return mean.flatten().to(dtype), (variance + eps).rsqrt().flatten().to(dtype)
 
 
 def _stats_fake(input: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    matrices, dtype = _check(input, *args, **options)
+    matrices, dtype = check_stats(input, *args, **options)
     return input.new_empty(matrices.total, dtype=dtype), input.new_empty(matrices.total, dtype=dtype)
 
 
@@ -159,7 +159,7 @@ class _Stats(torch.autograd.Function):
         """Within each statistic the gradient is ``(input - mean) * slope + level``: a whitening."""
         input, mean, inv_std = ctx.saved_tensors
         strided, dtype = ctx.options.get("strided", False), torch.promote_types(mean.dtype, torch.float32)
-        count = _check(input, *ctx.args)[0].cells
+        count = check_stats(input, *ctx.args)[0].cells
         slope = inv_std_grad.to(dtype) * inv_std.to(dtype) ** 3 / (int(ctx.options.get("unbiased", False)) - count)
         level = mean_grad.to(dtype) / count
         return _whiten(input, mean, slope, *ctx.args, strided=strided, shift=level, run=through_operator), None

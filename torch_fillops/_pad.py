@@ -147,7 +147,12 @@ def _check_value(input: Tensor, mode: str, value: Any, *, readable: bool) -> Non
         raise ArgumentError(f"value must be None or 0 when no dim is constant, got another value in mode {mode!r}")
 
 
-def _pad_fake(
+def _pad_fake(input: Tensor, *args: Any) -> Tensor:
+    shape, order = checked_result(input, *args)
+    return input.new_empty_strided(shape, dense_strides(shape, order))
+
+
+def checked_result(
     input: Tensor,
     pad: Sequence[int],
     mode: str = "constant",
@@ -155,13 +160,12 @@ def _pad_fake(
     prefix: Tensor | None = None,
     prefix_dim: int = 2,
     memory_format: Format = None,
-) -> Tensor:
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Its shape and the order of its dims, after the checks that need no data."""
     _check_value(input, mode, value, readable=False)
     extents = joined_shape(input.shape, _as_prefix(prefix, prefix_dim, input))
     shape = padded_shape(extents, parse_borders(input.dim(), pad, mode))
-    return input.new_empty_strided(
-        shape, dense_strides(shape, result_order(input.shape, input.stride(), memory_format))
-    )
+    return shape, result_order(input.shape, input.stride(), memory_format)
 
 
 def _pad_backward_fake(

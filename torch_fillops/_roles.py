@@ -1,6 +1,7 @@
 """What each argument of an operator is to autograd and to ``vmap``. Its name in the schema says so."""
 
 import enum
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -37,6 +38,12 @@ class Signature:
     def complete(self, args: Sequence[Any]) -> list[Any]:
         """The dispatcher leaves out the last arguments if they equal their defaults."""
         return [*args, *self._defaults[len(args) :]]
+
+
+def has_dtensor(args: Sequence[Any]) -> bool:
+    """It imports nothing: there can be none until their module is loaded."""
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and any(isinstance(tensor, kind) for tensor in tensors_in(args))
 
 
 def tensors_in(args: Sequence[Any]) -> Iterator[Tensor]:

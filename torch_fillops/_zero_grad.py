@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from ._fill_many import fill_many_
 from ._lists import ordinary_tables, recent_tables
+from ._roles import has_dtensor
 from .kernels.internals import advance_versions, any_requires_grad, parameters_of, thread_is_plain
 
 
@@ -70,6 +71,6 @@ def _parameters(params: Any, plain: bool) -> list[Any]:
 
 
 def _is_dense(grad: Tensor) -> bool:
-    """Sparse gradients and those of a subclass know best how to zero themselves."""
-    is_subclass = type(grad) is not Tensor and not torch.compiler.is_compiling()
+    """Sparse gradients and those of a subclass that we do not know are best left to zero themselves."""
+    is_subclass = type(grad) is not Tensor and not (torch.compiler.is_compiling() or has_dtensor([grad]))
     return grad.layout == torch.strided and not (grad.is_nested or is_subclass)

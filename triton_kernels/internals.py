@@ -46,6 +46,12 @@ INSTANCE_NORM_METHODS = ("forward", "_apply_instance_norm")
 TORCH_FUNC_KEY = "FuncTorchDynamicLayerFrontMode"
 """Where ``torch.func`` meets an operator, before it wraps the tensors that a transformed function has captured."""
 
+SUBCLASS_KEY = "PythonTLSSnapshot"
+"""The first key of a call that has a tensor subclass or a mode, above autograd and in inference mode too.
+
+``register_sharding`` would import ``DTensor``, which takes seconds, and cannot give a rank values of its own.
+"""
+
 VMAP_KEY = "FuncTorchBatchedDecomposition"
 """Where ``vmap`` looks for a form of an operator that calls others. ``register_vmap`` takes only a rule."""
 
@@ -284,7 +290,7 @@ def negated_view(tensor: Tensor) -> Tensor:
 def empty_on_gpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: int) -> Tensor:
     """``torch.empty_strided`` as Inductor calls it: in less host time, and not filled in deterministic mode."""
     if device == _C._cuda_getDevice():
-        return _C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)
+        return _C._dynamo.guards._empty_strided_cuda(tuple(shape), strides, dtype)  # It refuses a torch.Size.
     with torch.cuda.device(device):
         return empty_on_gpu(shape, strides, dtype, device)
 

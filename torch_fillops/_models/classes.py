@@ -54,6 +54,8 @@ def _subclass(stock: Any, rule: Rule, exact: bool) -> Any:
                 return result
         return stock.forward(self, *args, **kwargs)
 
+    forward.__code__ = forward.__code__.replace()  # Dynamo allows each code object only a few graphs.
+
     def reduce(self: Any, protocol: int) -> Any:
         if type(self) is not subclass:
             return stock.__reduce_ex__(self, protocol)

@@ -92,6 +92,8 @@ def _chain(modules: Sequence[Any]) -> tuple[int, dict[str, Any]]:
     concerns=lambda modules: any(_chain(list(modules)[at : at + 3])[0] > 1 for at in range(len(modules))),
 )
 def sequential(container: Any, input: Any) -> Any:
+    if not isinstance(input, Tensor):  # Such as a proxy of `torch.fx`.
+        return NotImplemented
     modules, at = list(container), 0
     while at < len(modules):
         norm, (count, tail) = modules[at], _chain(modules[at : at + 3])

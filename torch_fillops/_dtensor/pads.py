@@ -1,0 +1,51 @@
+"""``pad`` of a ``DTensor``. Shards of the dims that it leaves alone stay where they are, and so does a ``Partial``."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import Placement, Replicate
+
+from .. import _pad
+from ..geometry.integers import surely
+from ..geometry.pad import Border, parse_borders, parse_modes
+from . import shards
+
+
+def unpadded_dims(borders: Sequence[Border]) -> set[int]:
+    return {dim for dim, (lower, upper, _) in enumerate(borders) if surely(lower == 0) and surely(upper == 0)}
+
+
+def pad(
+    input: Tensor, pad: list[int], mode: str, value: Any, prefix: Tensor | None, prefix_dim: int, memory_format: Any
+) -> Tensor:
+    mesh = shards.mesh_of(input, value, prefix)
+    shape, order = _pad.checked_result(input, pad, mode, value, prefix, prefix_dim, memory_format)
+    shards.check_on_every_rank(value, input)
+    sources = [shards.distributed(tensor, mesh) for tensor in (input, prefix) if tensor is not None]
+    free = unpadded_dims(parse_borders(input.dim(), pad, mode)) - ({prefix_dim % input.dim()} if sources[1:] else set())
+    placements: list[Placement] = [
+        own if shards.dim_of(own) in free or (shards.is_plain_partial(own) and own == other) else Replicate()
+        for own, other in zip(sources[0].placements, sources[-1].placements, strict=True)
+    ]
+    x, *joined = (shards.local(source, mesh, placements) for source in sources)
+    if isinstance(value, Tensor):
+        summed = [shards.dim_of(p) is not None or p.is_partial("sum") or p.is_partial("product") for p in placements]
+        value = (
+            shards.local(value, mesh, [Replicate()] * mesh.ndim, summed) if value.requires_grad else shards.whole(value)
+        )
+    if "constant" in parse_modes(mode) and (share := shards.share_of(value, mesh, placements)) is not value:
+        # A tensor stays in the graph, since every rank takes part in the sum of its gradient.
+        value = torch.where(value.new_ones((), dtype=torch.bool), share, value) if isinstance(value, Tensor) else share
+    if mesh.get_coordinate() is not None:
+        x = _pad.pad(
+            x,
+            pad,
+            mode,
+            value,
+            prefix=joined[0] if joined else None,
+            prefix_dim=prefix_dim,
+            memory_format=memory_format,
+        )
+    return shards.joined(x, mesh, placements, shape, order)
