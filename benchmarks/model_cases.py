@@ -50,7 +50,9 @@ def _training_step(model: Any, images: Tensor) -> Tensor:
     model.zero_grad()
     result = model(images)
     (result - images).abs().mean().backward()
-    torch.optim.SGD(model.parameters(), lr=0).step()
+    parameters = list(model.parameters())
+    with torch.no_grad():  # `torch.optim` would import the compiler, within the time of our first call.
+        torch._foreach_add_(parameters, [parameter.grad for parameter in parameters], alpha=0)
     return result.detach()
 
 

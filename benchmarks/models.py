@@ -1,12 +1,11 @@
 """Time whole models on a GPU: stock, after ``optimize``, and under ``torch.compile``."""
 
 import argparse
-import concurrent.futures
 import contextlib
 import copy
+import functools
 import importlib.metadata
 import json
-import multiprocessing
 import os
 import statistics
 import tempfile
@@ -23,12 +22,19 @@ import torch_fillops as fo
 from . import timing
 from .model_cases import CASES, ModelCase
 from .run import describe_setup
+from .turns import Turn, add_jobs_option, in_turns
 
 _ROUNDS = 7
 
 
-def measure(case: ModelCase, compiled: bool, ready: Callable[[], Any], turn: Any) -> dict[str, Any]:
-    """Everything is compiled first. It then waits until the others are ``ready``, and is timed in its ``turn``."""
+def measure(name: str, compiled: bool, turn: Turn) -> dict[str, Any]:
+    """For a new process, so that its first call finds nothing compiled."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+        os.environ.update(TRITON_CACHE_DIR=f"{empty}/triton", TORCHINDUCTOR_CACHE_DIR=f"{empty}/inductor")
+        return {"name": name, **_measure(CASES[name], compiled, turn)}
+
+
+def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
     torch.manual_seed(0)
     with torch.device("cuda"):
         stock = case.build().bfloat16()
@@ -45,7 +51,6 @@ def measure(case: ModelCase, compiled: bool, ready: Callable[[], Any], turn: Any
         models["compiled"].get_submodule(case.compiled_part).compile()
         seconds["compiled"] = _seconds(lambda: case.run(models["compiled"], x))
     torch.cuda.empty_cache()
-    ready()
     with turn:
         results = {name: case.run(model, x) for name, model in models.items()}
         times: dict[str, list[float]] = {name: [] for name in models}
@@ -70,37 +75,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("--name", nargs="+", choices=CASES, default=[*CASES], help="run these models")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
-    parser.add_argument("--jobs", type=int, default=1, help="models that compile at once; timing is one at a time")
+    add_jobs_option(parser)
     parser.add_argument("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
     options = parser.parse_args(argv)
-    if options.jobs < 1:
-        parser.error(f"--jobs must be at least 1, got {options.jobs}")
-    results = describe_setup(parser) | {"jobs": options.jobs, "models": {}}
+    results: dict[str, Any] = describe_setup(parser) | {"jobs": options.jobs, "models": {}}
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         results["versions"]["diffusers"] = importlib.metadata.version("diffusers")
 
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    context = multiprocessing.get_context("spawn")
-    for first in range(0, len(options.name), options.jobs):
-        names = options.name[first : first + options.jobs]
-        with context.Manager() as manager, concurrent.futures.ProcessPoolExecutor(len(names), context) as pool:
-            shared = (not options.no_compile, manager.Barrier(len(names)), manager.Lock())
-            jobs = {name: pool.submit(_in_new_process, name, *shared) for name in names}
-            for name, job in jobs.items():
-                results["models"][name] = row = job.result()
-                print(f"{row['title']:20} ms: {row['ms']}, first call in s: {row['first_call_s']}", flush=True)
-                options.output.write_text(json.dumps(results, indent=1) + "\n")
-
-
-def _in_new_process(name: str, compiled: bool, barrier: Any, turn: Any) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
-        os.environ.update(TRITON_CACHE_DIR=f"{empty}/triton", TORCHINDUCTOR_CACHE_DIR=f"{empty}/inductor")
-        waited: list[int] = []
-        try:
-            return measure(CASES[name], compiled, lambda: waited.append(barrier.wait()), turn)
-        finally:
-            if not waited:  # The others would wait for ever.
-                barrier.wait()
+    work = functools.partial(measure, compiled=not options.no_compile)
+    for row in in_turns(work, options.name, options.jobs, fresh=True):
+        results["models"][row.pop("name")] = row
+        print(f"{row['title']:20} ms: {row['ms']}, first call in s: {row['first_call_s']}", flush=True)
+        options.output.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def _seconds(call: Callable[[], Any]) -> float:

@@ -3,20 +3,23 @@
 import argparse
 import json
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from . import model_report
+from .markdown import COLOURS, number, table
+
 Row = dict[str, Any]
 
 BEGIN, END = "<!-- results begin -->", "<!-- results end -->"
+MODELS_BEGIN, MODELS_END = "<!-- models begin -->", "<!-- models end -->"
 LABELS = {"ours": "torch-fillops", "eager": "torch eager", "compiled": "torch.compile"}
 _NORM_FAMILIES = ("norm", "norm_act_pad", "norm_backward")
 CHARTED_FAMILIES = ("fill", "clear", "zero_regions", "pad", "pad_backward", "ragged", "norm_reshape", *_NORM_FAMILIES)
 CLEARING_FAMILIES = ("clear", "zero_regions", "zero_grad", "regions_other", "scale")
-_COLOURS = {"ours": "#0b7285", "eager": "#adb5bd", "compiled": "#f08c00"}
 
 
 def over_floor(row: Row, contender: str) -> float | None:
@@ -39,18 +42,18 @@ def tables(results: Row) -> str:
         f"Beyond their results, fills, pads, gradients and reshapes allocated {_most_memory(moves, False):,} bytes, "
         f"and ragged batches at most {_most_memory(moves, True):,}.",
         "### Families\n\nLarge cases, as time over floor: the geometric mean, and the worst case in brackets.",
-        _table(
+        table(
             ["Family", "Cases", *LABELS.values()],
             ([f"`{name}`", str(len(group)), *(_summary(group, c) for c in LABELS)] for name, group in families.items()),
         ),
         "### Large cases\n\nDevice time over floor.",
-        _table(
+        table(
             ["Case", "Family", "Floor, µs", *LABELS.values(), "Our wall time, µs", "Eager wall time, µs"],
             (
                 [
-                    *(f"`{row['name']}`", row["family"], _number(row["floor_us"], 0)),
-                    *(_number(over_floor(row, contender), 2) for contender in LABELS),
-                    *(_number(row["wall_us"][contender], 0) for contender in ("ours", "eager")),
+                    *(f"`{row['name']}`", row["family"], number(row["floor_us"], 0)),
+                    *(number(over_floor(row, contender), 2) for contender in LABELS),
+                    *(number(row["wall_us"][contender], 0) for contender in ("ours", "eager")),
                 ]
                 for group in families.values()
                 for row in group
@@ -69,13 +72,13 @@ def tables(results: Row) -> str:
         "### Step-back beside a masked tail\n\nDense fills, as time over floor.",
         _comparison(large, {"ours": "Step-back", "masked": "Masked tail"}),
         "### Small cases\n\nWall time a call, in µs. The ratio is that of the function to torch eager.",
-        _table(
+        table(
             ["Case", "Family", "Function", "Through `torch.ops`", "torch eager", "torch.compile", "Ratio"],
             (
                 [
                     *(f"`{row['name']}`", row["family"]),
-                    *(_number(row["wall_us"].get(c), 1) for c in ("ours", "operator", "eager", "compiled")),
-                    _number(row["wall_us"]["ours"] / row["wall_us"]["eager"], 2),
+                    *(number(row["wall_us"].get(c), 1) for c in ("ours", "operator", "eager", "compiled")),
+                    number(row["wall_us"]["ours"] / row["wall_us"]["eager"], 2),
                 ]
                 for row in others
                 if not row["large"]
@@ -93,7 +96,7 @@ def chart(results: Row, path: Path) -> None:
     for place, (contender, label) in enumerate(LABELS.items()):
         bars = {i + 0.29 * (place - 1): ratio for i, row in enumerate(rows) if (ratio := over_floor(row, contender))}
         if bars:
-            drawn = axes.barh(list(bars), list(bars.values()), 0.29, label=label, color=_COLOURS[contender])
+            drawn = axes.barh(list(bars), list(bars.values()), 0.29, label=label, color=COLOURS[contender])
             axes.bar_label(drawn, fmt="%.2f", padding=2, fontsize=6.5)
     axes.axvline(1, color="black", linewidth=0.7, linestyle=":")
     axes.set_yticks(range(len(rows)), [f"{row['name']} ({row['family']})" for row in rows], fontsize=8)
@@ -106,7 +109,7 @@ def chart(results: Row, path: Path) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
-    parser.add_argument("results", type=Path, help="the JSON that benchmarks.run saved")
+    parser.add_argument("results", type=Path, help="the JSON that benchmarks.run or benchmarks.models saved")
     parser.add_argument(
         "--page",
         type=Path,
@@ -116,14 +119,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parser.parse_args(argv)
     if not options.results.is_file():
         parser.error(f"{options.results} does not exist: run python -m benchmarks.run first")
-    page = options.page.read_text(encoding="utf-8") if options.page.exists() else f"{BEGIN}\n{END}\n"
-    if BEGIN not in page or END not in page:
-        parser.error(f"{options.page} must mark the place of the tables with {BEGIN} and {END}")
-
     results, picture = json.loads(options.results.read_text()), options.page.with_suffix(".png")
-    body = f"{BEGIN}\n![Time over floor for each large case]({picture.name})\n\n{tables(results)}\n{END}"
-    chart(results, picture)
-    options.page.write_text(page.partition(BEGIN)[0] + body + page.partition(END)[2], encoding="utf-8")
+    begin, end, caption, write, draw = BEGIN, END, "Time over floor for each large case", tables, chart
+    if "models" in results:
+        begin, end, caption = MODELS_BEGIN, MODELS_END, "Speed-up of each model"
+        write, draw, picture = model_report.tables, model_report.chart, options.page.with_name("models.png")
+    page = options.page.read_text(encoding="utf-8") if options.page.exists() else f"{begin}\n{end}\n"
+    if begin not in page or end not in page:
+        parser.error(f"{options.page} must mark the place of the tables with {begin} and {end}")
+
+    body = f"{begin}\n![{caption}]({picture.name})\n\n{write(results)}\n{end}"
+    draw(results, picture)
+    options.page.write_text(page.partition(begin)[0] + body + page.partition(end)[2], encoding="utf-8")
     print(f"Wrote {options.page} and {picture}")
 
 
@@ -134,8 +141,8 @@ def _most_memory(rows: Sequence[Row], ragged: bool) -> int:
 def _comparison(rows: Sequence[Row], columns: dict[str, str]) -> str:
     """The cases that timed all these contenders."""
     timed = [row for row in rows if columns.keys() <= row["device_us"].keys()]
-    cells = ([f"`{row['name']}`", *(_number(over_floor(row, c), 2) for c in columns)] for row in timed)
-    return _table(["Case", *columns.values()], cells)
+    cells = ([f"`{row['name']}`", *(number(over_floor(row, c), 2) for c in columns)] for row in timed)
+    return table(["Case", *columns.values()], cells)
 
 
 def _norm_section(rows: Sequence[Row]) -> list[str]:
@@ -144,30 +151,30 @@ def _norm_section(rows: Sequence[Row]) -> list[str]:
     title = (
         "### Norms\n\nDevice time over floor. Workspace is our peak memory beyond the result, over the input's size."
     )
-    table = _table(
+    cases = table(
         ["Case", "Family", "Floor, µs", *LABELS.values(), "Liger", "Workspace"],
         (
             [
-                *(f"`{row['name']}`", row["family"], _number(row["floor_us"], 0)),
-                *(_number(over_floor(row, contender), 2) for contender in (*LABELS, "liger")),
+                *(f"`{row['name']}`", row["family"], number(row["floor_us"], 0)),
+                *(number(over_floor(row, contender), 2) for contender in (*LABELS, "liger")),
                 f"{row['extra_bytes'] / row['input_bytes']:.2%}",
             ]
             for row in rows
         ),
     )
-    return [title, table]
+    return [title, cases]
 
 
 def _clearing_table(rows: Sequence[Row]) -> str:
     header = ["Case", "Family", "MB cleared", "Device time", "Over floor", "Wall time", "Wall time without a plan"]
     header += ["torch eager wall time", "torch.compile wall time", "Our memory, bytes", "New plan"]
-    return _table(
+    return table(
         header,
         (
             [
-                *(f"`{row['name']}`", row["family"], _number(row["written_bytes"] / 1e6, 2)),
-                *(_number(row["device_us"]["ours"], 1), _number(over_floor(row, "ours") if row["large"] else None, 2)),
-                *(_number(row["wall_us"].get(c), 1) for c in ("ours", "function", "eager", "compiled")),
+                *(f"`{row['name']}`", row["family"], number(row["written_bytes"] / 1e6, 2)),
+                *(number(row["device_us"]["ours"], 1), number(over_floor(row, "ours") if row["large"] else None, 2)),
+                *(number(row["wall_us"].get(c), 1) for c in ("ours", "function", "eager", "compiled")),
                 *(f"{row['extra_bytes']:,}", f"{row['new_plan_us']:,}" if "new_plan_us" in row else ""),
             ]
             for row in rows
@@ -178,14 +185,6 @@ def _clearing_table(rows: Sequence[Row]) -> str:
 def _summary(rows: Sequence[Row], contender: str) -> str:
     ratios = [ratio for row in rows if (ratio := over_floor(row, contender))]
     return f"{statistics.geometric_mean(ratios):.2f} ({max(ratios):.2f})" if ratios else ""
-
-
-def _number(value: float | None, digits: int) -> str:
-    return "" if value is None else f"{value:.{digits}f}"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
 
 
 if __name__ == "__main__":

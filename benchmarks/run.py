@@ -1,8 +1,11 @@
 """Check and time the workloads on a GPU, beside torch eager and ``torch.compile``."""
 
 import argparse
+import contextlib
 import datetime
 import fnmatch
+import functools
+import gc
 import importlib.metadata
 import json
 import platform
@@ -18,11 +21,13 @@ import torch
 import torch_fillops as fo
 
 from . import cases, timing
-from .case import Call, Workload
+from .case import Call, Case, Workload
+from .turns import Turn, add_jobs_option, in_turns
 
 WORKLOAD_FILES = [Path(__file__).with_name(name) for name in ("workloads.json", "more_workloads.json")]
 LARGE_FLOOR_US = 25
 
+_ALONE = contextlib.nullcontext()
 _TIME_IMPORT = (
     "import time, torch, triton; t = time.perf_counter(); import torch_fillops; print(time.perf_counter() - t)"
 )
@@ -39,22 +44,31 @@ def select(names: Sequence[str], families: Sequence[str]) -> list[Workload]:
     ]
 
 
-def measure(workload: Workload, ceilings: timing.Ceilings, *, compiled: bool) -> dict[str, Any]:
+def measure(workload: Workload, ceilings: timing.Ceilings, *, compiled: bool, turn: Turn = _ALONE) -> dict[str, Any]:
     torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
     case = cases.build(workload, torch.device("cuda"))
     calls = dict(case.calls)
     for name in ("compiled", "compiled_dynamic", "ours_dynamic", "liger"):
-        if name in calls and not ((compiled or name == "liger") and _runs(name, calls[name])):
+        if name in calls and not ((compiled or name == "liger") and _runs(name, calls[name], workload["name"])):
             del calls[name]
     kept_bytes = timing.kept_bytes(calls["ours"]) if case.in_place else 0
     for name in calls.keys() - {"eager", "compiled", "compiled_dynamic", "liger"}:
         case.check(calls[name])
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    with turn:
+        row = {"name": workload["name"], "family": workload["family"], **_time(case, calls, ceilings, kept_bytes)}
+        torch.cuda.empty_cache()
+    return row
+
+
+def _time(case: Case, calls: dict[str, Call], ceilings: timing.Ceilings, kept_bytes: int) -> dict[str, Any]:
     floor = (case.read_bytes + case.written_bytes) / (ceilings.copy if case.read_bytes else ceilings.fill)
     large = floor >= LARGE_FLOOR_US
     device_us = {name: timing.device_time(call) for name, call in calls.items()}
     return {
-        "name": workload["name"],
-        "family": workload["family"],
         "floor_us": float(f"{floor:.5g}"),
         "large": large,
         "device_us": _rounded(device_us),
@@ -96,6 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--list", action="store_true", help="print the cases and run nothing")
     parser.add_argument("--update", action="store_true", help="keep the other cases of an output from the same set-up")
     parser.add_argument("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
+    add_jobs_option(parser)
     options = parser.parse_args(argv)
 
     chosen = select(options.name, options.family)
@@ -117,19 +132,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     order = [workload["name"] for workload in select([], [])]
     print(f"{results['card']}, TB/s: {results['ceilings_tb_s']}")
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    for number, workload in enumerate(chosen, 1):
-        print(f"[{number}/{len(chosen)}] {workload['name']:28}", end=" ", flush=True)
-        rows[workload["name"]] = row = measure(workload, ceilings, compiled=not options.no_compile)
-        print(_progress(row), flush=True)
+    torch.cuda.empty_cache()
+    work = functools.partial(measure, ceilings=ceilings, compiled=not options.no_compile)
+    for number, row in enumerate(in_turns(work, chosen, options.jobs), 1):
+        print(f"[{number}/{len(chosen)}] {row['name']:28} {_progress(row)}", flush=True)
+        rows[row["name"]] = row
         results["cases"] = [rows[name] for name in order if name in rows]
         options.output.write_text(json.dumps(results, indent=1) + "\n")  # An interrupted run keeps what it has.
 
 
-def _runs(name: str, call: Call) -> bool:
+def _runs(name: str, call: Call, case: str) -> bool:
     try:
         call()
     except Exception as error:  # Triton's errors have no narrower base.
-        print(f"({name} fails here: {type(error).__name__})", end=" ")
+        print(f"{name} fails on {case}: {type(error).__name__}")
         return False
     return True
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import torch_fillops as fo
-from benchmarks import cases, report, run
+from benchmarks import cases, report, run, turns
 
 from .helpers import DEVICE
 
@@ -93,6 +93,35 @@ def test_the_report_replaces_only_its_part_of_the_page(tmp_path):
     assert "### Norms" not in text
     results["cases"].append(row("e", 120) | dict(family="norm", input_bytes=2000, extra_bytes=30))
     assert "| `e` | norm | 100 | 1.20 | 4.00 |  |  | 1.50% |" in report.tables(results).partition("### Norms")[2]
+
+
+def test_the_report_of_models(tmp_path):
+    pair = {"stock": 2**31, "ours": 2**30}
+    row = dict(title="A", shape=[1, 4], ms={"stock": 90, "ours": 30, "exact": 60}, peak_bytes=pair, error=pair)
+    row |= dict(first_call_s={"ours": 9, "second_resolution": 0.1}, exact_is_exact=False)
+    results = dict(card="Card", date="2026-01-01", versions={"torch": "2", "triton": "3"}, jobs=1, models={"a": row})
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    report.main([str(tmp_path / "results.json"), "--page", str(tmp_path / "page.md")])
+    text = (tmp_path / "page.md").read_text("utf-8")
+    assert "| A | 1x4 | 90.0 | 30.0 | 3.00 | 1.50 |  |" in text
+    assert "| A | 9.0 | 0.1 |  | 1.00 | 2.00 | 0.50 | No |" in text
+    assert (tmp_path / "models.png").read_bytes().startswith(b"\x89PNG")
+
+
+def prepare_and_look(path, turn):
+    path.touch()
+    if path.name == "fails":
+        raise ValueError(path.name)
+    with turn:
+        return sorted(other.name for other in path.parent.iterdir())
+
+
+def test_a_turn_comes_after_all_of_its_batch_have_prepared_and_a_failure_skips_one_case(tmp_path, capsys):
+    seen = []
+    with pytest.raises(SystemExit, match="1 of 3 cases failed"):
+        seen.extend(turns.in_turns(prepare_and_look, [tmp_path / name for name in ("a", "fails", "z")], 2))
+    assert seen == [["a", "fails"], ["a", "fails", "z"]]
+    assert "ValueError: fails" in capsys.readouterr().err
 
 
 @pytest.mark.gpu

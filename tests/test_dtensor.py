@@ -138,6 +138,24 @@ def test_fills_write_each_shard_with_no_communication(placement, inference):
         assert_holds(x, expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("placement", ["shard 0", "shard 1", "shard 2", "sum"])
+@on_both_ranks
+def test_shards_on_a_gpu_come_out_as_those_on_a_cpu(placement):
+    """Both ranks may share one GPU, since nothing here communicates."""
+    gpus = DeviceMesh.from_group(dist.group.WORLD, "cuda")
+    for call in [*(fill for fill, _ in FILLS), lambda x: fo.pad(x, (1, 2), value=3)]:
+        x = spread(numbers(), placement)
+        on_gpu = DTensor.from_local(x.to_local().cuda(), gpus, x.placements, shape=x.shape, stride=x.stride())
+        try:
+            found = [call(tensor) for tensor in (on_gpu, x)]
+        except IndexError:  # Indices that only the tensor's own device would clip.
+            assert call in [FILLS[at][0] for at in (7, 11, 13)]
+            continue
+        actual, expected = found if isinstance(found[0], DTensor) else (on_gpu, x)
+        assert_same_bits(actual.to_local(), expected.to_local())
+
+
 @on_both_ranks
 def test_one_rank_of_a_sum_writes_the_value():
     x = fo.fill_(spread(numbers(), "sum"), 7)

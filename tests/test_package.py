@@ -41,7 +41,7 @@ def test_the_backend_is_the_one_that_the_environment_asks_for():
 def test_the_demo_picks_its_backend_and_passes(tmp_path):
     output = run_python("-m", "torch_fillops", cwd=tmp_path)
     assert f"backend: {'triton' if torch.cuda.is_available() else 'interpreter'}" in output
-    assert (output.count(" ok"), output.count(" us, torch")) == (6, 5 * torch.cuda.is_available())
+    assert (output.count(" ok"), output.count(" us, torch")) == (7, 5 * torch.cuda.is_available())
 
 
 def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):
@@ -60,12 +60,24 @@ def test_it_works_without_triton():
 
 def test_importing_loads_no_compiler_and_owns_no_other_name():
     program = "import sys, torch; before = set(sys.modules); import torch_fillops; print(*set(sys.modules) - before)"
-    assert not {"triton_kernels", "torch._dynamo", "torch._inductor", "sympy"} & set(run_python("-c", program).split())
+    assert not {
+        "triton_kernels",
+        "torch._dynamo",
+        "torch._inductor",
+        "sympy",
+        "diffusers",
+        "torch.distributed.tensor",
+    } & set(run_python("-c", program).split())
 
 
 @pytest.mark.parametrize(
     ("name", "checks"),
-    [("compiled_block", 2), ("paged_kv_cache", 3), pytest.param("split_k_matmul", 2, marks=pytest.mark.kernels)],
+    [
+        ("optimize_vae", 1),
+        ("compiled_block", 2),
+        ("paged_kv_cache", 3),
+        pytest.param("split_k_matmul", 2, marks=pytest.mark.kernels),
+    ],
 )
 def test_the_examples(name, checks):
     assert run_python(f"examples/{name}.py", interpret=INTERPRET).count(f"matches torch (backend: {BACKEND})") == checks

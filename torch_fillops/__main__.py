@@ -1,4 +1,4 @@
-"""``python -m torch_fillops``: run the four operations, check them against torch, and say which backend ran."""
+"""``python -m torch_fillops``: check each kind of operation against torch, and say which backend ran."""
 
 import copy
 import os
@@ -98,6 +98,18 @@ def training_step_matches(device: str) -> bool:
     return all(a is not None and b is not None and torch.allclose(a, b) for a, b in pairs)
 
 
+def optimized_model_matches(device: str) -> bool:
+    """A fused norm, activation and pad, forward and backward."""
+    layers = [torch.nn.GroupNorm(2, 8), torch.nn.SiLU(), torch.nn.ReflectionPad2d(1), torch.nn.Conv2d(8, 3, 3)]
+    stock = torch.nn.Sequential(*layers).to(device, torch.float64)
+    fo.optimize(ours := copy.deepcopy(stock))
+    x = torch.randn(2, 8, 6, 6, device=device, dtype=torch.float64, requires_grad=True)
+    found = [
+        (y := model(x), *torch.autograd.grad(y.square().sum(), [x, *model.parameters()])) for model in (ours, stock)
+    ]
+    return all(map(torch.allclose, *found))
+
+
 def microseconds(call: Callable[[], object], repeats: int = 20) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -122,8 +134,12 @@ def main() -> int:
         passed.append(all(map(torch.equal, ours(), torchs())))
         times = f"  {microseconds(ours):7.0f} us, torch {microseconds(torchs):5.0f} us" if on_gpu else ""
         print(f"  {title:55} {'ok' if passed[-1] else 'WRONG'}{times}")
-    passed.append(training_step_matches(device))
-    print(f"  {'a training step with all four':55} {'ok' if passed[-1] else 'WRONG'}")
+    for title, matches in (
+        ("a training step that fills, clears, pads and reshapes", training_step_matches),
+        ("optimize of a norm, an activation and a pad", optimized_model_matches),
+    ):
+        passed.append(matches(device))
+        print(f"  {title:55} {'ok' if passed[-1] else 'WRONG'}")
     print("All results match torch." if all(passed) else "Some results differ from torch.")
     return 0 if all(passed) else 1
 

@@ -9,7 +9,7 @@ from .._roles import tensors_in
 from ..kernels import internals
 from . import fills, norms, pads, shards
 
-_RULES = {**fills.RULES, "pad": pads.pad, "norm_stats": norms.norm_stats}
+_RULES: dict[str, Any] = {**fills.RULES, "pad": pads.pad, "norm_stats": norms.norm_stats}
 
 
 def with_value_like_input(args: tuple[Any, ...]) -> tuple[Any, ...]:

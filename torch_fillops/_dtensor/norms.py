@@ -30,12 +30,16 @@ def normalize(operands: Operands, norm: Norm, running: Running | None) -> Tensor
     placements = _kept(shards.distributed(input, mesh), free)
     channels, summed = shards.moved(placements, {1: 0}), [shards.dim_of(p) is not None for p in placements]
 
-    x, prefix = (t if t is None else shards.local(t, mesh, placements) for t in (input, prefix))
+    x = shards.local(input, mesh, placements)
     if mesh.get_coordinate() is not None:
+        prefix = None if prefix is None else shards.local(prefix, mesh, placements)
         weight, bias = (t if t is None else shards.local(t, mesh, channels, summed) for t in (weight, bias))
         given = [t if t is None else _local_statistics(t, norm.kind, matrices, mesh, placements, summed) for t in given]
-        with torch.no_grad():
-            own = running and Running(*(shards.local(t, mesh, channels) for t in running[:2]), running.momentum)  # type: ignore[call-arg]
+        own = None
+        if running:
+            with torch.no_grad():
+                mean, var = (shards.local(vector, mesh, channels) for vector in running[:2])
+            own = Running(mean, var, running.momentum)
         local_norm = norm._replace(num_groups=None) if norm.kind == "instance" else norm
         x = through_operator(Operands(x, weight, bias, prefix, *given), local_norm, own)
         if running and own:

@@ -11,7 +11,7 @@ from .rules import Applied, Rule, applied_to, class_obstacle, find_rule, obstacl
 
 
 def rewrite(module: Module, rule: Rule, exact: bool) -> None:
-    kind = type(module)
+    kind: Any = type(module)
     if parametrize.is_parametrized(module):  # torch needs its own class to stay outermost.
         module.__class__ = _rebased(kind, lambda stock: _subclass(stock, rule, exact))
     else:
@@ -22,7 +22,7 @@ def unwrite(module: Module) -> None:
     module.__class__ = _stock_class(type(module))
 
 
-def new_module(kind: type[Module], exact: bool) -> Module:
+def new_module(kind: Any, exact: bool) -> Module:
     """An empty rewritten module, or a stock one if the rule no longer fits its class. Pickles name this function."""
     found = find_rule(kind)
     if found is not None and class_obstacle(kind, *found) is None:
@@ -45,7 +45,6 @@ def _rebased(kind: type, change: Callable[[Any], Any]) -> Any:
 def _subclass(stock: Any, rule: Rule, exact: bool) -> Any:
     options = {"exact": exact} if rule.keeps_bits else {}
 
-    @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # An offloading hook keeps the method that it wrapped, and so can call this one after `restore`.
         if applied_to(self) is not None and obstacle(self, rule) is None:
@@ -55,6 +54,7 @@ def _subclass(stock: Any, rule: Rule, exact: bool) -> Any:
         return stock.forward(self, *args, **kwargs)
 
     forward.__code__ = forward.__code__.replace()  # Dynamo allows each code object only a few graphs.
+    functools.update_wrapper(forward, stock.forward)
 
     def reduce(self: Any, protocol: int) -> Any:
         if type(self) is not subclass:

@@ -1,0 +1,62 @@
+"""Cases that compile side by side, in processes of their own, and are then timed one at a time on an idle GPU."""
+
+import argparse
+import concurrent.futures
+import contextlib
+import multiprocessing
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+Turn = contextlib.AbstractContextManager[Any]
+
+
+def add_jobs_option(parser: argparse.ArgumentParser) -> None:
+    def positive(text: str) -> int:
+        if int(text) < 1:
+            raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+        return int(text)
+
+    parser.add_argument("--jobs", type=positive, default=1, help="cases that compile at once, and share GPU memory")
+
+
+def in_turns(work: Callable[..., Any], items: Sequence[Any], jobs: int, *, fresh: bool = False) -> Iterator[Any]:
+    """``work(item, turn=turn)`` for each item. Entering ``turn`` waits until no other is preparing or in its own.
+
+    With ``fresh``, no process takes two items. One that fails is reported and skipped, and ends the program at last.
+    """
+    context, failures = multiprocessing.get_context("spawn"), 0
+    with context.Manager() as manager, contextlib.ExitStack() as pools:
+        for first in range(0, len(items), jobs):
+            if fresh or first == 0:
+                pools.close()
+                pool = pools.enter_context(concurrent.futures.ProcessPoolExecutor(jobs, context))
+            batch = items[first : first + jobs]
+            shared = (manager.Barrier(len(batch)), manager.Lock())
+            futures = [pool.submit(_work, work, item, *shared) for item in batch]
+            concurrent.futures.wait(futures)
+            for item, future in zip(batch, futures, strict=True):
+                if (error := future.exception()) is None:
+                    yield future.result()
+                else:
+                    failures += 1
+                    print(f"{item} failed:", *traceback.format_exception(error), file=sys.stderr)
+    if failures:
+        sys.exit(f"{failures} of {len(items)} cases failed")
+
+
+def _work(work: Callable[..., Any], item: Any, barrier: Any, lock: Any) -> Any:
+    waited = []
+
+    @contextlib.contextmanager
+    def turn() -> Iterator[None]:
+        waited.append(barrier.wait())
+        with lock:
+            yield
+
+    try:
+        return work(item, turn=turn())
+    finally:
+        if not waited:  # The others would wait for ever.
+            barrier.wait()
