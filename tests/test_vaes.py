@@ -165,6 +165,14 @@ def test_an_adapter_or_a_seamless_pad_that_comes_later_is_honoured():
     assert_close(decode(ours, latent), decode(vae, latent))
 
 
+@pytest.mark.parametrize(("family", "layer"), [("mochi", "up_blocks.0.proj"), ("cogvideox", "norm_out.conv_y.conv")])
+def test_a_weight_of_a_subclass_is_not_rearranged(family, layer):
+    decoder = small_vae(family)[0].decoder
+    weight = decoder.get_submodule(layer).weight
+    weight.__tensor_flatten__ = None
+    assert layer.removesuffix(".conv").rpartition(".")[0] in fo.optimize(decoder).left
+
+
 def test_layerwise_casting_before_and_after():
     vae, latent, _ = small_vae("kl", torch.float32)
     ours = optimized(vae)

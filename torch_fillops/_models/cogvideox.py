@@ -71,8 +71,12 @@ def _modulation(norm: Any, x: Tensor, zq: Tensor) -> Tensor:
     return F.linear(zq.movedim(1, -1).contiguous(), weight, bias).movedim(-1, 1)
 
 
-def _is_pointwise(conv: Any) -> bool:
-    return conv.kernel_size == conv.stride == (1, 1, 1) and conv.groups == 1 and conv.bias is not None
+def _unusual_norm(norm: Any) -> str | None:
+    for conv in (norm.conv_y.conv, norm.conv_b.conv):
+        is_pointwise = conv.kernel_size == conv.stride == (1, 1, 1) and conv.groups == 1
+        if not is_pointwise or conv.bias is None or steps.is_packed(conv.weight):
+            return "its convolutions are not plain pointwise ones"
+    return None
 
 
 @rule(
@@ -81,9 +85,7 @@ def _is_pointwise(conv: Any) -> bool:
     known=("a448c5183322",),
     parts={"norm_layer": (group_norm,), "conv_y": (causal_conv,), "conv_b": (causal_conv,)}
     | dict.fromkeys(("conv_y.conv", "conv_b.conv"), (safe_conv,)),
-    refuses=lambda norm: (
-        None if _is_pointwise(norm.conv_y.conv) and _is_pointwise(norm.conv_b.conv) else "it is not pointwise"
-    ),
+    refuses=_unusual_norm,
 )
 def spatial_norm(norm: Any, f: Tensor, zq: Tensor, conv_cache: Any = None) -> tuple[Tensor, dict[str, Any]]:
     return steps.group_normalize(f, norm.norm_layer, None, modulation=_modulation(norm, f, zq)), {}

@@ -53,6 +53,7 @@ def resnet(block: Any, inputs: Tensor, conv_cache: Any = None) -> tuple[Tensor, 
     does="spreads its channels over time and space in one gather",
     known=("a4ff9b897ca8",),
     parts={"proj": (nn.Linear,)},
+    refuses=lambda block: "its projection has a packed weight" if steps.is_packed(block.proj.weight) else None,
 )
 def up_block(block: Any, hidden_states: Tensor, conv_cache: Any = None) -> tuple[Tensor, dict[str, Any]]:
     h, caches = hidden_states, {}

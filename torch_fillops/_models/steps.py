@@ -28,6 +28,11 @@ def unknown_activation(block: Any) -> str | None:
     return None if activation_name(block.nonlinearity) else "its activation has no fused form"
 
 
+def is_packed(weight: Tensor) -> bool:
+    """Quantized and sharded weights are subclasses that their own layer can use, but that may not be rearranged."""
+    return hasattr(weight, "__tensor_flatten__")
+
+
 def drops(dropout: Any) -> bool:
     """Dropout comes between an activation and its pad, so no tail can hold both while it is at work."""
     return dropout.training and dropout.p > 0
