@@ -304,10 +304,11 @@ def empty_quantized(shape: Sequence[int], like: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def quick_interpreter() -> Iterator[None]:
-    """Skip what takes most of the interpreter's time.
+    """Skip what takes most of the interpreter's time, and mend its masks.
 
     Its overflow checks report nothing outside debug mode. And it patches ``triton.language`` anew at every call of a
-    helper, where once for each module will do.
+    helper, where once for each module will do. It also broadcasts a comparison of scalars in the type of those scalars,
+    which Triton 3.9 then refuses as a mask.
     """
     from triton.runtime import interpreter
 
@@ -318,12 +319,18 @@ def quick_interpreter() -> Iterator[None]:
             patched.add(function.__module__)
             return patch(function)
 
-    options = builder.options
+    def splat(block: Any, scalar: Any) -> Any:
+        if scalar.data.dtype.kind == "b":
+            scalar = interpreter.TensorHandle(scalar.data, builder.get_int1_ty())
+        return type(builder).create_splat(builder, block, scalar)
+
+    options, builder.create_splat = builder.options, splat
     builder.options, interpreter._patch_lang = dataclasses.replace(options, sanitize_overflow=False), patch_once
     try:
         yield
     finally:
         builder.options, interpreter._patch_lang = options, patch
+        del builder.create_splat
 
 
 def stream_readers() -> tuple[Callable[[], int], Callable[[int], int]]:
