@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import torch_fillops as fo
-from torch_fillops._models import cogvideox, rules
+from torch_fillops._models import cogvideox, rules, wan
 
 from .helpers import BACKEND, DEVICE, assert_same_bits, recorded_launches
 from .vaes import FAMILIES, decode, diffusers, encode, small_vae
@@ -118,6 +118,17 @@ def test_convolutions_that_the_model_splits_get_their_bias_once(family, monkeypa
     monkeypatch.setattr(cogvideox, "_MOST_CELLS", 1000)
     vae, latent, _ = small_vae(family)
     assert_close(decode(optimized(vae), latent[:, :, :2]), decode(vae, latent[:, :, :2]))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_wan_at_the_width_where_it_may_add_filters(monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(wan, "_is_faster_with_128", lambda x: True)
+    block = type(block_of(small_vae("wan")[0]))(96, 96).to(DEVICE, torch.float16)
+    x, ours = torch.randn(1, 96, 2, 3, 4, device=DEVICE, dtype=torch.float16), optimized(block)
+    with torch.no_grad():
+        found = [ours(x), torch.compile(ours, fullgraph=True, backend="aot_eager")(x)]
+        torch.testing.assert_close(found, [block.float()(x.float()).half()] * 2, rtol=5e-3, atol=5e-3)
 
 
 @every_family

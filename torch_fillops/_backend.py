@@ -26,6 +26,12 @@ def uses_kernels(tensor: Tensor) -> bool:
     return tensor.is_cuda if _ON_GPU else INTERPRETING and tensor.is_cpu
 
 
+def autocasts(tensor: Tensor) -> bool:
+    """Whether autocast is on for its device. In torch 2.11, Dynamo cannot trace the question of which have it."""
+    device = "cuda" if tensor.is_cuda else tensor.device.type
+    return (device in ("cuda", "cpu") or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device)
+
+
 def is_ordinary(tensor: Any, with_gradient: bool = False) -> bool:
     """Whether this is a tensor for the kernels that needs nothing from the dispatcher: no subclass, gradient or flag.
 

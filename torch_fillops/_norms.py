@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import as_float, as_int, as_ints
+from ._backend import autocasts
 from ._norm_call import Norm, Operands, Running, check_activation
 from ._norm_shortcuts import Call, NormOperator
 from ._pad import mode_names
@@ -143,11 +144,7 @@ def _call(
 
 def _autocast_dtype(input: Tensor) -> torch.dtype:
     """Except on a CPU, autocast runs torch's group and layer norms in fp32."""
-    if input.itemsize == 2 and not input.is_cpu:
-        device = "cuda" if input.is_cuda else input.device.type
-        if (input.is_cuda or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device):
-            return torch.float32
-    return input.dtype
+    return torch.float32 if input.itemsize == 2 and not input.is_cpu and autocasts(input) else input.dtype
 
 
 def _group_norm(

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._backend import autocasts
 from .._fused_add import fused_add
 from .._fused_norm import fused_norm
 from .._pad import pad
@@ -70,18 +71,14 @@ def pad_as_torch(x: Tensor, widths: Sequence[int], mode: str, value: Any, exact:
         grows = any(width > 0 for width in widths) or prefix is not None
         same_layout = is_row_major(x) or (mode == "constant" and prefix is None)
         same_cells = x.is_floating_point() and not any(width < 0 for width in widths)
-        if not (grows and same_layout and same_cells and (mode == "constant" or not _autocasts(x))):
+        if not (grows and same_layout and same_cells and (mode == "constant" or not autocasts(x))):
             return F.pad(x if prefix is None else torch.cat([prefix, x], 2), widths, mode, value)
     return pad(x, widths, mode, value, prefix=prefix)
 
 
-def _autocasts(x: Tensor) -> bool:
-    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
-
-
 def convolution_dtype(x: Tensor) -> torch.dtype:
     """What autocast would cast ``x`` to for a convolution. A norm can write that at once."""
-    return torch.get_autocast_dtype(x.device.type) if _autocasts(x) and x.dtype != torch.float64 else x.dtype
+    return torch.get_autocast_dtype(x.device.type) if autocasts(x) and x.dtype != torch.float64 else x.dtype
 
 
 def normalize(

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._fused_norm import fused_norm
@@ -43,6 +44,21 @@ def causal_conv(conv: Any, x: Tensor, cache_x: Tensor | None = None, *, exact: b
         padded = steps.pad_as_torch(x, (*conv._padding[:4], *widths[4:]), "constant", None, exact, prefix)
         return steps.convolve(padded, conv, bias=conv.bias)
     return steps.convolve_with_bias(pad(x, widths, prefix=prefix) if conv._padding[4] else x, conv, padding)
+
+
+def _is_faster_with_128(x: Tensor) -> bool:
+    """On Hopper, cuDNN takes an older kernel for 96 filters of 16 bits, which needs 1.4 times as long as 128 do."""
+    if not x.is_cuda or torch.version.hip or x.dtype.itemsize != 2 or torch.is_grad_enabled():
+        return False
+    return torch.cuda.get_device_properties(x.device).major == 9
+
+
+def _convolve(x: Tensor, conv: Any, padding: tuple[int, ...]) -> Tensor:
+    """Without the bias. The norm or the sum that follows reads a slice in place."""
+    if conv.out_channels != 96 or conv.groups != 1 or steps.is_packed(conv.weight) or not _is_faster_with_128(x):
+        return steps.convolve(x, conv, padding=padding)
+    filters = F.pad(conv.weight, (0,) * 9 + (32,))
+    return F.conv3d(x, filters, None, conv.stride, padding, conv.dilation)[:, :96]
 
 
 def _rms_parameters(norm: Any) -> tuple[Tensor, Tensor | None, float]:
@@ -97,7 +113,7 @@ def residual_block(block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any 
         if feat_cache is not None:  # After one frame this holds a frame of zeros too, which the next would pad anyway.
             feat_cache[feat_idx[0]] = h[:, :, -_CACHED_FRAMES:].clone()
             feat_idx[0] += 1
-        h, added = steps.convolve(h, conv, padding=padding), conv.bias
+        h, added = _convolve(h, conv, padding), conv.bias
     return steps.add(h, added, *((x,) if shortcut is None else (steps.convolve(x, shortcut), shortcut.bias)))
 
 
