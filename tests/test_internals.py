@@ -61,6 +61,7 @@ def test_the_profiler_and_tracers_see_the_operator(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has no tracer")
 def test_the_jit_tracer_sees_the_operator():
     assert "fillops::pad" in str(torch.jit.trace(CALLS["pad"], randn(2, 3)).graph)
 

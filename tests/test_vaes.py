@@ -56,7 +56,8 @@ def test_exact_keeps_the_bits_and_the_layout(family, run):
         result = run(optimized(vae, exact=True), x)
     assert_same_bits(result, expected := run(vae, x))
     assert result.stride() == expected.stride()
-    assert launches or BACKEND == "torch" or family == "kl"  # That one has nothing exact to gain.
+    # The first has nothing exact to gain. The second may stay channels-last, where only torch knows its pad's layout.
+    assert launches or BACKEND == "torch" or family == "kl" or (family, run) == ("mochi", encode)
 
 
 @every_family
