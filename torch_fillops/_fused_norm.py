@@ -7,6 +7,7 @@ kernels have no such form, it is composed from the ordinary norm.
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ._backend import uses_kernels
@@ -77,7 +78,8 @@ def _fused_norm(*args: Any) -> Tensor:
         plan, addresses = prepare(operands, norm, None, (added, *halves))
         if plan:
             return plan.run(input.get_device(), addresses[:-3], 0, False, Fused(*addresses[-3:]))[0]
-    return _composed(*args)
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))  # As the kernels add the bias.
+    return in_order(_composed(wide, *args[1:]), suggested_order(input.shape, input.stride()))
 
 
 def _composed(*args: Any) -> Tensor:
