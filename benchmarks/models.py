@@ -48,7 +48,8 @@ def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
     case.run(models["exact"], x)
     if compiled:
         models["compiled"] = copy.deepcopy(stock)
-        models["compiled"].get_submodule(case.compiled_part).compile()
+        part = models["compiled"].get_submodule(case.compiled_part)
+        part.forward = torch.compile(part.forward)  # `Module.compile` would skip the top of a `Sequential`.
         seconds["compiled"] = _seconds(lambda: case.run(models["compiled"], x))
     torch.cuda.empty_cache()
     with turn:
