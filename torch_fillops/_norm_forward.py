@@ -45,7 +45,7 @@ _NOT_RUNNING = (None, None)
 
 
 class Fused(NamedTuple):
-    """What only the operator of rewritten models passes: tensors or Nones, or their descriptions or addresses."""
+    """The addresses of what only the operator of rewritten models passes."""
 
     added: Any
     """A number for each channel, which is added to the input first."""

@@ -71,8 +71,10 @@ def _statistic_dims(kind: str, matrices: Matrices) -> set[int]:
 
 def _kept(input: DTensor, dims: set[int]) -> list[Placement]:
     """Parameters and statistics follow the shards of dims 0 and 1, which they can do only for a plain ``Shard``."""
-    placements = shards.kept(input.placements, dims)
-    return [Replicate() if shards.dim_of(p) in (0, 1) and type(p) is not Shard else p for p in placements]
+    return [
+        p if (dim := shards.dim_of(p)) in dims and (dim not in (0, 1) or type(p) is Shard) else Replicate()
+        for p in input.placements
+    ]
 
 
 def _flat_placements(kind: str, matrices: Matrices, mesh: DeviceMesh, placements: Placements) -> Placements | None:

@@ -1,6 +1,6 @@
 """Which cells of a tensor this rank holds, and the way between a tensor and its shard."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -80,11 +80,6 @@ def share_of(value: Any, mesh: DeviceMesh, placements: Placements) -> Any:
 
 def is_plain_partial(placement: Placement) -> bool:
     return type(placement) is Partial and placement.reduce_op in _NEUTRAL
-
-
-def kept(placements: Placements, dims: Collection[int]) -> list[Placement]:
-    """Only the shards along these dims."""
-    return [placement if dim_of(placement) in dims else Replicate() for placement in placements]
 
 
 def moved(placements: Placements, dims: dict[int, int]) -> list[Placement]:

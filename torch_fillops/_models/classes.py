@@ -61,7 +61,7 @@ def _subclass(stock: Any, rule: Rule, exact: bool) -> Any:
             return stock.__reduce_ex__(self, protocol)
         return new_module, (stock, exact), self.__getstate__()
 
-    members = {**rule.attributes, "_fillops": Applied(rule, stock, exact), "forward": forward, "__reduce_ex__": reduce}
+    members = {**rule.attributes, "_fillops": Applied(rule, stock), "forward": forward, "__reduce_ex__": reduce}
     # Libraries pick modules by the names of their classes: to initialise, shard, place or trace them.
     members |= {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
     if rule.base is not None:

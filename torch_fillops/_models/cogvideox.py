@@ -1,4 +1,4 @@
-"""diffusers' ``AutoencoderKLCogVideoX``. Mochi shares its causal convolution."""
+"""diffusers' ``AutoencoderKLCogVideoX``. Mochi shares its causal convolution and its residual branch."""
 
 from typing import Any
 
@@ -24,12 +24,12 @@ def safe_conv(conv: Any, input: Tensor) -> Any:
     return NotImplemented if input.numel() > _MOST_CELLS else steps.convolve_with_bias(input, conv)
 
 
-def convolve(x: Tensor, conv: Any) -> tuple[Tensor, Tensor | None]:
+def _convolve(x: Tensor, conv: Any) -> tuple[Tensor, Tensor | None]:
     """The result of a safe convolution, and the bias that it still lacks."""
     return (conv(x), None) if x.numel() > _MOST_CELLS else (steps.convolve(x, conv), conv.bias)
 
 
-def causal_pad(causal: Any, cache: Tensor | None) -> dict[str, Any]:
+def _causal_pad(causal: Any, cache: Tensor | None) -> dict[str, Any]:
     """Without a cache, the first frame repeats."""
     if causal.pad_mode == "replicate":
         return {"widths": causal.time_causal_padding, "mode": "replicate", "prefix": None}
@@ -38,7 +38,7 @@ def causal_pad(causal: Any, cache: Tensor | None) -> dict[str, Any]:
     return {"widths": (0, 0, 0, 0, frames if prefix is None else 0, 0), "mode": "replicate", "prefix": prefix}
 
 
-def next_cache(causal: Any, padded: Tensor) -> Tensor | None:
+def _next_cache(causal: Any, padded: Tensor) -> Tensor | None:
     return None if causal.pad_mode == "replicate" else padded[:, :, 1 - causal.time_kernel_size :].clone()
 
 
@@ -51,10 +51,11 @@ def next_cache(causal: Any, padded: Tensor) -> Tensor | None:
     refuses=lambda module: "its pad has been replaced" if "fake_context_parallel_forward" in vars(module) else None,
 )
 def causal_conv(module: Any, inputs: Tensor, conv_cache: Tensor | None = None, *, exact: bool) -> Any:
+    # In the other modes stock makes a `cat`, which keeps channels-last where `F.pad` may not.
     if module.pad_mode != "replicate" and (module.time_kernel_size == 1 or (exact and not steps.is_row_major(inputs))):
         return NotImplemented
-    padded = steps.pad_as_torch(inputs, value=None, exact=exact, **causal_pad(module, conv_cache))
-    return module.conv(padded), next_cache(module, padded)
+    padded = steps.pad_as_torch(inputs, value=None, exact=exact, **_causal_pad(module, conv_cache))
+    return module.conv(padded), _next_cache(module, padded)
 
 
 def _modulation(norm: Any, x: Tensor, zq: Tensor) -> Tensor:
@@ -97,6 +98,22 @@ CONVOLUTIONS = {
 }
 
 
+def branch(
+    block: Any, h: Tensor, conv_cache: Any, kind: str, zq: Tensor | None = None
+) -> tuple[Tensor, Tensor | None, dict[str, Any]]:
+    """Both norms and convolutions of a residual block: their result, the bias that it lacks, and the next caches."""
+    bias, caches = None, {}
+    for norm, causal, name in ((block.norm1, block.conv1, "conv1"), (block.norm2, block.conv2, "conv2")):
+        options = _causal_pad(causal, (conv_cache or {}).get(name))
+        if zq is not None:
+            options["modulation"] = _modulation(norm, h, zq)
+        layer = norm if isinstance(norm, nn.GroupNorm) else norm.norm_layer
+        h = steps.group_normalize(h, layer, block.nonlinearity, kind, added=bias, **options)
+        caches[name] = _next_cache(causal, h)
+        h, bias = _convolve(h, causal.conv)
+    return h, bias, caches
+
+
 @rule(
     f"{_FAMILY}ResnetBlock3D",
     does="fuses its norms, activations, cached frames, biases and residual",
@@ -113,16 +130,8 @@ CONVOLUTIONS = {
 def resnet(block: Any, inputs: Tensor, temb: Any = None, zq: Tensor | None = None, conv_cache: Any = None) -> Any:
     if temb is not None or steps.drops(block.dropout) or (zq is None) != isinstance(block.norm1, nn.GroupNorm):
         return NotImplemented
-    h = x = steps.channels_last(inputs)
-    bias, caches = None, {}
-    for norm, causal, name in ((block.norm1, block.conv1, "conv1"), (block.norm2, block.conv2, "conv2")):
-        options = causal_pad(causal, (conv_cache or {}).get(name))
-        if zq is not None:
-            norm, options["modulation"] = norm.norm_layer, _modulation(norm, h, zq)
-        h = steps.group_normalize(h, norm, block.nonlinearity, added=bias, **options)
-        caches[name] = next_cache(causal, h)
-        h, bias = convolve(h, causal.conv)
-    residual = (x, None) if block.in_channels == block.out_channels else convolve(x, block.conv_shortcut)
+    h, bias, caches = branch(block, x := steps.channels_last(inputs), conv_cache, "group", zq)
+    residual = (x, None) if block.in_channels == block.out_channels else _convolve(x, block.conv_shortcut)
     return steps.add(h, bias, *residual), caches
 
 

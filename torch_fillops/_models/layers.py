@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import nn
 from ..kernels import internals
 from . import steps
-from .rules import applied_to, rule
+from .rules import is_kind, rule
 
 _RANKS = (1, 2, 3)
 _NO_TAIL = {"act": None, "pad": None, "pad_mode": "constant"}
@@ -65,23 +65,21 @@ INSTANCE_NORMS = [
 ]
 
 
-def _has_rule(module: Any, rules: Sequence[Any]) -> bool:
-    applied = applied_to(module)
-    return applied is not None and any(applied.rule is one for one in rules) and not internals.is_observed(module)
+def _can_fuse(module: Any, kinds: Sequence[Any]) -> bool:
+    return any(is_kind(module, kind) for kind in kinds) and not internals.is_observed(module)
 
 
 def _chain(modules: Sequence[Any]) -> tuple[int, dict[str, Any]]:
     """How many of these modules make one norm and its tail, and that tail."""
     count, tail = 1, {**_NO_TAIL, "prefix": None}
-    if not _has_rule(modules[0], [group_norm, *INSTANCE_NORMS]) or modules[0].act or modules[0].pad:
+    if not _can_fuse(modules[0], [group_norm, *INSTANCE_NORMS]) or modules[0].act or modules[0].pad:
         return count, tail
     for module in modules[1:2]:
-        is_plain = any(internals.computes_as(module, kind) for kind in steps.ACTIVATIONS)
-        if is_plain and not internals.is_observed(module) and (name := steps.activation_name(module)):
+        if _can_fuse(module, steps.ACTIVATIONS) and (name := steps.activation_name(module)):
             count, tail["act"] = 2, name
     for module in modules[count : count + 1]:
         value = getattr(module, "value", 0)
-        if _has_rule(module, PADS) and isinstance(value, (int, float)) and value == 0:
+        if _can_fuse(module, PADS) and isinstance(value, (int, float)) and value == 0:
             count, tail["pad"], tail["pad_mode"] = count + 1, module.padding, module._fillops_mode
     return count, tail
 

@@ -38,13 +38,7 @@ def frame_norm(module: Any, x: Tensor) -> Tensor:
     refuses=steps.unknown_activation,
 )
 def resnet(block: Any, inputs: Tensor, conv_cache: Any = None) -> tuple[Tensor, dict[str, Any]]:
-    h = x = steps.channels_last(inputs)
-    bias, caches = None, {}
-    for norm, causal, name in ((block.norm1, block.conv1, "conv1"), (block.norm2, block.conv2, "conv2")):
-        options = cogvideox.causal_pad(causal, (conv_cache or {}).get(name))
-        h = steps.group_normalize(h, norm.norm_layer, block.nonlinearity, "frame", added=bias, **options)
-        caches[name] = cogvideox.next_cache(causal, h)
-        h, bias = cogvideox.convolve(h, causal.conv)
+    h, bias, caches = cogvideox.branch(block, x := steps.channels_last(inputs), conv_cache, "frame")
     return steps.add(h, bias, x), caches
 
 

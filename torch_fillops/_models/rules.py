@@ -44,7 +44,6 @@ class Applied(NamedTuple):
 
     rule: Rule
     stock: type[Module]
-    exact: bool
 
 
 def rule(*classes: str, **options: Any) -> Callable[[Callable[..., Any]], Rule]:
@@ -90,7 +89,7 @@ def obstacle(module: Any, found: Rule) -> str | None:
         if part is None:
             if None not in kinds:
                 return f"it has no {name}"
-        elif not any(_is_kind(part, kind) for kind in kinds):
+        elif not any(is_kind(part, kind) for kind in kinds):
             return f"its {name} is a {type(part).__name__} that cannot be fused"
         elif internals.is_observed(part):
             return f"its {name} has hooks"
@@ -99,7 +98,8 @@ def obstacle(module: Any, found: Rule) -> str | None:
     return found.refuses(module)
 
 
-def _is_kind(part: Any, kind: Any) -> bool:
+def is_kind(part: Any, kind: Any) -> bool:
+    """``kind`` is a rule, a class of torch's, or None."""
     if isinstance(kind, Rule):
         applied = applied_to(part)
         return applied is not None and applied.rule is kind
