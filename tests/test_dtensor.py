@@ -434,14 +434,16 @@ def test_compiled(backend):
     assert_holds(buffer, expected)
 
 
+@pytest.mark.parametrize("early", [True, False])
 @on_both_ranks
-def test_zero_grad_and_optimize_under_fsdp():
+def test_zero_grad_and_optimize_under_fsdp(early):
     layers = [torch.nn.Conv1d(2, 3, 3, padding=1, padding_mode="reflect"), torch.nn.GroupNorm(1, 3), torch.nn.SiLU()]
     stock = torch.nn.Sequential(*layers, torch.nn.Conv1d(3, 1, 1)).double()  # The last leaves a rank no rows.
     model, x = copy.deepcopy(stock), torch.randn(2, 2, 6).double()
-    fo.optimize(model)
-    for module in (model[0], model):
-        fully_shard(module, mesh=mesh())
+    steps = [lambda: fo.optimize(model), lambda: [fully_shard(module, mesh=mesh()) for module in (model[0], model)]]
+    for step in steps if early else steps[::-1]:
+        step()
+    assert isinstance(model[1], fo.nn.GroupNorm)
     stock(x).square().sum().backward()
     for step in range(3):
         if step == 2:
