@@ -10,6 +10,10 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Before anything imports Triton.
 
 from .helpers import BACKEND
+from .hints import check_all_hints
+
+if BACKEND == "interpreter":
+    check_all_hints()
 
 # A cached graph would hide a change to our fakes or functionalization.
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"

@@ -205,6 +205,21 @@ def test_compiles_with_wide_accesses(variant, target):
     assert not wide_loads or re.search(WIDE_LOAD[language], assembly[language])
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_threads_lie_along_the_closest_dim_where_no_elements_are_adjacent(channels_last):
+    from triton.backends.compiler import GPUTarget
+
+    x = last(2, 32, 9, 9)[:, ::2] if channels_last else meta(2, 16, 7, 7)
+    launch = norm(x, "instance").whole
+    tile = [launch.constants["ROWS"], launch.constants["COLUMNS"]]
+    assert min(tile) > 1
+    assert tile[0] != tile[1]
+    ir = launch.compile(GPUTarget(*TARGETS["sm_90"])).asm["ttgir"]
+    *shape, layout = re.search(r"tt\.load .* : tensor<(\d+)x(\d+)x!tt\.ptr<bf16>, (#blocked\d*)>", ir).groups()
+    fastest = int(re.search(rf"{layout} = .* order = \[(\d)", ir).group(1))
+    assert int(shape[fastest]) == tile[channels_last]
+
+
 def forgets_constants(record):
     """Whether Triton 3.6 would lose a constant of this layout at a loop. ``norm_records`` has the rule."""
 

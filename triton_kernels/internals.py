@@ -333,6 +333,14 @@ def quick_interpreter() -> Iterator[None]:
         del builder.create_splat
 
 
+def default_thread_dim(triton_version: str) -> int:
+    """The dim of a matrix along which Triton lays its threads when an access has no adjacent elements.
+
+    It decides speed alone. ``tests/test_ahead_of_time.py`` checks it against the installed release.
+    """
+    return 0 if triton_version.startswith("3.6.") else 1
+
+
 def stream_readers() -> tuple[Callable[[], int], Callable[[int], int]]:
     """The current GPU, and the handle of a GPU's current stream. The public forms cost as much as a launch."""
     return _C._cuda_getDevice, _C._cuda_getCurrentRawStream

@@ -93,7 +93,7 @@ def fill_span(ptr: tl.tensor, n: tl.tensor, value: tl.tensor, BLOCK: tl.constexp
     vectors = (count - head) // LANES
     lane = tl.arange(0, LANES)
     tl.store(ptr + lane, cell, lane < head)
-    body = tl.multiple_of((address + head * SIZE).to(ptr.dtype), 16)
+    body = tl.multiple_of(((address + 15) & -16).to(ptr.dtype), 16)
     block = tl.cast(0, tl.int64)
     while block * VECTORS < vectors:
         tl.store(body + (step_back(block, vectors, VECTORS)[:, None] * LANES + lane[None, :]), cell)

@@ -2,6 +2,10 @@
 
 ``locate`` gives the address of every cell, and hints tell the compiler what the host has proved of them. A vector
 access uses only its first address, so the work for the other lanes is never done.
+
+Threads must lie along the dim whose neighbours are closest in memory. The compiler finds that dim from a run of
+adjacent cells, and without one it takes a fixed dim. So each access is transposed, if need be, to make them the same.
+That only renames registers. All accesses follow the rule, since the compiler aligns the layouts of those of one shape.
 """
 
 import triton
@@ -9,7 +13,10 @@ import triton.language as tl
 
 from .floats import narrow, numbers_at, widen
 from .indexing import divide, locate
+from .internals import default_thread_dim
 from .norm_records import Grid, Groups, Tail, Vector, View
+
+_THREAD_DIM = tl.constexpr(default_thread_dim(triton.__version__))
 
 Span = tuple[tl.tensor, tl.tensor]
 """The rows or the columns of a tile, and which of them exist. Triton takes an alias only in quotes."""
@@ -75,14 +82,31 @@ def _cells(
     mask = (rows[1] & in_rows) & (columns[1] & in_columns & in_sample)
     ITEM: tl.constexpr = cells.dtype.element_ty.primitive_bitwidth // 8
     LANES: tl.constexpr = min(view.lanes, cells.shape[view.lead])
-    # Threads go along the dim with the longest run. Without alignment, a run of 2 makes no access wider.
-    RUN: tl.constexpr = min(max(LANES, 2), cells.shape[view.lead])
     if view.lead == 0:
-        cells = tl.max_contiguous(tl.multiple_of(cells, (LANES * ITEM, ITEM)), (RUN, 1))
+        cells = tl.multiple_of(tl.max_contiguous(cells, (LANES, 1)), (LANES * ITEM, ITEM))
         return cells, tl.max_constancy(mask, (LANES, 1))
     else:
-        cells = tl.max_contiguous(tl.multiple_of(cells, (ITEM, LANES * ITEM)), (1, RUN))
+        cells = tl.multiple_of(tl.max_contiguous(cells, (1, LANES)), (ITEM, LANES * ITEM))
         return cells, tl.max_constancy(mask, (1, LANES))
+
+
+@triton.jit
+def _oriented(tile: tl.tensor, view: View) -> tl.tensor:
+    """A tile as an access to this view takes it, or the reverse."""
+    if view.lead == _THREAD_DIM or tile.shape[0] == 1 or tile.shape[1] == 1:
+        return tile
+    else:
+        return tl.trans(tile)
+
+
+@triton.jit
+def _load(cells: tl.tensor, mask: tl.tensor, view: View) -> tl.tensor:
+    return _oriented(tl.load(_oriented(cells, view), _oriented(mask, view), 0), view)
+
+
+@triton.jit
+def _store(cells: tl.tensor, tile: tl.tensor, mask: tl.tensor, view: View) -> None:
+    tl.store(_oriented(cells, view), _oriented(tile, view), _oriented(mask, view))
 
 
 @triton.jit
@@ -91,7 +115,7 @@ def load_tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile in at least fp32 with zeros outside the tensor, and which cells are inside."""
     cells, inside = _cells(address, view, sample, rows, columns, False)
-    return widen(tl.load(cells, inside, 0)), inside
+    return widen(_load(cells, inside, view)), inside
 
 
 @triton.jit
@@ -99,13 +123,13 @@ def store_tile(
     address: tl.tensor, view: View, sample: tl.tensor, rows: "Span", columns: "Span", tile: tl.tensor
 ) -> None:
     cells, live = _cells(address, view, sample, rows, columns, False)
-    tl.store(cells, narrow(tile, cells.dtype.element_ty), live)
+    _store(cells, narrow(tile, cells.dtype.element_ty), live, view)
 
 
 @triton.jit
 def _load_prefix(prefix: tl.tensor, view: View, sample: tl.tensor, rows: "Span", columns: "Span") -> tl.tensor:
     cells, inside = _cells(prefix, view, sample, rows, columns, True)
-    return tl.load(cells, inside, 0)
+    return _load(cells, inside, view)
 
 
 @triton.jit
@@ -141,7 +165,7 @@ def store_result(
     tile = narrow(tile, cells.dtype.element_ty)
     if tail.bordered:
         tile = tl.where(inside, tile, border.to(tile.dtype))
-    tl.store(cells, tile, live)
+    _store(cells, tile, live, tail.result)
 
 
 @triton.jit
@@ -154,7 +178,7 @@ def load_vector(address: tl.tensor, vector: Vector, at: "Span", ABSENT: tl.const
         LANES: tl.constexpr = min(vector.lanes, cells.shape[1])
         if LANES > 1:
             ITEM: tl.constexpr = cells.dtype.element_ty.primitive_bitwidth // 8
-            cells = tl.max_contiguous(tl.multiple_of(cells, (ITEM, LANES * ITEM)), (1, LANES))
+            cells = tl.multiple_of(tl.max_contiguous(cells, (1, LANES)), (ITEM, LANES * ITEM))
             live = tl.max_constancy(live & (at[0] >= 0), (1, LANES))  # A hint needs an operation to sit on.
         return widen(tl.load(cells, live, 0)).to(DTYPE)
 

@@ -25,7 +25,7 @@ def _load_matrix(
         return tl.load(tl.ravel(words), tl.ravel(inside), tl.ravel(other)).reshape(words.shape)
     else:
         # The host has proved what these hints state. They hold only on the operation that makes a value.
-        reads = tl.max_contiguous(tl.multiple_of(outer[0][:, None] + inner[0][None, :], [1, LANES]), [1, LANES])
+        reads = tl.multiple_of(tl.max_contiguous(outer[0][:, None] + inner[0][None, :], [1, LANES]), [1, LANES])
         inside = tl.max_constancy(outer[1][:, None] & inner[1][None, :], [1, LANES])
         return tl.load(pointer(source, WORD, WORD * LANES) + reads, inside, other)
 
@@ -91,7 +91,8 @@ def transpose_kernel(
         tile = _load_tile(source, tile, rows, columns, matrix, WORD, INPUT_LANES, False)
     if PREFIX_LANES < 0:
         tile = _load_tile(prefix, tile, rows, columns, matrix, WORD, PREFIX_LANES, True)
-    writes = tl.multiple_of(offset_of(row, matrix.targets)[:, None] + column[None, :], [1, STORE_LANES])
+    writes = tl.max_contiguous(offset_of(row, matrix.targets)[:, None] + column[None, :], [1, COLUMNS])
+    writes = tl.multiple_of(writes, [1, STORE_LANES])
     tl.store(result + writes, tile, rows[1][:, None] & columns[1][None, :])
 
 

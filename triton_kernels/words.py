@@ -66,8 +66,8 @@ def store_word(
     WORD: tl.constexpr,
     CACHE: tl.constexpr = tl.constexpr(""),
 ) -> None:
-    """Store one aligned word of the pattern at each address."""
-    words = pointer(address, WORD, WORD)
+    """Store one word of the pattern at each address. A 16-byte word must be aligned even where it is masked."""
+    words = pointer(address, WORD, 16 if WORD == 16 else 1)
     if WORD == 16:
         half = tl.arange(0, 2)[None, :]
         tl.store(words[:, None] + half, tl.where(half == 0, low, high), mask[:, None], cache_modifier=CACHE)
