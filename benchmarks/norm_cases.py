@@ -38,10 +38,10 @@ def _torch_norm(args: Workload, x: Tensor) -> Function:
             return F.layer_norm(x.movedim(1, -1), weight.shape, weight, bias, eps).movedim(-1, 1)
         return F.rms_norm(x.movedim(1, -1), weight.shape, weight, eps).movedim(-1, 1)
 
-    return _with_tail(norm, args)
+    return _with_epilogue(norm, args)
 
 
-def _with_tail(norm: Function, args: Workload) -> Function:
+def _with_epilogue(norm: Function, args: Workload) -> Function:
     def run(x: Tensor, weight: Tensor, bias: Tensor | None, prefix: Tensor | None = None) -> Tensor:
         y = norm(x, weight, bias)
         y = getattr(F, args["act"])(y) if "act" in args else y
@@ -71,7 +71,7 @@ def _our_norm(args: Workload, x: Tensor) -> Function:
 
 
 def _liger_norm(args: Workload, x: Tensor) -> Function | None:
-    """Liger's GroupNorm with torch's tail, if the ``liger-kernel`` package is installed."""
+    """Liger's GroupNorm with torch's activation and pad, if the ``liger-kernel`` package is installed."""
     if (
         args["norm"] != "group"
         or args.get("per_frame")
@@ -80,7 +80,7 @@ def _liger_norm(args: Workload, x: Tensor) -> Function | None:
     ):
         return None
     function = importlib.import_module("liger_kernel.ops.group_norm").LigerGroupNormFunction
-    return _with_tail(lambda x, *affine: function.apply(x, *affine, x.shape[1], args["groups"], args["eps"]), args)
+    return _with_epilogue(lambda x, *affine: function.apply(x, *affine, x.shape[1], args["groups"], args["eps"]), args)
 
 
 def _assert_rounded(actual: Tensor, exact: Tensor) -> None:

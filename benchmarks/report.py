@@ -26,27 +26,39 @@ def over_floor(row: Row, contender: str) -> float | None:
     return row["device_us"][contender] / row["floor_us"] if contender in row["device_us"] else None
 
 
-def tables(results: Row) -> str:
+def summary(results: Row) -> str:
+    """The set-up of the run, and a line for each family."""
     rows, versions, ceilings = results["cases"], results["versions"], results["ceilings_tb_s"]
-    large = [row for row in rows if row["large"]]
-    families = {row["family"]: [r for r in large if r["family"] == row["family"]] for row in large}
-    clearing = [row for family in CLEARING_FAMILIES for row in rows if row["family"] == family]
-    others = [row for row in rows if row not in clearing]
-    norms = [row for row in others if "input_bytes" in row]
-    moves = [row for row in others if row not in norms]
-    sections = [
+    moves = [row for row in rows if row["family"] not in CLEARING_FAMILIES and "input_bytes" not in row]
+    families = table(
+        ["Family", "Cases", *LABELS.values()],
+        (
+            [f"`{name}`", str(len(group)), *(_summary(group, c) for c in LABELS)]
+            for name, group in _families(rows).items()
+        ),
+    )
+    return (
         f"Measured on one {results['card']} on {results['date']}, with torch {versions['torch']} and Triton "
         f"{versions['triton']}. The ceilings were {ceilings['fill']:.2f} TB/s for a fill and {ceilings['copy']:.2f} "
         f"TB/s for a copy.\n"
         f"Importing the package added {results['import_seconds']:.2f} s to importing torch and Triton. "
         f"Beyond their results, fills, pads, gradients and reshapes allocated {_most_memory(moves, False):,} bytes, "
-        f"and ragged batches at most {_most_memory(moves, True):,}.",
-        "### Families\n\nLarge cases, as time over floor: the geometric mean, and the worst case in brackets.",
-        table(
-            ["Family", "Cases", *LABELS.values()],
-            ([f"`{name}`", str(len(group)), *(_summary(group, c) for c in LABELS)] for name, group in families.items()),
-        ),
-        "### Large cases\n\nDevice time over floor.",
+        f"and ragged batches at most {_most_memory(moves, True):,}.\n\n"
+        "### Families\n\nLarge cases, as time over floor: the geometric mean, and the worst case in brackets.\n\n"
+        f"{families}"
+    )
+
+
+def tables(results: Row) -> str:
+    """A line for each case."""
+    rows = results["cases"]
+    large, families = [row for row in rows if row["large"]], _families(rows)
+    clearing = [row for family in CLEARING_FAMILIES for row in rows if row["family"] == family]
+    others = [row for row in rows if row not in clearing]
+    norms = [row for row in others if "input_bytes" in row]
+    moves = [row for row in others if row not in norms]
+    sections = [
+        "## Large cases\n\nDevice time over floor.",
         table(
             ["Case", "Family", "Floor, µs", *LABELS.values(), "Our wall time, µs", "Eager wall time, µs"],
             (
@@ -61,17 +73,17 @@ def tables(results: Row) -> str:
             ),
         ),
         *_norm_section([row for group in families.values() for row in group if row in norms]),
-        "### Pads with dynamic shapes\n\nTime over floor, in eager code and inside `torch.compile(dynamic=True)`.",
+        "## Pads with dynamic shapes\n\nTime over floor, in eager code and inside `torch.compile(dynamic=True)`.",
         _comparison(
             large, {"ours": "`pad`, eager", "ours_dynamic": "`pad`, compiled", "compiled_dynamic": "`F.pad`, compiled"}
         ),
-        "### Deterministic gradients\n\nDevice time over floor, without and with `torch.use_deterministic_algorithms`.",
+        "## Deterministic gradients\n\nDevice time over floor, without and with `torch.use_deterministic_algorithms`.",
         _comparison(large, {"ours": "Without", "deterministic": "With"}),
-        "### Lists, blocks, regions and tails\n\nTimes are in µs a call. Our memory is all that we allocate or keep.",
+        "## Lists, blocks, regions and tails\n\nTimes are in µs a call. Our memory is all that we allocate or keep.",
         _clearing_table(clearing),
-        "### Step-back beside a masked tail\n\nDense fills, as time over floor.",
+        "## Step-back beside a masked tail\n\nDense fills, as time over floor.",
         _comparison(large, {"ours": "Step-back", "masked": "Masked tail"}),
-        "### Small cases\n\nWall time a call, in µs. The ratio is that of the function to torch eager.",
+        "## Small cases\n\nWall time a call, in µs. The ratio is that of the function to torch eager.",
         table(
             ["Case", "Family", "Function", "Through `torch.ops`", "torch eager", "torch.compile", "Ratio"],
             (
@@ -114,24 +126,37 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--page",
         type=Path,
         default=Path(__file__).parent.parent / "docs" / "performance.md",
-        help="the page to update or create; the chart goes beside it (default: docs/performance.md)",
+        help="the page to update or create; the chart and the single cases go beside it (default: docs/performance.md)",
     )
     options = parser.parse_args(argv)
     if not options.results.is_file():
         parser.error(f"{options.results} does not exist: run python -m benchmarks.run first")
-    results, picture = json.loads(options.results.read_text()), options.page.with_suffix(".png")
-    begin, end, caption, write, draw = BEGIN, END, "Time over floor for each large case", tables, chart
-    if "models" in results:
-        begin, end, caption = MODELS_BEGIN, MODELS_END, "Speed-up of each model"
-        write, draw, picture = model_report.tables, model_report.chart, options.page.with_name("models.png")
-    page = options.page.read_text(encoding="utf-8") if options.page.exists() else f"{begin}\n{end}\n"
-    if begin not in page or end not in page:
-        parser.error(f"{options.page} must mark the place of the tables with {begin} and {end}")
+    results, page = json.loads(options.results.read_text()), options.page
+    begin, end = (MODELS_BEGIN, MODELS_END) if "models" in results else (BEGIN, END)
+    text = page.read_text(encoding="utf-8") if page.exists() else f"{begin}\n{end}\n"
+    if begin not in text or end not in text:
+        parser.error(f"{page} must mark the place of the tables with {begin} and {end}")
 
-    body = f"{begin}\n![{caption}]({picture.name})\n\n{write(results)}\n{end}"
-    draw(results, picture)
-    options.page.write_text(page.partition(begin)[0] + body + page.partition(end)[2], encoding="utf-8")
-    print(f"Wrote {options.page} and {picture}")
+    if "models" in results:
+        model_report.chart(results, picture := page.with_name("models.png"))
+        body = f"![Speed-up of each model]({picture.name})\n\n{model_report.tables(results)}"
+    else:
+        chart(results, picture := page.with_suffix(".png"))
+        cases = page.with_stem(f"{page.stem}-cases")
+        cases.write_text(
+            f"# Every benchmark case\n\n[Performance]({page.name}) has the method, the card and the versions.\n\n"
+            f"![Time over floor for each large case]({picture.name})\n\n{tables(results)}\n",
+            encoding="utf-8",
+        )
+        body = f"{summary(results)}\n\n[Every case]({cases.name}) has a line of its own on another page."
+    page.write_text(f"{text.partition(begin)[0]}{begin}\n{body}\n{end}{text.partition(end)[2]}", encoding="utf-8")
+    print(f"Wrote {page} and the files that it links to")
+
+
+def _families(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """The large cases of each."""
+    large = [row for row in rows if row["large"]]
+    return {row["family"]: [other for other in large if other["family"] == row["family"]] for row in large}
 
 
 def _most_memory(rows: Sequence[Row], ragged: bool) -> int:
@@ -148,9 +173,7 @@ def _comparison(rows: Sequence[Row], columns: dict[str, str]) -> str:
 def _norm_section(rows: Sequence[Row]) -> list[str]:
     if not rows:
         return []
-    title = (
-        "### Norms\n\nDevice time over floor. Workspace is our peak memory beyond the result, over the input's size."
-    )
+    title = "## Norms\n\nDevice time over floor. Workspace is our peak memory beyond the result, over the input's size."
     cases = table(
         ["Case", "Family", "Floor, µs", *LABELS.values(), "Liger", "Workspace"],
         (

@@ -18,9 +18,9 @@ KINDS: dict[str, tuple[str, int | None, bool]] = {
 }
 
 
-def draw(axes: Any, cells: torch.Tensor, statistics: torch.Tensor, across: str, down: str) -> None:
+def draw(axes: Any, elements: torch.Tensor, statistics: torch.Tensor, across: str, down: str) -> None:
     axes.imshow(statistics, cmap="Set3", vmin=0, vmax=12)
-    for row, numbers in enumerate(cells.tolist()):
+    for row, numbers in enumerate(elements.tolist()):
         for column, number in enumerate(numbers):
             label = f"{'ab'[number // CHANNELS]}{number % CHANNELS}"
             axes.text(column, row, label, ha="center", va="center", fontsize=7)

@@ -39,7 +39,7 @@ def split_k_kernel(
 
 
 def split_k_matmul(a: Tensor, b: Tensor, workspace: Tensor, splits: int) -> Tensor:
-    """``a @ b`` for contiguous fp16 matrices, summed in the first cells of a flat fp32 ``workspace``."""
+    """``a @ b`` for contiguous fp16 matrices, summed in the first elements of a flat fp32 ``workspace``."""
     (m, k), n = a.shape, b.shape[1]
     sums = workspace[: m * n].view(m, n)
     torch_fillops.clear_accumulators([sums])

@@ -1,5 +1,6 @@
 """One suite for three backends: a GPU if there is one, else the interpreter, or plain PyTorch if TRITON_INTERPRET=0."""
 
+import gc
 import os
 
 import pytest
@@ -10,13 +11,18 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Before anything imports Triton.
 
 from .helpers import BACKEND
-from .hints import check_all_hints
+from .interpreter import cache_types, check_all_hints
 
 if BACKEND == "interpreter":
     check_all_hints()
+    cache_types()
 
 # A cached graph would hide a change to our fakes or functionalization.
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+# The tensors are tiny and the workers already fill the cores, so threads and vectorised C++ only cost time.
+os.environ |= {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
+torch.set_num_threads(1)
+gc.set_threshold(50_000)  # Dynamo and the interpreter make millions of short-lived objects.
 
 settings.register_profile(
     "seeded",
@@ -31,6 +37,14 @@ settings.load_profile("seeded")
 
 def pytest_report_header():
     return f"torch {torch.__version__}, backend: {BACKEND}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "fresh_compiler" in item.fixturenames:
+            item.add_marker("graphs")
+    gc.freeze()  # All that the imports made stays, so no later collection need walk it.
 
 
 def pytest_runtest_setup(item):

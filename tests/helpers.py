@@ -35,6 +35,10 @@ def randn(*shape, **options):
     return torch.randn(*shape, device=DEVICE, **options)
 
 
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 def noise(shape, dtype, device=DEVICE):
     """Random bits, so NaN payloads too."""
     raw = torch.randint(2 if dtype == torch.bool else 256, (math.prod(shape) * dtype.itemsize,), dtype=torch.uint8)
@@ -63,17 +67,19 @@ def recorded_launches():
     if BACKEND == "torch":
         yield seen
         return
-    from torch_fillops import _fill
-    from torch_fillops.kernels.launch import Launch
+    from torch_fillops._fill.fill import _prepare
+    from torch_fillops.kernels.common.launch import Launch
 
     def lookup(launch, device):
         run = dict.__getitem__(launch, device)
         return lambda *leading: (seen.append(launch), run(*leading))
 
-    _fill._prepare.cache_clear()  # It holds runners, which would be missed now and be recorded later.
-    with mock.patch.object(Launch, "__getitem__", lookup):
-        yield seen
-    _fill._prepare.cache_clear()
+    _prepare.cache_clear()  # It holds runners, which would be missed now and be recorded later.
+    try:
+        with mock.patch.object(Launch, "__getitem__", lookup):
+            yield seen
+    finally:
+        _prepare.cache_clear()
 
 
 @contextlib.contextmanager
@@ -87,7 +93,16 @@ def runs(*kernels):
         assert all(map(str.startswith, names, kernels)), names
 
 
-ANY_GATHER = ("gather", "transpose", "fill_kernel")
+ANY_GATHER = ("pad_gather", "pad_transpose", "fill_kernel")
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 class View(NamedTuple):
@@ -97,13 +112,13 @@ class View(NamedTuple):
 
     @property
     def storage_size(self):
-        """With guard cells after the last."""
+        """With guard elements after the last."""
         return self.offset + sum(max(n - 1, 0) * s for n, s in zip(self.shape, self.strides, strict=True)) + 20
 
     def of(self, storage):
         return storage.as_strided(self.shape, self.strides, self.offset)
 
-    def cells(self):
+    def elements(self):
         return self.of(torch.arange(self.storage_size)).flatten()
 
 
@@ -121,16 +136,16 @@ def views(draw, shapes, *, overlap=False):
     return View(shape, tuple(strides), draw(st.sampled_from([0, 16]) | st.integers(0, 40)))
 
 
-def any_view(data, shape, dtype, cells=noise):
-    """A tensor of this shape in a drawn layout, over a storage from ``cells(shape, dtype)``."""
+def any_view(data, shape, dtype, elements=noise):
+    """A tensor of this shape in a drawn layout, over a storage from ``elements(shape, dtype)``."""
     view = data.draw(views(st.just(shape)))
-    return view.of(cells([view.storage_size], dtype))
+    return view.of(elements([view.storage_size], dtype))
 
 
-def shapes(min_rank=0, max_rank=5, max_cells=3000):
+def shapes(min_rank=0, max_rank=5, max_elements=3000):
     sizes = st.integers(1, 6) | st.sampled_from([0, 2, 3, 4, 8, 16, 17, 32, 67, 150, 300])
     drawn = st.integers(min_rank, max_rank).flatmap(lambda rank: st.lists(sizes, min_size=rank, max_size=rank))
-    return drawn.filter(lambda shape: math.prod(max(n, 1) for n in shape) <= max_cells)
+    return drawn.filter(lambda shape: math.prod(max(n, 1) for n in shape) <= max_elements)
 
 
 def run_python(*args, interpret=None, cwd=ROOT):

@@ -87,12 +87,13 @@ def test_the_report_replaces_only_its_part_of_the_page(tmp_path):
     text = page.read_text("utf-8")
     assert (text[:7], text[-6:], "stale" in text) == ("before\n", "after\n", False)
     assert "| `fill` | 2 | 2.00 (4.00) | 4.00 (4.00) |  |" in text
+    text = (tmp_path / "page-cases.md").read_text("utf-8")
     assert "| `c` | fill | 200.0 |  | 400.0 |  | 0.50 |" in text
     assert "| `d` | scale | 3.00 | 150.0 | 1.50 | 150.0 |  | 400.0 |  | 1,200 | 7 |" in text
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
-    assert "### Norms" not in text
+    assert "## Norms" not in text
     results["cases"].append(row("e", 120) | dict(family="norm", input_bytes=2000, extra_bytes=30))
-    assert "| `e` | norm | 100 | 1.20 | 4.00 |  |  | 1.50% |" in report.tables(results).partition("### Norms")[2]
+    assert "| `e` | norm | 100 | 1.20 | 4.00 |  |  | 1.50% |" in report.tables(results).partition("## Norms")[2]
 
 
 def test_the_report_of_models(tmp_path):

@@ -81,6 +81,21 @@ def test_a_refused_input_is_not_counted():
     assert norm.num_batches_tracked == 0
 
 
+@pytest.mark.parametrize("epilogue", [dict(act="relu"), dict(pad=(1, 1))], ids=["act", "pad"])
+def test_a_conversion_to_sync_batch_norm_that_would_lose_the_epilogue_is_refused(epilogue):
+    model = nn.Sequential(fo.nn.BatchNorm(4, **epilogue))
+    with pytest.raises(ValueError, match="SyncBatchNorm has no epilogue"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert [type(module) for module in model.modules()] == [nn.Sequential, fo.nn.BatchNorm]
+    assert list(model[0].children()) == []
+
+
+def test_a_batch_norm_without_an_epilogue_converts():
+    plain = fo.nn.BatchNorm(4)
+    converted = nn.SyncBatchNorm.convert_sync_batchnorm(plain)
+    assert (type(converted), converted.weight is plain.weight) == (nn.SyncBatchNorm, True)
+
+
 def test_an_unbatched_instance_norm():
     x, ours = randn(4, 4, 5), fo.nn.InstanceNorm(4, spatial_dims=2)
     torch.testing.assert_close(ours(x), nn.InstanceNorm2d(4)(x))

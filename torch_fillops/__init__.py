@@ -1,21 +1,23 @@
 """Fill, zero, pad and normalise tensors at the speed of memory. Importing registers ``torch.ops.fillops``."""
 
+from . import _dtensor, _stored  # noqa: F401 (Each installs itself.)
+from . import errors as errors
 from . import nn as nn
-from ._backend import HAS_TRITON as _HAS_TRITON
-from ._backend import backend
-from ._fill import fill_, full, zero_
-from ._fill_blocks import fill_blocks_
-from ._fill_many import clear_accumulators, fill_many_
-from ._fill_regions import fill_regions_, fill_tails_, zero_regions_, zero_tiles_
-from ._norm_reshape import add_field_dim, drop_field_dim, norm_reshape, norm_unreshape, resolve_partials_dtype
-from ._norm_stats import norm_stats, whiten
-from ._norms import batch_norm, channel_norm, group_norm, instance_norm
-from ._optimize import Report, optimize, restore
-from ._pad import pad
-from ._pad_forms import pad_dim, pad_dims, pad_to
-from ._plans import BlockPlan, FillPlan
-from ._ragged import pad_packed, pad_sequence, unpad
-from ._zero_grad import zero_grad
+from ._core.backend import HAS_TRITON as _HAS_TRITON
+from ._core.backend import backend
+from ._fill.blocks import fill_blocks_
+from ._fill.fill import fill_, full, zero_
+from ._fill.many import clear_accumulators, fill_many_
+from ._fill.plans import BlockPlan, FillPlan
+from ._fill.regions import fill_regions_, fill_tails_, zero_regions_, zero_tiles_
+from ._fill.zero_grad import zero_grad
+from ._fusion.optimize import Report, optimize, restore
+from ._norms.functions import batch_norm, channel_norm, group_norm, instance_norm
+from ._norms.reshape import add_field_dim, drop_field_dim, norm_reshape, norm_unreshape, resolve_partials_dtype
+from ._norms.stats import norm_stats, whiten
+from ._pad.forms import pad_dim, pad_dims, pad_to
+from ._pad.pad import pad
+from ._pad.ragged import pad_packed, pad_sequence, unpad
 
 if _HAS_TRITON:
     from . import language as language

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import torch_fillops as fo
 
-from ._backend import HAS_TRITON
+from ._core.backend import HAS_TRITON
 
 
 class Check(NamedTuple):
@@ -70,7 +70,7 @@ def checks(device: str) -> Iterator[Check]:
 
 
 def training_step_matches(device: str) -> bool:
-    """One step of a reflect-padded convolution and a group norm, in float64 so that only a wrong cell can differ."""
+    """One step of a reflect-padded convolution and a group norm, in float64 so that only a wrong element can differ."""
     conv = torch.nn.Conv2d(3, 8, 3, device=device, dtype=torch.float64)
     reference = copy.deepcopy(conv)
     x = torch.randn(2, 3, 8, 8, device=device, dtype=torch.float64, requires_grad=True)

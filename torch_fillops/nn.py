@@ -1,20 +1,23 @@
 """Modules for the pad and the norms. The norms take torch's arguments, and load the state dicts of torch's modules."""
 
+import sys
 import warnings
-from collections.abc import Sequence
-from typing import Any, SupportsIndex
+from collections.abc import Iterator, Sequence
+from typing import SupportsIndex, TypedDict
 
 import torch
 from torch import Tensor
 
-from . import _norms
-from ._arguments import Value, as_int, as_ints, as_value, check_tensor
-from ._norm_call import check_activation
-from ._norms import Modes, Widths
-from ._pad import mode_names
-from ._pad import pad as pad_tensor
+from ._compat.modules import BatchNormBase, InstanceNormBase
+from ._core.arguments import Value, as_int, as_ints, as_value, check_tensor
+from ._core.storage import Device
+from ._norms import functions
+from ._norms.activations import check_activation
+from ._norms.functions import Widths
+from ._pad.pad import FLAT_WIDTHS, Modes, mode_names
+from ._pad.pad import pad as pad_tensor
+from .errors import ArgumentError
 from .geometry.pad import parse_borders
-from .kernels.internals import BatchNormBase, InstanceNormBase
 
 __all__ = ["BatchNorm", "ChannelNorm", "GroupNorm", "InstanceNorm", "Pad"]
 
@@ -41,22 +44,29 @@ class Pad(torch.nn.Module):
         return f"{self.pad}, mode={self.mode!r}, value={self.value}"
 
 
-class _WithTail(torch.nn.Module):
-    """The activation and the pad that follow a norm. Each ``forward`` also takes the tail's ``prefix``."""
+class _Epilogue(TypedDict):
+    act: str | None
+    pad: Widths
+    pad_mode: Modes
+    prefix: Tensor | None
 
-    def _set_tail(self, act: str | None, pad: Widths, pad_mode: Modes) -> None:
+
+class _WithEpilogue(torch.nn.Module):
+    """The activation and the pad that follow a norm. Each ``forward`` also takes the epilogue's ``prefix``."""
+
+    def _set_epilogue(self, act: str | None, pad: Widths, pad_mode: Modes) -> None:
         check_activation(act)
         self.act, self.pad, self.pad_mode = act, None if pad is None else _checked_pad(pad, pad_mode), pad_mode
 
-    def _tail(self, prefix: Tensor | None) -> dict[str, Any]:
+    def _epilogue(self, prefix: Tensor | None) -> _Epilogue:
         return {"act": self.act, "pad": self.pad, "pad_mode": self.pad_mode, "prefix": prefix}
 
-    def _tail_repr(self) -> str:
+    def _epilogue_repr(self) -> str:
         act = "" if self.act is None else f", act={self.act!r}"
         return act if self.pad is None else f"{act}, pad={self.pad}, pad_mode={self.pad_mode!r}"
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + self._tail_repr()
+        return super().extra_repr() + self._epilogue_repr()
 
     def _keep_bias(self, bias: bool) -> None:
         """torch's norms take this argument only in its later releases."""
@@ -64,8 +74,8 @@ class _WithTail(torch.nn.Module):
             self.register_parameter("bias", None)
 
 
-class GroupNorm(_WithTail, torch.nn.GroupNorm):
-    """``torch.nn.GroupNorm``, with the options and the tail of ``torch_fillops.group_norm``.
+class GroupNorm(_WithEpilogue, torch.nn.GroupNorm):
+    """``torch.nn.GroupNorm``, with the options and the epilogue of ``torch_fillops.group_norm``.
 
     >>> norm = GroupNorm(2, 4, act="silu", pad=(1, 1), pad_mode="replicate")
     >>> norm.load_state_dict(torch.nn.GroupNorm(2, 4).state_dict())
@@ -80,7 +90,7 @@ class GroupNorm(_WithTail, torch.nn.GroupNorm):
         num_channels: int,
         eps: float = 1e-5,
         affine: bool = True,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
@@ -95,24 +105,26 @@ class GroupNorm(_WithTail, torch.nn.GroupNorm):
         super().__init__(num_groups, num_channels, eps, affine, device, dtype)
         self.strided, self.per_frame = strided, per_frame
         self._keep_bias(bias)
-        self._set_tail(act, pad, pad_mode)
+        self._set_epilogue(act, pad, pad_mode)
 
     def reset_parameters(self) -> None:
         _reset_affine(self)
 
     def forward(self, input: Tensor, prefix: Tensor | None = None) -> Tensor:
-        return self._normalize(input, self._tail(prefix))
+        return self._normalize(input, self._epilogue(prefix))
 
-    def _normalize(self, input: Tensor, tail: dict[str, Any]) -> Tensor:
-        options = {"strided": self.strided, "per_frame": self.per_frame, **tail}
-        return _norms.group_norm(input, self.num_groups, self.weight, self.bias, self.eps, **options)
+    def _normalize(self, input: Tensor, epilogue: _Epilogue) -> Tensor:
+        groups, strided, per_frame = self.num_groups, self.strided, self.per_frame
+        return functions.group_norm(
+            input, groups, self.weight, self.bias, self.eps, strided=strided, per_frame=per_frame, **epilogue
+        )
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ", strided=True" * self.strided + ", per_frame=True" * self.per_frame
 
 
-class BatchNorm(_WithTail, BatchNormBase):
-    """``torch.nn.BatchNorm1d``, ``2d`` and ``3d`` in one, with the tail of ``torch_fillops.batch_norm``.
+class BatchNorm(_WithEpilogue, BatchNormBase):
+    """``torch.nn.BatchNorm1d``, ``2d`` and ``3d`` in one, with the epilogue of ``torch_fillops.batch_norm``.
 
     >>> norm = BatchNorm(1, momentum=1, act="relu")
     >>> norm(torch.tensor([[1.0], [3.0]])).round().tolist(), norm.running_var
@@ -126,7 +138,7 @@ class BatchNorm(_WithTail, BatchNormBase):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
@@ -136,11 +148,23 @@ class BatchNorm(_WithTail, BatchNormBase):
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self._keep_bias(bias)
-        self._set_tail(act, pad, pad_mode)
+        self._set_epilogue(act, pad, pad_mode)
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()
         _reset_affine(self)
+
+    def named_children(self) -> Iterator[tuple[str, torch.nn.Module]]:
+        """Refuse a conversion to ``SyncBatchNorm`` that would drop the epilogue.
+
+        The converter reads the attributes of torch's batch norm, and this is the only method of ours that it calls.
+        """
+        if (self.act or self.pad) and sys._getframe(1).f_code.co_name == "convert_sync_batchnorm":
+            raise ArgumentError(
+                f"SyncBatchNorm has no epilogue, so converting would lose act={self.act!r} and pad={self.pad}: "
+                "build the BatchNorm without them, and put them in modules after it"
+            )
+        return super().named_children()
 
     def forward(self, input: Tensor, prefix: Tensor | None = None) -> Tensor:
         mean, var, momentum, batches = self.running_mean, self.running_var, self.momentum, None
@@ -151,15 +175,17 @@ class BatchNorm(_WithTail, BatchNormBase):
         if momentum is None:  # The plain average of all batches.
             momentum = 0.0 if batches is None else 1 / (float(batches) + 1)
         training = self.training or (mean is None and var is None)
-        tail = self._tail(prefix)
-        result = _norms.batch_norm(input, mean, var, self.weight, self.bias, training, momentum, self.eps, **tail)
+        epilogue = self._epilogue(prefix)
+        result = functions.batch_norm(
+            input, mean, var, self.weight, self.bias, training, momentum, self.eps, **epilogue
+        )
         if batches is not None:  # Last, so that a refused input counts for nothing.
             batches.add_(1)
         return result
 
 
-class InstanceNorm(_WithTail, InstanceNormBase):
-    """``torch.nn.InstanceNorm1d``, ``2d`` and ``3d`` in one, with the tail of ``torch_fillops.instance_norm``.
+class InstanceNorm(_WithEpilogue, InstanceNormBase):
+    """``torch.nn.InstanceNorm1d``, ``2d`` and ``3d`` in one, with the epilogue of ``torch_fillops.instance_norm``.
 
     Inputs are ``[B, C, *F]``. With ``spatial_dims``, the rank of ``F``, they may also be ``[C, *F]``.
 
@@ -175,7 +201,7 @@ class InstanceNorm(_WithTail, InstanceNormBase):
         momentum: float = 0.1,
         affine: bool = False,
         track_running_stats: bool = False,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
@@ -189,7 +215,7 @@ class InstanceNorm(_WithTail, InstanceNormBase):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self.spatial_dims = spatial_dims
         self._keep_bias(bias)
-        self._set_tail(act, pad, pad_mode)
+        self._set_epilogue(act, pad, pad_mode)
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()
@@ -199,25 +225,25 @@ class InstanceNorm(_WithTail, InstanceNormBase):
         check_tensor(input)
         rank, field = input.dim(), self.spatial_dims
         if field is None or rank == field + 2:
-            return self._normalize(input, self._tail(prefix))
+            return self._normalize(input, self._epilogue(prefix))
         if rank != field + 1:
             raise ValueError(f"input must have {field + 1} or {field + 2} dims, got the shape {tuple(input.shape)}")
         parse_borders(rank, self.pad or (), "constant")
-        tail = self._tail(None if prefix is None else prefix.unsqueeze(0))
-        return self._normalize(input.unsqueeze(0), tail).squeeze(0)
+        epilogue = self._epilogue(None if prefix is None else prefix.unsqueeze(0))
+        return self._normalize(input.unsqueeze(0), epilogue).squeeze(0)
 
-    def _normalize(self, input: Tensor, tail: dict[str, Any]) -> Tensor:
+    def _normalize(self, input: Tensor, epilogue: _Epilogue) -> Tensor:
         if not self.affine and input.dim() > 1 and input.shape[1] != self.num_features:
             warnings.warn(f"input has {input.shape[1]} channels, but num_features is {self.num_features}", stacklevel=2)
         tensors = (input, self.running_mean, self.running_var, self.weight, self.bias)
-        measures = self.training or not self.track_running_stats
-        return _norms.instance_norm(*tensors, measures, self.momentum or 0.0, self.eps, **tail)
+        use_input_stats = self.training or not self.track_running_stats
+        return functions.instance_norm(*tensors, use_input_stats, self.momentum or 0.0, self.eps, **epilogue)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.spatial_dims is None else f", spatial_dims={self.spatial_dims}")
 
 
-class ChannelNorm(_WithTail):
+class ChannelNorm(_WithEpilogue):
     """``torch_fillops.channel_norm`` as a module: an RMS norm over dim 1, or a layer norm with ``center``.
 
     It loads the state dict of ``torch.nn.RMSNorm(num_channels)``, or with ``bias`` that of ``LayerNorm``.
@@ -240,7 +266,7 @@ class ChannelNorm(_WithTail):
         act: str | None = None,
         pad: Widths = None,
         pad_mode: Modes = "constant",
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
@@ -248,27 +274,29 @@ class ChannelNorm(_WithTail):
         for name, present in (("weight", affine), ("bias", affine and bias)):
             numbers = torch.empty(num_channels, device=device, dtype=dtype)
             self.register_parameter(name, torch.nn.Parameter(numbers) if present else None)
-        self._set_tail(act, pad, pad_mode)
+        self._set_epilogue(act, pad, pad_mode)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         _reset_affine(self)
 
     def forward(self, input: Tensor, prefix: Tensor | None = None) -> Tensor:
-        return _norms.channel_norm(input, self.weight, self.bias, self.eps, center=self.center, **self._tail(prefix))
+        return functions.channel_norm(
+            input, self.weight, self.bias, self.eps, center=self.center, **self._epilogue(prefix)
+        )
 
     def extra_repr(self) -> str:
         options = f"eps={self.eps}, affine={self.affine}, bias={self.bias is not None}, center={self.center}"
-        return f"{self.num_channels}, {options}{self._tail_repr()}"
+        return f"{self.num_channels}, {options}{self._epilogue_repr()}"
 
 
 def _checked_pad(pad: Sequence[SupportsIndex], mode: Modes) -> tuple[int, ...]:
-    widths = as_ints(pad, "pad")
+    widths = as_ints(pad, "pad", FLAT_WIDTHS)
     parse_borders((len(widths) + 1) // 2, widths, ",".join(mode_names(mode)))
     return widths
 
 
-def _reset_affine(module: Any) -> None:
+def _reset_affine(module: torch.nn.Module) -> None:
     for parameter, value in ((module.weight, 1), (module.bias, 0)):
-        if parameter is not None:
+        if isinstance(parameter, Tensor):
             torch.nn.init.constant_(parameter, value)

@@ -4,26 +4,28 @@ These run with gradients off. All that can fail does so on every rank, and befor
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .._fill import fill_
-from .._fill_blocks import fill_blocks_
-from .._fill_many import each_value, fill_many_, identities
-from .._fill_regions import fill_regions_, fill_tails_
-from .._indices import as_argument, as_dim, as_ids, as_indices, extent
-from .._library import check_writable
+from .._core.arguments import Scalar
+from .._core.indices import as_argument, as_ids, as_part
+from .._core.storage import check_writable
+from .._fill.blocks import fill_blocks_
+from .._fill.fill import fill_
+from .._fill.lists import Values
+from .._fill.many import each_value, fill_many_, identities
+from .._fill.regions import fill_regions_, fill_tails_
+from .._library.declaration import Kernel
 from ..geometry.shards import Ranges
-from ..kernels.records import Select
+from ..kernels.common.records import Select
 from .shards import check_on_every_rank, owned, share_of, whole
 
 
-def _shares(tensors: Sequence[Tensor], values: Sequence[Any]) -> list[tuple[Tensor, Tensor, Any]]:
+def _shares(tensors: Sequence[Tensor], values: Sequence[Scalar]) -> list[tuple[Tensor, Tensor, Scalar]]:
     """For each tensor that this rank has a part of: that tensor, the part, and the value to write there."""
     shares = []
     for tensor, value in zip(tensors, values, strict=True):
@@ -36,12 +38,12 @@ def _shares(tensors: Sequence[Tensor], values: Sequence[Any]) -> list[tuple[Tens
     return shares
 
 
-def _fill(input: Tensor, value: Any = 0) -> None:
+def _fill(input: Tensor, value: Scalar = 0) -> None:
     for _, shard, share in _shares([input], [whole(value)]):
         fill_(shard, share)
 
 
-def _fill_many(tensors: list[Tensor], values: Any) -> None:
+def _fill_many(tensors: list[Tensor], values: Values) -> None:
     shares = _shares(tensors, each_value(tensors, whole(values)))
     fill_many_([shard for _, shard, _ in shares], [share for *_, share in shares])
 
@@ -59,9 +61,9 @@ def _holds(positions: Tensor, ranges: Ranges) -> Tensor:
     return _held_below(positions + 1, ranges) > _held_below(positions, ranges)
 
 
-def _cells_below(cells: Tensor, tensor: DTensor) -> Tensor:
-    """The same for cells in row-major order: a shard keeps their order."""
-    sizes, rest = tensor.to_local().shape, cells.clamp(0, tensor.numel())
+def _elements_below(elements: Tensor, tensor: DTensor) -> Tensor:
+    """``_held_below`` for elements that are counted in row-major order, which a shard keeps."""
+    sizes, rest = tensor.to_local().shape, elements.clamp(0, tensor.numel())
     if tensor.dim() == 0 or tensor.numel() == 0:
         return rest
     count, inside = torch.zeros_like(rest), torch.ones_like(rest)
@@ -73,22 +75,21 @@ def _cells_below(cells: Tensor, tensor: DTensor) -> Tensor:
     return count
 
 
-def _checked(select: Select, indices: Tensor, input: Tensor, dim: int | None) -> Tensor:
-    return as_argument(as_indices(select, whole(indices), input, extent(input, dim))).long()
+def _checked(select: Select, indices: Tensor, input: Tensor, dim: int | None) -> tuple[Tensor, int | None]:
+    checked, dim = as_part(select, input, whole(indices), dim)
+    return as_argument(checked).long(), dim
 
 
-def _fill_regions(input: Tensor, regions: Tensor, dim: int | None, value: Any = 0) -> None:
-    dim = as_dim(Select.REGIONS, input, dim)
-    regions = _checked(Select.REGIONS, regions, input, dim)
+def _fill_regions(input: Tensor, regions: Tensor, dim: int | None, value: Scalar = 0) -> None:
+    regions, dim = _checked(Select.REGIONS, regions, input, dim)
     for tensor, shard, share in _shares([input], [whole(value)]):
         if isinstance(tensor, DTensor):
-            regions = _cells_below(regions, tensor) if dim is None else _held_below(regions, owned(tensor, dim))
+            regions = _elements_below(regions, tensor) if dim is None else _held_below(regions, owned(tensor, dim))
         fill_regions_(shard, regions, share, dim=dim)
 
 
-def _fill_tails(input: Tensor, lengths: Tensor, value: Any, dim: Any) -> None:
-    dim = as_dim(Select.TAILS, input, dim)
-    lengths = _checked(Select.TAILS, lengths, input, dim)
+def _fill_tails(input: Tensor, lengths: Tensor, value: Scalar, dim: int) -> None:
+    lengths, dim = _checked(Select.TAILS, lengths, input, dim)[0], dim % input.dim()
     for tensor, shard, share in _shares([input], [whole(value)]):
         if isinstance(tensor, DTensor):
             lengths = torch.cat([lengths[:0], *(lengths[begin:end] for begin, end in owned(tensor, 0))])
@@ -96,11 +97,11 @@ def _fill_tails(input: Tensor, lengths: Tensor, value: Any, dim: Any) -> None:
         fill_tails_(shard, lengths, share, dim=dim)
 
 
-def _fill_blocks(tensors: list[Tensor], ids: Tensor, value: Any, dim: int) -> None:
+def _fill_blocks(tensors: list[Tensor], ids: Tensor, value: Scalar, dim: int) -> None:
     """Tensors that are sharded alike along ``dim`` share a launch."""
     checked, value = as_ids(whole(ids), tensors, dim), whole(value)
     ids = as_argument(checked).long()
-    groups: dict[tuple[Ranges, Any], list[Tensor]] = {}
+    groups: dict[tuple[Ranges, Scalar | None], list[Tensor]] = {}
     for tensor, shard, share in _shares(tensors, [value] * len(tensors)):
         along = dim % tensor.dim()
         ranges = owned(tensor, along) if isinstance(tensor, DTensor) else ((0, tensor.shape[along]),)
@@ -111,7 +112,7 @@ def _fill_blocks(tensors: list[Tensor], ids: Tensor, value: Any, dim: int) -> No
         fill_blocks_(group, own, value if neutral is None else neutral, dim=dim)
 
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Kernel] = {
     "fill_": _fill,
     "zero_": _fill,
     "fill_many_": _fill_many,

@@ -8,18 +8,21 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from .. import _norm_stats
-from .._norm_call import Norm, Operands, Running, check_call
-from .._norm_operators import through_operator
+from .._compat.autograd import advance_versions
+from .._norms import stats
+from .._norms.call import NormCall, Operands, Running, check_call, check_updatable
+from .._norms.operators import through_operator
 from ..geometry.integers import suggested_order
 from ..geometry.norm import Matrices
-from ..kernels import internals
 from . import shards
 from .pads import unpadded_dims
 from .shards import Placements
 
 
-def normalize(operands: Operands, norm: Norm, running: Running | None) -> Tensor:
+def normalize(call: NormCall) -> Tensor:
+    operands, norm, running = call
+    if running:
+        check_updatable(running, operands.input)
     input, weight, bias, prefix, *given = operands
     mesh = shards.mesh_of(*operands, *(running or ()))
     matrices, borders, shape, *_ = check_call(operands, input.stride(), norm)
@@ -38,27 +41,31 @@ def normalize(operands: Operands, norm: Norm, running: Running | None) -> Tensor
         own = None
         if running:
             with torch.no_grad():
-                mean, var = (shards.local(vector, mesh, channels) for vector in running[:2])
+                mean, var = (shards.local(vector, mesh, channels) for vector in (running.mean, running.var))
             own = Running(mean, var, running.momentum)
         local_norm = norm._replace(num_groups=None) if norm.kind == "instance" else norm
-        x = through_operator(Operands(x, weight, bias, prefix, *given), local_norm, own)
+        x = through_operator(NormCall(Operands(x, weight, bias, prefix, *given), local_norm, own))
         if running and own:
-            _write_back(running[:2], own[:2], mesh, channels)
+            _write_back((running.mean, running.var), (own.mean, own.var), mesh, channels)
     return shards.joined(x, mesh, placements, shape, suggested_order(input.shape, input.stride()))
 
 
 def norm_stats(input: DTensor, kind: str, num_groups: int | None, **options: Any) -> tuple[Tensor, ...]:
-    """Each rank measures its own shard. Only statistics that no placement can describe are gathered."""
-    mesh, (matrices, dtype) = input.device_mesh, _norm_stats.check_stats(input, kind, num_groups, **options)
+    """Each rank reduces its own shard. Only statistics that no placement can describe are gathered."""
+    mesh, (matrices, dtype) = (
+        input.device_mesh,
+        stats.check_stats(input, kind, num_groups, options["strided"], options["partials_dtype"]),
+    )
     placements = _kept(input, _statistic_dims(kind, matrices))
     x, flat = shards.local(input, mesh, placements), _flat_placements(kind, matrices, mesh, placements)
     if mesh.get_coordinate() is None:
         return tuple(
-            shards.joined(x.to(dtype), mesh, flat or [Replicate()] * mesh.ndim, [matrices.total], [0]) for _ in range(2)
+            shards.joined(x.to(dtype), mesh, flat or [Replicate()] * mesh.ndim, [matrices.total], (0,))
+            for _ in range(2)
         )
-    found = _norm_stats.norm_stats(x, kind, None if kind == "instance" else num_groups, **options)
+    found = stats.norm_stats(x, kind, None if kind == "instance" else num_groups, **options)
     if flat is not None:
-        return tuple(shards.joined(vector, mesh, flat, [matrices.total], [0]) for vector in found)
+        return tuple(shards.joined(vector, mesh, flat, [matrices.total], (0,)) for vector in found)
     own, shape = (x.shape[0], x.shape[1] if kind == "instance" else matrices.groups), (input.shape[0], matrices.groups)
     grids = (shards.joined(vector.view(own), mesh, placements, shape, (1, 0)) for vector in found)
     return tuple(shards.distributed(grid.full_tensor().flatten(), mesh) for grid in grids)
@@ -107,4 +114,4 @@ def _write_back(running: Sequence[Tensor], updated: Sequence[Tensor], mesh: Devi
         if target.placements != tuple(channels):
             new = shards.joined(shard, mesh, channels, vector.shape, (0,))
             target.to_local().copy_(shards.local(new, mesh, target.placements))
-    internals.advance_versions(running)
+    advance_versions(running)

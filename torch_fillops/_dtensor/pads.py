@@ -1,27 +1,40 @@
 """``pad`` of a ``DTensor``. Shards of the dims that it leaves alone stay where they are, and so does a ``Partial``."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import Placement, Replicate
 
-from .. import _pad
-from ..geometry.integers import surely
-from ..geometry.pad import Border, parse_borders, parse_modes
+from .._core.arguments import Scalar
+from .._pad.pad import Format, checked_result
+from .._pad.pad import pad as pad_tensor
+from ..geometry.integers import guard_or_false
+from ..geometry.modes import CONSTANT, parse_modes
+from ..geometry.pad import Border, parse_borders
 from . import shards
 
 
 def unpadded_dims(borders: Sequence[Border]) -> set[int]:
-    return {dim for dim, (lower, upper, _) in enumerate(borders) if surely(lower == 0) and surely(upper == 0)}
+    return {
+        dim
+        for dim, (lower, upper, _) in enumerate(borders)
+        if guard_or_false(lower == 0) and guard_or_false(upper == 0)
+    }
 
 
 def pad(
-    input: Tensor, pad: list[int], mode: str, value: Any, prefix: Tensor | None, prefix_dim: int, memory_format: Any
+    input: Tensor,
+    pad: list[int],
+    mode: str,
+    value: Scalar | None,
+    prefix: Tensor | None,
+    prefix_dim: int,
+    memory_format: Format,
 ) -> Tensor:
     mesh = shards.mesh_of(input, value, prefix)
-    shape, order = _pad.checked_result(input, pad, mode, value, prefix, prefix_dim, memory_format)
+    shape, order = checked_result(input, pad, mode, value, prefix, prefix_dim, memory_format)
     shards.check_on_every_rank(value, input)
     sources = [shards.distributed(tensor, mesh) for tensor in (input, prefix) if tensor is not None]
     free = unpadded_dims(parse_borders(input.dim(), pad, mode)) - ({prefix_dim % input.dim()} if sources[1:] else set())
@@ -35,11 +48,13 @@ def pad(
         value = (
             shards.local(value, mesh, [Replicate()] * mesh.ndim, summed) if value.requires_grad else shards.whole(value)
         )
-    if "constant" in parse_modes(mode) and (share := shards.share_of(value, mesh, placements)) is not value:
+    if CONSTANT in parse_modes(mode) and (share := shards.share_of(value, mesh, placements)) is not value:
         # A tensor stays in the graph, since every rank takes part in the sum of its gradient.
-        value = torch.where(value.new_ones((), dtype=torch.bool), share, value) if isinstance(value, Tensor) else share
+        value = (
+            value.where(value.new_zeros((), dtype=torch.bool), cast(int, share)) if isinstance(value, Tensor) else share
+        )
     if mesh.get_coordinate() is not None:
-        x = _pad.pad(
+        x = pad_tensor(
             x,
             pad,
             mode,

@@ -1,27 +1,28 @@
-"""Which cells of a tensor this rank holds, and the way between a tensor and its shard."""
+"""Which elements of a tensor this rank holds, and the way between a tensor and its shard."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .._arguments import NUMBER_TYPES
-from .._norm_with_torch import in_order
-from .._values import check_value, number_pattern, value_dtype
+from .._core.arguments import NUMBER_TYPES, Scalar
+from .._core.storage import in_order
+from .._core.values import check_value, number_pattern, value_dtype
 from ..errors import ArgumentError
-from ..geometry.integers import dense_strides, surely
+from ..geometry.integers import dense_strides, guard_or_false
 from ..geometry.shards import Ranges, split_ranges
 
+Argument = TypeVar("Argument")
 Placements = Sequence[Placement]
 
 _NEUTRAL = {"sum": 0, "product": 1, "avg": None, "max": None, "min": None}
 """What all ranks but the first hold of a value. Under None, each holds the value itself."""
 
 
-def mesh_of(*tensors: Any) -> DeviceMesh:
+def mesh_of(*tensors: object) -> DeviceMesh:
     first, *others = (tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor))
     for mesh in others:
         if mesh != first:
@@ -29,11 +30,11 @@ def mesh_of(*tensors: Any) -> DeviceMesh:
     return first
 
 
-def whole(arg: Any) -> Any:
+def whole(arg: Argument) -> Argument:
     """An argument as every rank sees it."""
     if isinstance(arg, list):
-        return list(map(whole, arg))
-    return arg.full_tensor() if isinstance(arg, DTensor) else arg
+        return cast(Argument, list(map(whole, arg)))
+    return cast(Argument, arg.full_tensor()) if isinstance(arg, DTensor) else arg
 
 
 def distributed(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
@@ -53,20 +54,20 @@ def owned(tensor: DTensor, dim: int) -> Ranges:
         if dim_of(placement) == dim:
             ranges = split_ranges(ranges, count, rank, getattr(placement, "split_factor", 1))
     expected, held = sum(end - begin for begin, end in ranges), tensor.to_local().shape[dim]
-    if surely(expected != held):
+    if guard_or_false(expected != held):
         raise ArgumentError(f"placements {tensor.placements} give this rank {expected} along dim {dim}, got {held}")
     return ranges
 
 
-def check_on_every_rank(value: Any, like: Tensor) -> None:
+def check_on_every_rank(value: Scalar | None, like: Tensor) -> None:
     """The checks of a value, for the ranks that will not write it too."""
     check_value(value, like)
     is_traced = type(like.to_local() if isinstance(like, DTensor) else like) not in (Tensor, torch.nn.Parameter)
-    if type(value) in NUMBER_TYPES and not is_traced:
+    if isinstance(value, NUMBER_TYPES) and not is_traced:
         number_pattern(value, value_dtype(like))
 
 
-def share_of(value: Any, mesh: DeviceMesh, placements: Placements) -> Any:
+def share_of(value: Argument, mesh: DeviceMesh, placements: Placements) -> Argument | int:
     """What this rank writes so that the ranks of a ``Partial`` reduce to ``value``."""
     neutral = None
     for rank, placement in zip(mesh.get_coordinate() or (), placements, strict=False):
@@ -83,7 +84,7 @@ def is_plain_partial(placement: Placement) -> bool:
 
 
 def moved(placements: Placements, dims: dict[int, int]) -> list[Placement]:
-    """For another tensor, which has some of the dims in other places."""
+    """The matching placements of another tensor. ``dims`` maps the dims that it shares, and the rest replicate."""
     return [Shard(dims[dim]) if (dim := dim_of(placement)) in dims else Replicate() for placement in placements]
 
 
@@ -99,7 +100,9 @@ def local(tensor: Tensor, mesh: DeviceMesh, placements: Placements, summed: Sequ
     return tensor.to_local(grad_placements=gradients)
 
 
-def joined(shard: Tensor, mesh: DeviceMesh, placements: Placements, shape: Sequence[int], order: Any) -> DTensor:
+def joined(
+    shard: Tensor, mesh: DeviceMesh, placements: Placements, shape: Sequence[int], order: tuple[int, ...]
+) -> DTensor:
     """A result whose dims lie in ``order``, from this rank's part of it."""
     shard = shard if mesh.get_coordinate() is None else in_order(shard, order)
     return DTensor.from_local(shard, mesh, placements, shape=torch.Size(shape), stride=dense_strides(shape, order))

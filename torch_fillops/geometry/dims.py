@@ -1,16 +1,14 @@
-"""A pad or a reshape as a list of dims, each mapping positions of the result to cells of the input."""
+"""A pad or a reshape as a list of dims, each mapping positions of the result to elements of the input."""
 
 import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..kernels.records import Axis, Rule
-from .integers import divisor
-
-SCALABLE_MODES = (None, "constant", "circular")
-"""Modes that keep the order of cells, so that a run of cells can count as one, or one as a run."""
+from ..kernels.common.records import Axis, Rule
+from .integers import fast_divmod
+from .modes import UNPADDED, PadMode
 
 
 class Dim(NamedTuple):
@@ -23,15 +21,14 @@ class Dim(NamedTuple):
     stride: int
     """The stride of the input."""
     lower: int = 0
-    mode: str | None = None
-    """None where the result is the input."""
+    mode: PadMode = UNPADDED
     prefix_stride: int | None = None
     split: int | None = None
-    """Along the dim that joins a prefix to the input, the cells that the prefix has. ``extent`` counts both."""
+    """Along the dim that joins a prefix to the input, the elements that the prefix has. ``extent`` counts both."""
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """Of the input, and of any prefix."""
+        """The stride of the input, and that of any prefix."""
         return (self.stride,) if self.prefix_stride is None else (self.stride, self.prefix_stride)
 
     @property
@@ -41,31 +38,27 @@ class Dim(NamedTuple):
     @property
     def period(self) -> int:
         """After how many positions a circular, reflected or symmetric dim repeats."""
-        if self.mode == "circular":
-            return self.extent
-        return 2 * self.extent if self.mode == "symmetric" else max(2 * self.extent - 2, 1)
+        return max(2 * (self.extent - 1 + self.mode.repeats_edge), 1) if self.mode.mirrors else self.extent
 
     @property
     def mirror(self) -> int:
-        """A phase ``r`` reads cell ``min(r, mirror - r)``."""
-        return 2 * self.extent - (1 if self.mode == "symmetric" else 2)
+        """A phase ``r`` reads element ``min(r, mirror - r)``."""
+        return 2 * self.extent - 2 + self.mode.repeats_edge
 
     @property
     def largest_index(self) -> int:
         """A bound on the integers that mapping this dim takes."""
-        return self.size + abs(self.lower) + (0 if self.mode in (None, "constant", "replicate") else 2 * self.extent)
+        return self.size + abs(self.lower) + (2 * self.extent if self.mode.rule is Rule.PERIODIC else 0)
 
     def axis(self, bits: int) -> Axis:
-        """This dim as the kernels take it. Each mode's mapping is defined here, and nowhere else."""
+        """This dim as the kernels take it."""
+        rule, shift, limit, period = self.mode.rule, None, None, None
+        if rule is Rule.PERIODIC:
+            shift, limit, period = -self.lower % self.period, self.mirror, fast_divmod(self.period, bits)
+        elif rule is not Rule.KEEP:
+            shift, limit = -self.lower, self.extent - 1
         prefix_stride = None if self.prefix_stride == self.stride else self.prefix_stride
-        rule: tuple[Any, ...] = ()
-        if self.mode in ("constant", "replicate"):
-            rule = Rule.CONSTANT if self.mode == "constant" else Rule.CLAMP, -self.lower, self.extent - 1
-        elif self.mode is not None:
-            rule = Rule.PERIODIC, -self.lower % self.period, self.mirror, divisor(self.period, bits)
-        return Axis(divisor(self.size, bits), self.stride, *rule)._replace(
-            prefix_stride=prefix_stride, split=self.split
-        )
+        return Axis(fast_divmod(self.size, bits), self.stride, rule, shift, limit, period, prefix_stride, self.split)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,13 +68,13 @@ class Mapping:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
-    """The cells of the input before the first that ``dims`` describe."""
+    """The elements of the input before the first that ``dims`` describe."""
     dims: tuple[Dim, ...]
     """Innermost first. There is at least one."""
     reach: int
-    """The cells of storage that the input spans."""
+    """The elements of storage that the input spans."""
     prefix_offset: int = 0
-    """As ``offset``. With a prefix that one may be negative, since the dims count cells from the prefix's first."""
+    """The same for the prefix. The dims count elements from the prefix's first, so ``offset`` may be negative."""
     prefix_reach: int = 0
 
     @functools.cached_property
@@ -91,10 +84,10 @@ class Mapping:
 
 
 def merge(dims: Iterable[Dim]) -> tuple[Dim, ...]:
-    """Drop unit dims, and fold each unpadded dim into the next where both tensors allow. Innermost first."""
+    """Drop unit dims, and join each unpadded dim to the next where both tensors allow. Innermost first."""
     merged: list[Dim] = []
     for dim in dims:
-        if dim.mode is None and dim.size == 1 and dim.split is None:
+        if dim.mode is UNPADDED and dim.size == 1 and dim.split is None:
             continue
         if merged and _continues(merged[-1], dim):
             inner, n = merged[-1], merged[-1].size
@@ -108,9 +101,9 @@ def merge(dims: Iterable[Dim]) -> tuple[Dim, ...]:
 
 
 def grain(dims: Sequence[Dim]) -> int:
-    """The most adjacent cells that can count as one, without splitting or reordering anything."""
+    """The most adjacent elements that can count as one, without splitting or reordering anything."""
     inner, *outer = dims
-    if set(inner.strides) != {1} or inner.target != 1 or inner.mode not in SCALABLE_MODES:
+    if set(inner.strides) != {1} or inner.target != 1 or not inner.mode.keeps_order:
         return 1
     strides = (stride for dim in outer if dim.extent > 1 for stride in dim.strides)
     targets = (dim.target for dim in outer if dim.size > 1)
@@ -118,7 +111,7 @@ def grain(dims: Sequence[Dim]) -> int:
 
 
 def coarsen(dims: Sequence[Dim], n: int) -> tuple[Dim, ...]:
-    """Count ``n`` adjacent cells as one. It must divide the ``grain``."""
+    """Count ``n`` adjacent elements as one. It must divide the ``grain``."""
     inner, *outer = dims
     split = inner.split and inner.split // n
     inner = inner._replace(size=inner.size // n, extent=inner.extent // n, lower=inner.lower // n, split=split)
@@ -134,7 +127,7 @@ def coarsen(dims: Sequence[Dim], n: int) -> tuple[Dim, ...]:
 def follows(inner: Dim, outer: Dim) -> bool:
     """Whether ``inner`` is read as it is, and ``outer`` steps from its end in every tensor."""
     return (
-        inner.mode is None
+        inner.mode is UNPADDED
         and inner.split is None
         and (outer.extent == 1 or outer.strides == tuple(stride * inner.size for stride in inner.strides))
         and (outer.size == 1 or outer.target == inner.target * inner.size)
@@ -142,4 +135,4 @@ def follows(inner: Dim, outer: Dim) -> bool:
 
 
 def _continues(inner: Dim, outer: Dim) -> bool:
-    return outer.mode in SCALABLE_MODES and follows(inner, outer)
+    return outer.mode.keeps_order and follows(inner, outer)

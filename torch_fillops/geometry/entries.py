@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..kernels.records import GROUP_RANGES, LINE_BYTES, TILE_LINES, Cut, Entry, Lines, Positions, Select, Step
+from ..kernels.common.records import LINE_BYTES, Select, Step
+from ..kernels.fill.records import GROUP_RANGES, TILE_LINES, Cut, Entry, Lines, Positions
 from .fill import Footprint, footprint, row_alignment
-from .integers import divisor
+from .integers import fast_divmod, merged
 
 
 class Budget(NamedTuple):
@@ -15,7 +16,7 @@ class Budget(NamedTuple):
     blind: int
     """For regions and tails whose work nothing has summed, unless they have more groups."""
     group: int
-    """For each group at least. So many come near to the speed of memory, should one group hold all the work."""
+    """The least that each group gets. So many nearly reach the speed of memory, should one group hold all the work."""
     blocks: int
     weighed: int
 
@@ -39,14 +40,14 @@ def indexed_dims(select: Select, rank: int, dim: int | None) -> tuple[int, ...]:
 
 
 def whole_entry(view: Footprint, start: int) -> Entry:
-    """For a view that begins ``start`` bytes into a cache line."""
+    """The entry for all of a view that begins ``start`` bytes into a cache line."""
     return Entry(_lines(view, *row_alignment(view, start)))
 
 
 def part_entries(
     select: Select, shape: Sequence[int], strides: Sequence[int], itemsize: int, start: int, dim: int | None
 ) -> tuple[Entry, ...]:
-    """For blocks, regions or tails of a view that is not empty. They take one entry, but for the following case.
+    """The entries for blocks, regions or tails of a view that is not empty. There is one, but for this case.
 
     Where a view is permuted, elements in row-major order lie far apart. So regions are cut at whole indices of the dim
     that is innermost in memory. Their bodies are then filled in the order of memory, and only their ends by element.
@@ -56,18 +57,18 @@ def part_entries(
         block = footprint((*shape[:dim], *shape[dim + 1 :]), (*strides[:dim], *strides[dim + 1 :]), itemsize)
         every_block = Footprint(block.run, (*block.dims, dims[dim]))
         return (Entry(_lines(block, *row_alignment(every_block, start)), Positions(*dims[dim])),)
-    cells = math.prod(shape)
+    elements = math.prod(shape)
     lines, positions = _ranged(dims, indexed_dims(select, len(shape), dim), itemsize, start)
-    positions = positions._replace(limit=cells if dim is None else shape[dim])
+    positions = positions._replace(limit=elements if dim is None else shape[dim])
     moving = [d for d, (size, stride) in enumerate(dims) if size > 1 and stride]
     innermost = min(moving, key=lambda d: strides[d], default=len(shape))
     grain = math.prod(shape[innermost + 1 :])
-    if dim is not None or grain == 1 or cells < _LEAST_CUT:
+    if dim is not None or grain == 1 or elements < _LEAST_CUT:
         return (Entry(lines, positions),)
     body = _ranged(dims, range(innermost + 1), itemsize, start)
     return (
         *(Entry(lines, positions._replace(cut=int(cut), grain=grain)) for cut in (Cut.HEAD, Cut.TAIL)),
-        Entry(body.lines, body.positions._replace(limit=cells, cut=int(Cut.BODY), grain=grain)),
+        Entry(body.lines, body.positions._replace(limit=elements, cut=int(Cut.BODY), grain=grain)),
     )
 
 
@@ -104,17 +105,6 @@ def programs_for(select: Select, entry: Entry, items: int, work: int | None, bud
     return count * min(tiles, max(budget.blind // count, budget.group))
 
 
-def merged(dims: Sequence[tuple[int, int]], *, keep_first: bool = False) -> list[tuple[int, int]]:
-    """Join each ``(size, stride)`` to the one before it where that keeps the order of the cells."""
-    joined = list(dims[:keep_first])
-    for size, stride in dims[keep_first:]:
-        if size > 1 and joined and stride == joined[-1][0] * joined[-1][1]:
-            joined[-1] = (joined[-1][0] * size, joined[-1][1])
-        elif size > 1:
-            joined.append((size, stride))
-    return joined
-
-
 def _ranged(dims: Sequence[tuple[int, int]], indexed: Sequence[int], itemsize: int, start: int) -> Entry:
     """Dims that lie inside a position in memory belong to it, and the rest repeat the ranges."""
     others = sorted((dim for d, dim in enumerate(dims) if d not in indexed and dim[1]), key=lambda dim: dim[1])
@@ -124,14 +114,14 @@ def _ranged(dims: Sequence[tuple[int, int]], indexed: Sequence[int], itemsize: i
     (run, _), *row_dims = merged([(itemsize, 1), *inside, *(dims[d] for d in reversed(indexed))], keep_first=True)
     view = Footprint(run, (*row_dims, *outside))
     align, slack = row_alignment(view, start)
-    positions = Positions(0, itemsize * _count(inside), divisor(run, 64), slack, _count(row_dims), _count(outside))
+    positions = Positions(0, itemsize * _count(inside), fast_divmod(run, 64), slack, _count(row_dims), _count(outside))
     return Entry(_lines(view, align, slack), positions)
 
 
 def _lines(view: Footprint, align: int, slack: int) -> Lines:
     per_row = -(-(slack + view.run) // LINE_BYTES)
-    steps = tuple(Step(divisor(size, 64), stride) for size, stride in view.dims)
-    return Lines(view.run, align, divisor(per_row, 64), per_row * _count(view.dims), steps)
+    steps = tuple(Step(fast_divmod(size, 64), stride) for size, stride in view.dims)
+    return Lines(view.run, align, fast_divmod(per_row, 64), per_row * _count(view.dims), steps)
 
 
 def _count(dims: Iterable[tuple[int, int]]) -> int:

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..kernels.records import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, FillLayout, Pace, Rows, Step
-from .integers import alignment, divisor, index_bits
+from ..kernels.common.records import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Step
+from ..kernels.fill.records import FillLayout, Pace, Rows
+from .integers import alignment, fast_divmod, index_bits
 
 _LONG_ROW_BYTES = 2048
 _NARROW_ROW_BYTES = 256
@@ -27,7 +28,7 @@ class Footprint(NamedTuple):
 
 
 def footprint(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Footprint:
-    """Sort the dims, drop those that repeat cells, and merge those that touch or overlap."""
+    """Sort the dims, drop those that repeat elements, and merge those that touch or overlap."""
     dims = [(itemsize, 1)]
     for stride, size in sorted((stride * itemsize, size) for size, stride in zip(shape, strides, strict=True)):
         if size == 1 or stride == 0:
@@ -90,6 +91,6 @@ def _pace(view: Footprint, word: int, *, splits_sectors: bool) -> Pace:
 
 
 def _rows(view: Footprint, start: int, line: int, slots: int, bits: int) -> Rows:
-    steps = tuple(Step(divisor(size, bits), stride) for size, stride in view.dims)
+    steps = tuple(Step(fast_divmod(size, bits), stride) for size, stride in view.dims)
     count = slots * math.prod(size for size, _ in view.dims)
-    return Rows(start, view.run, line, divisor(slots, bits), count, steps)
+    return Rows(start, view.run, line, fast_divmod(slots, bits), count, steps)

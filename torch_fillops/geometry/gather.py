@@ -3,21 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from ..kernels.records import (
-    SECTOR_BYTES,
-    VECTOR_BYTES,
-    Cells,
-    Gather,
-    GatherLayout,
-    Matrix,
-    Repeat,
-    SeamLayout,
-    Seams,
-    Step,
-    TransposeLayout,
-)
+from ..kernels.common.records import SECTOR_BYTES, VECTOR_BYTES, Step
+from ..kernels.pad.records import Elements, Gather, GatherLayout, Matrix, Repeat, SeamLayout, Seams, TransposeLayout
 from .dims import Dim, coarsen, follows, grain
-from .integers import alignment, divisor, index_bits, reach, word_size
+from .integers import alignment, fast_divmod, index_bits, reach, word_size
+from .modes import UNPADDED
 
 Layout = GatherLayout | SeamLayout | TransposeLayout
 
@@ -26,7 +16,7 @@ _MIN_TILED_STRIDE = 8
 _TILE_WORDS = {1: 8192, 2: 8192, 4: 4096, 8: 2048}
 _LONGEST_SEAM = 2**15
 """One program writes a seam, and the rest of the GPU may have to wait for it."""
-_REPEATED_LANES = 8
+_REPEATED_VECTOR_SIZE = 8
 _MIN_REPEATED_BYTES = 2**22
 
 
@@ -52,36 +42,38 @@ def gather_layout(dims: Sequence[Dim], itemsize: int, *starts: int) -> Layout:
 
 
 def _distance(dim: Dim, source: int) -> float:
-    """Between neighbours along the dim, if they are different cells."""
+    """Between neighbours along the dim, if they are different elements."""
     return dim.strides[source] if dim.strides[source] and dim.extent > 1 else math.inf
 
 
-def _cells(dims: Sequence[Dim], inner: int, bits: int) -> Cells:
+def _elements(dims: Sequence[Dim], inner: int, bits: int) -> Elements:
     count, width = (math.prod(dim.size for dim in some) for some in (dims, dims[:inner]))
     axes = tuple(dim.axis(bits) for dim in dims)
-    return Cells(count, divisor(width, bits), count // width - 1, axes[:inner], axes[inner:])
+    return Elements(count, fast_divmod(width, bits), count // width - 1, axes[:inner], axes[inner:])
 
 
 def _in_order(dims: Sequence[Dim], word: int, bits: int) -> GatherLayout:
     count, batch = math.prod(dim.size for dim in dims), dims[-1]
-    lanes = VECTOR_BYTES // word if count * word >= VECTOR_BYTES else 1
+    vector_size = VECTOR_BYTES // word if count * word >= VECTOR_BYTES else 1
     repeats, repeat = 1, None
-    if word <= 2 and batch.mode is None and batch.split is None and count * word >= _MIN_REPEATED_BYTES:
+    if word <= 2 and batch.mode is UNPADDED and batch.split is None and count * word >= _MIN_REPEATED_BYTES:
         parts = 4 // word
-        unit = _REPEATED_LANES // alignment(_REPEATED_LANES, batch.target)  # So many entries are whole vectors.
+        unit = _REPEATED_VECTOR_SIZE // alignment(
+            _REPEATED_VECTOR_SIZE, batch.target
+        )  # So many entries are whole vectors.
         entries = -(-batch.size // (parts * unit)) * unit
         if entries * parts * 8 <= batch.size * 9:
-            lanes, repeats = _REPEATED_LANES, parts
+            vector_size, repeats = _REPEATED_VECTOR_SIZE, parts
             repeat = Repeat(entries * batch.target, entries * batch.stride, entries * batch.strides[-1])
     width, inner = dims[0].size, 1
-    while width < lanes:
+    while width < vector_size:
         width, inner = width * dims[inner].size, inner + 1
     joined = batch.prefix_stride is not None
-    return GatherLayout(Gather(_cells(dims, inner, bits), repeat), word, lanes, repeats, joined, bits)
+    return GatherLayout(Gather(_elements(dims, inner, bits), repeat), word, vector_size, repeats, joined, bits)
 
 
 def _in_long_rows(dims: Sequence[Dim], word: int, bits: int) -> SeamLayout | None:
-    lanes, joined = VECTOR_BYTES // word, dims[0].prefix_stride is not None
+    vector_size, joined = VECTOR_BYTES // word, dims[0].prefix_stride is not None
     if word > 2 or dims[0].stride != 1 or (joined and dims[0].split is None and dims[0].prefix_stride != 1):
         return None
     # A row may be of pixels, whose few channels are adjacent words too.
@@ -90,12 +82,12 @@ def _in_long_rows(dims: Sequence[Dim], word: int, bits: int) -> SeamLayout | Non
     # A straight vector is read as aligned 64-bit words. The margin keeps those inside the row.
     margin = 8 // word - 1
     before, after = max(row.lower + (row.split or 0), 0) * pixel + margin, max(row.upper, 0) * pixel + margin
-    span = (before + after + 2 * lanes - 2) // lanes * lanes
+    span = (before + after + 2 * vector_size - 2) // vector_size * vector_size
     # Seams cost more for each word than the general gather, so they may take a quarter of a row, or an eighth.
     if span * 4 * word > row.size * pixel or span > _LONGEST_SEAM:
         return None
-    seams = Seams(_cells(dims, inner, bits), before, after, -row.lower * pixel, divisor(span, bits))
-    return SeamLayout(seams, word, lanes, joined, bits)
+    seams = Seams(_elements(dims, inner, bits), before, after, -row.lower * pixel, fast_divmod(span, bits))
+    return SeamLayout(seams, word, vector_size, joined, bits)
 
 
 def _in_tiles(
@@ -104,7 +96,7 @@ def _in_tiles(
     rows = sorted(rows, key=lambda dim: _distance(dim, turned.index(True)))
     count, width = (math.prod(dim.size for dim in dims) for dims in (rows, columns))
     words = _TILE_WORDS[word] // len(starts)
-    store_lanes = alignment(VECTOR_BYTES // word, width)
+    store_vector_size = alignment(VECTOR_BYTES // word, width)
     if width <= 64:
         tile_rows = words // (16 if width <= 16 else 64)
     elif width * word % SECTOR_BYTES == 0:
@@ -115,28 +107,32 @@ def _in_tiles(
             words //= 2
     while tile_rows > 4 and count <= tile_rows // 4:
         tile_rows //= 4
-    lanes = VECTOR_BYTES // word
+    vector_size = VECTOR_BYTES // word
 
-    def lanes_of(source: int, along: Sequence[Dim], across: Sequence[Dim]) -> int:
+    def vector_size_of(source: int, along: Sequence[Dim], across: Sequence[Dim]) -> int:
         """The leading dims that are one unpadded run in the source load as vectors, if every run is aligned."""
         run, adjacent = 1, 0
         for dim in along:
-            if dim.mode is not None or dim.split is not None or dim.strides[source] != run:
+            if dim.mode is not UNPADDED or dim.split is not None or dim.strides[source] != run:
                 break
             run, adjacent = run * dim.size, adjacent + 1
         strides = (dim.strides[source] for dim in (*across, *along[adjacent:]))
-        return lanes if alignment(lanes, run, starts[source] // word, *strides) == lanes <= tile_rows else 1
+        return (
+            vector_size
+            if alignment(vector_size, run, starts[source] // word, *strides) == vector_size <= tile_rows
+            else 1
+        )
 
-    load_lanes = tuple(
-        lanes_of(source, rows, columns) if is_turned else -lanes_of(source, columns, rows)
+    load_vector_sizes = tuple(
+        vector_size_of(source, rows, columns) if is_turned else -vector_size_of(source, columns, rows)
         for source, is_turned in enumerate(turned)
     )
     matrix = Matrix(
-        row_vectors=count // max(load_lanes),
-        column_vectors=width // store_lanes,
-        column_tiles=divisor(-(-width // (words // tile_rows)), bits),
+        row_vectors=count // max(load_vector_sizes),
+        column_vectors=width // store_vector_size,
+        column_tiles=fast_divmod(-(-width // (words // tile_rows)), bits),
         columns=tuple(dim.axis(bits) for dim in columns),
         rows=tuple(dim.axis(bits) for dim in rows),
-        targets=tuple(Step(divisor(dim.size, bits), dim.target) for dim in rows),
+        targets=tuple(Step(fast_divmod(dim.size, bits), dim.target) for dim in rows),
     )
-    return TransposeLayout(matrix, word, (tile_rows, words // tile_rows), load_lanes, store_lanes, bits)
+    return TransposeLayout(matrix, word, (tile_rows, words // tile_rows), load_vector_sizes, store_vector_size, bits)

@@ -1,17 +1,18 @@
-"""Divisors, index widths and strides."""
+"""Fast division, index widths and strides, and tests of integers that may be symbolic."""
 
 import functools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 
-from ..kernels.records import VECTOR_BYTES, Divisor
+from ..errors import ArgumentError
+from ..kernels.common.records import VECTOR_BYTES, FastDivmod
 
 # Room for a block past the last index, and for the sum of two indices.
 _NARROW_LIMIT = 2**31 - 2**16
+_MOST_ELEMENTS = 2**59  # Those of the widest dtype then take 2^63 bytes.
 
 
 def index_bits(*largest: int) -> int:
@@ -19,7 +20,7 @@ def index_bits(*largest: int) -> int:
     return 32 if max(largest) < _NARROW_LIMIT else 64
 
 
-def divisor(value: int, bits: int) -> Divisor:
+def fast_divmod(value: int, bits: int) -> FastDivmod:
     """The multiply-and-shift form of division by ``value``, exact for all indices below ``2**(bits - 1)``.
 
     With ``m = 2**bits + magic``, ``m * value`` exceeds ``2**(bits + shift)`` by ``value <= 2**shift`` at most. So
@@ -28,7 +29,7 @@ def divisor(value: int, bits: int) -> Divisor:
     """
     shift = (value - 1).bit_length()
     magic = ((2**shift - value) << bits) // value + 1
-    return Divisor(value, magic - 2**bits if magic >> (bits - 1) else magic, shift)
+    return FastDivmod(value, magic - 2**bits if magic >> (bits - 1) else magic, shift)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -52,20 +53,20 @@ def word_size(itemsize: int, *lengths: int) -> int:
     return max(itemsize, widest if widest == VECTOR_BYTES else 4 if widest >= 4 else 1)
 
 
-def dot(cell: Sequence[int], strides: Sequence[int]) -> int:
-    """The offset of a cell."""
-    return sum(map(operator.mul, cell, strides))
+def dot(element: Sequence[int], strides: Sequence[int]) -> int:
+    """The offset of an element."""
+    return sum(map(operator.mul, element, strides))
 
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The cells from the first of a view to its last, both included."""
+    """The elements from the first of a view to its last, both included."""
     if 0 in shape:
         return 0
     return 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
-def cells_are_distinct(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether each dim steps past all the cells of those inside it, so that no two cells share memory."""
+def elements_are_distinct(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether each dim steps past all the elements of those inside it, so that no two elements share memory."""
     covered = 1
     for stride, size in sorted(zip(strides, shape, strict=True)):
         if size > 1 and stride < covered:
@@ -74,13 +75,13 @@ def cells_are_distinct(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
-def surely(condition: Any) -> bool:
-    """A condition on sizes that may be symbolic. It is false where it depends on data, and so cannot be known yet."""
+def guard_or_false(condition: bool) -> bool:
+    """torch's function of this name, without its slow import: false where a condition on sizes depends on data."""
     if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():  # To Dynamo, all are bools.
         return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import; loaded by any tracer.
+    from torch.fx.experimental import symbolic_shapes  # Any tracer has loaded it.
 
-    return guard_or_false(condition)
+    return symbolic_shapes.guard_or_false(condition)
 
 
 def row_major(rank: int) -> tuple[int, ...]:
@@ -95,24 +96,26 @@ def channels_last(rank: int) -> tuple[int, ...]:
 def suggested_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     """The dims, innermost first, of the layout that torch's ``suggest_memory_format`` picks."""
     rank = len(shape)
-    if rank not in (4, 5) or surely(strides[1] == 0):
+    if rank not in (4, 5) or guard_or_false(strides[1] == 0):
         return row_major(rank)
     covered = 0
     for dim in channels_last(rank):
-        ambiguous = dim == 0 and surely(covered == strides[1])
-        if ambiguous or surely(shape[dim] == 0) or not surely(strides[dim] >= covered):
+        ambiguous = dim == 0 and guard_or_false(covered == strides[1])
+        if ambiguous or guard_or_false(shape[dim] == 0) or not guard_or_false(strides[dim] >= covered):
             return row_major(rank)
         covered = strides[dim] * shape[dim]
     return channels_last(rank)
 
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """The dims by rising stride. Those of one cell or no stride stay where ``suggested_order`` has them."""
+    """The dims by rising stride. Those of one element or no stride stay where ``suggested_order`` has them."""
     order = list(suggested_order(shape, strides))
-    places = [place for place, dim in enumerate(order) if surely(shape[dim] > 1) and surely(strides[dim] > 0)]
+    places = [
+        place for place, dim in enumerate(order) if guard_or_false(shape[dim] > 1) and guard_or_false(strides[dim] > 0)
+    ]
 
     def compare(a: int, b: int) -> int:
-        return -1 if surely(strides[a] < strides[b]) else 0
+        return -1 if guard_or_false(strides[a] < strides[b]) else 0
 
     dims = sorted((order[place] for place in places), key=functools.cmp_to_key(compare))
     for place, dim in zip(places, dims, strict=True):
@@ -131,3 +134,28 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return dense_strides(shape, row_major(len(shape)))
+
+
+def check_int64(numbers: Iterable[int | None], name: str) -> None:
+    """Refuse integers that neither a kernel nor the dispatcher could take. Symbolic ones are left unguarded."""
+    if not torch.compiler.is_dynamo_compiling():
+        for number in numbers:
+            if type(number) is int and not -(2**63) <= number < 2**63:
+                raise ArgumentError(f"{name} must fit in 64 bits, got {number}")
+
+
+def check_count(shape: Sequence[int], name: str) -> None:
+    """Refuse a result that no storage could hold, and blame the argument ``name``."""
+    if all(type(size) is int for size in shape) and math.prod(size or 1 for size in shape) >= _MOST_ELEMENTS:
+        raise ArgumentError(f"{name} asks for a result of shape {tuple(shape)}, whose size overflows")
+
+
+def merged(dims: Sequence[tuple[int, int]], *, keep_first: bool = False) -> list[tuple[int, int]]:
+    """Join each ``(size, stride)`` to the one before it where that keeps the order of the elements."""
+    joined = list(dims[:keep_first])
+    for size, stride in dims[keep_first:]:
+        if size > 1 and joined and stride == joined[-1][0] * joined[-1][1]:
+            joined[-1] = (joined[-1][0] * size, joined[-1][1])
+        elif size > 1:
+            joined.append((size, stride))
+    return joined

@@ -1,4 +1,4 @@
-"""Which cells share a statistic: ``[B, C, *F]`` as ``[N1, C1, *F]``, with one for each index of dim 1."""
+"""Which elements share a statistic: ``[B, C, *F]`` as ``[N1, C1, *F]``, with one for each index of dim 1."""
 
 import math
 from collections.abc import Sequence
@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from ..errors import ArgumentError
 from .dims import Dim, Mapping, merge
-from .integers import contiguous_strides, reach, surely
+from .integers import contiguous_strides, guard_or_false, reach
 
 KINDS = ("batch", "group", "layer", "instance")
 CHANNEL_KINDS = ("channel_rms", "channel_layer")
-"""With ``"frame"``, the kinds that only our private operators take."""
+"""Only the private operators take these two kinds, and ``"frame"``, which is a group norm of each frame."""
 
 
 class Grouping(NamedTuple):
@@ -51,8 +51,8 @@ class Matrices(NamedTuple):
         return self.size(self.samples) * self.groups
 
     @property
-    def cells(self) -> int:
-        """The cells in each."""
+    def elements(self) -> int:
+        """The elements in each."""
         return self.size(self.rows) * self.members
 
     @property
@@ -79,17 +79,17 @@ def parse_grouping(shape: Sequence[int], kind: str, num_groups: int | None, stri
     """Check a norm's arguments. Sizes may be symbolic."""
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {', '.join(KINDS)}, got {kind!r}")
-    if len(shape) < 2 or any(surely(size < 0) for size in shape):
+    if len(shape) < 2 or any(guard_or_false(size < 0) for size in shape):
         raise ArgumentError(f"activations must have a shape [B, C, *F] of rank 2 or more, got {tuple(shape)}")
     channels = shape[1]
     if kind == "group":
-        if num_groups is None or surely(num_groups < 1):
+        if num_groups is None or guard_or_false(num_groups < 1):
             raise ArgumentError(f"num_groups must be a positive integer for kind 'group', got {num_groups}")
-        if surely(channels % num_groups != 0):
+        if guard_or_false(channels % num_groups != 0):
             raise ArgumentError(f"num_groups must divide the {channels} channels, got {num_groups}")
         return Grouping(tuple(shape), num_groups, channels // num_groups, strided)
     groups = {"batch": None, "layer": 1, "instance": channels}[kind]
-    if num_groups is not None and (groups is None or surely(num_groups != groups)):
+    if num_groups is not None and (groups is None or guard_or_false(num_groups != groups)):
         allowed = "None" if groups is None else f"None or {groups}"
         raise ValueError(f"num_groups must be {allowed} for kind {kind!r}, got {num_groups}")
     return Grouping(tuple(shape), groups, 1 if kind == "instance" else channels, strided)

@@ -6,9 +6,9 @@ Where ``views`` are given, the first is the one whose vectors the tile follows. 
 import math
 from collections.abc import Sequence
 
-from ..kernels.norm_records import Grid, Terms, Tile, View
-from ..kernels.records import Step
-from .integers import alignment, ceil_div, divisor, power_above
+from ..kernels.common.records import Step
+from ..kernels.norm.records import Grid, Terms, Tile, View
+from .integers import alignment, ceil_div, fast_divmod, power_above
 from .norm import Matrices
 
 MOST_CHANNELS = 16384
@@ -20,37 +20,37 @@ _MOST_STEPS = 64
 """A thread adds its terms one after another, and the error grows with their number."""
 _MOST_MEMBERS = 128
 _FEW_TERMS = 32
-_SMALL_CELLS = 2**22
+_SMALL_ELEMENTS = 2**22
 """Up to here a launch takes the host longer than the work takes the GPU."""
-_CACHED_CELLS = 2**17
+_CACHED_ELEMENTS = 2**17
 _FULL_GPU = 256
 _ONE_WAVE = 528
 """Programs of 4 warps that all run at once, whatever their registers."""
 
 
 def sum_tile(views: Sequence[View], rows: int, columns: int) -> Tile:
-    """For a reduction over chunks of rows, of one view or of two together."""
-    lanes = views[0].lanes.value
-    if _across(views):  # Two views and a thread's coefficients leave registers for 4 lanes.
-        lanes = min(lanes, 8 // len(views))
-        return _fit(Tile(128 * lanes, 1, 8 // len(views), 4, lanes), _width(columns, 64), rows, columns)
+    """The tile of a reduction over chunks of rows, of one view or of two together."""
+    vector_size = views[0].vector_size.value
+    if _across(views):  # Two views and a thread's coefficients leave registers for vectors of 4.
+        vector_size = min(vector_size, 8 // len(views))
+        return _fit(Tile(128 * vector_size, 1, 8 // len(views), 4, vector_size), _width(columns, 64), rows, columns)
     if _gathers(views[:1]):
-        return _fit(Tile(512 * lanes, 1, 2, 4), 4, rows, columns)
-    return _fit(Tile(128 * lanes, 1, (4 if lanes > 2 else 8) // len(views), 4), 1, rows, columns)
+        return _fit(Tile(512 * vector_size, 1, 2, 4), 4, rows, columns)
+    return _fit(Tile(128 * vector_size, 1, (4 if vector_size > 2 else 8) // len(views), 4), 1, rows, columns)
 
 
 def write_tile(views: Sequence[View], rows: int, columns: int) -> Tile:
-    """For a pass that writes one view from one or two others."""
-    lanes, sources = views[0].lanes.value, len(views) - 1
+    """The tile of a pass that writes one view from one or two others."""
+    vector_size, sources = views[0].vector_size.value, len(views) - 1
     if _across(views):
         # With a column for each thread, the threads work out the coefficients once and share them.
         width = _width(columns, 128 // sources)
         warps = width // 32 or 4
-        return _fit(Tile(32 * warps * max(lanes, 2) * 4, 1, 1, warps), width, rows, columns)
+        return _fit(Tile(32 * warps * max(vector_size, 2) * 4, 1, 1, warps), width, rows, columns)
     if _gathers(views):  # Four columns share the work of finding each row, and many rows that of the coefficients.
-        tall = max(256 * min(lanes, 4) // sources, 256)
+        tall = max(256 * min(vector_size, 4) // sources, 256)
         return _fit(Tile(4 * tall, 1, 2 if tall > 256 else 4, 4, 4), 4, rows, columns)
-    return _fit(Tile(256 * lanes if lanes > 2 else 2048 // sources, 1, 1, 4), 1, rows, columns)
+    return _fit(Tile(256 * vector_size if vector_size > 2 else 2048 // sources, 1, 1, 4), 1, rows, columns)
 
 
 def whole_tile(views: Sequence[View], matrices: Matrices) -> Tile | None:
@@ -60,33 +60,33 @@ def whole_tile(views: Sequence[View], matrices: Matrices) -> Tile | None:
         return None
     columns, is_short = matrices.groups * members, rows < LEAST_SPAN
     width = max(members, _width(columns, 64 if is_short else 16) if across else 1)
-    is_small, cells = math.prod(matrices.shape) <= _SMALL_CELLS, rows * width
+    is_small, elements = math.prod(matrices.shape) <= _SMALL_ELEMENTS, rows * width
     is_many = matrices.total >= _FULL_GPU and len(views) == 1 and not across and len(views[0].rows) == 1
-    if not (is_short or (cells <= _CACHED_CELLS and (is_small or is_many))):
+    if not (is_short or (elements <= _CACHED_ELEMENTS and (is_small or is_many))):
         return None
-    lanes = min(views[0].lanes.value, groups_run(matrices) if across else 8)
-    warps = 16 if cells > 2**15 else 8 if cells > 2**13 else 2 if across else 4
-    tile = _fit(Tile(32 * warps * lanes, 1, 4 if lanes > 2 else 8, warps), width, rows, columns)
+    vector_size = min(views[0].vector_size.value, groups_run(matrices) if across else 8)
+    warps = 16 if elements > 2**15 else 8 if elements > 2**13 else 2 if across else 4
+    tile = _fit(Tile(32 * warps * vector_size, 1, 4 if vector_size > 2 else 8, warps), width, rows, columns)
     pieces = tile.pieces // len(views)
     return tile._replace(pieces=pieces, written=tile.rows * min(pieces, 4))
 
 
 def merges_again(matrices: Matrices, terms: Terms) -> bool:
     """Whether every program that writes should merge its own statistics, in place of a launch that merges them once."""
-    return math.prod(matrices.shape) <= _SMALL_CELLS and terms.length <= _FEW_TERMS
+    return math.prod(matrices.shape) <= _SMALL_ELEMENTS and terms.length <= _FEW_TERMS
 
 
 def channel_tile(views: Sequence[View], columns: int, backward: bool = False) -> Tile:
-    """For a channel norm: three to five pieces, unless there are few channels."""
+    """The tile of a channel norm: three to five pieces, unless there are few channels."""
     width = max(power_above(ceil_div(columns, 5)), min(power_above(columns), 8))
-    if views[0].lead.value:
-        rows, cells, lanes = max((1024 if backward else 512) // width, 1), 8, 8
+    if views[0].inner_dim.value:
+        rows, elements, vector_size = max((1024 if backward else 512) // width, 1), 8, 8
     elif _gathers(views):
-        rows, cells, lanes = max(512 // width, 32), 8, 1
+        rows, elements, vector_size = max(512 // width, 32), 8, 1
     else:  # Few rows, since sums across warps are slow. Each column still gives two sectors.
-        rows, cells, lanes = max(1024 // width, 32), *((8, 4) if backward else (16, 8))
-    rows = max(min(rows, 256 * cells // width), 1)
-    return Tile(rows, width, ceil_div(columns, width), min(max(rows * width // (32 * cells), 1), 16), lanes)
+        rows, elements, vector_size = max(1024 // width, 32), *((8, 4) if backward else (16, 8))
+    rows = max(min(rows, 256 * elements // width), 1)
+    return Tile(rows, width, ceil_div(columns, width), min(max(rows * width // (32 * elements), 1), 16), vector_size)
 
 
 def channel_span(tile: Tile, rows: int, summed: bool) -> int:
@@ -112,7 +112,7 @@ def sum_grid(views: Sequence[View], tile: Tile, samples: int, rows: int, columns
         _ONE_WAVE * (len(views) if _across(views) else 8 if _gathers(views) else 32),
     )
     chunks = ceil_div(programs, samples * ceil_div(columns, tile.columns))
-    chunks = min(chunks, _FEW_TERMS) if samples * rows * columns <= _SMALL_CELLS else chunks
+    chunks = min(chunks, _FEW_TERMS) if samples * rows * columns <= _SMALL_ELEMENTS else chunks
     span = max(min(ceil_div(rows, chunks), _MOST_STEPS * step), LEAST_SPAN, 2 * step)
     return _grid(views[0], tile, samples, rows, columns, ceil_div(span, step) * step, bits)
 
@@ -155,12 +155,12 @@ def terms_tile(terms: Terms) -> tuple[int, int]:
 
 def _across(views: Sequence[View]) -> bool:
     """Whether neighbouring columns are closest in memory in any view, as in channels-last."""
-    return any(view.lead.value for view in views)
+    return any(view.inner_dim.value for view in views)
 
 
 def _gathers(views: Sequence[View]) -> bool:
     """Whether any view takes several divisions to find a row, and has no vectors to spread them over."""
-    return any(view.lanes.value < 4 and len(view.rows) > 1 for view in views)
+    return any(view.vector_size.value < 4 and len(view.rows) > 1 for view in views)
 
 
 def _width(columns: int, most: int) -> int:
@@ -173,7 +173,7 @@ def _width(columns: int, most: int) -> int:
 
 
 def _fit(column: Tile, width: int, rows: int, columns: int) -> Tile:
-    """Fold a tile of one column to at least ``width``, and further while its pieces cover all the rows."""
+    """Reshape a tile of one column to at least ``width``, and wider while its pieces cover all the rows."""
     tall = max(column.rows // width, 1)
     while tall > 1 and tall * column.pieces >= max(rows, 2 * rows // column.pieces) and column.rows // tall < columns:
         tall //= 2
@@ -184,9 +184,9 @@ def _grid(view: View, tile: Tile, samples: int, rows: int, columns: int, span: i
     chunks, blocks = ceil_div(rows, span), ceil_div(columns, tile.columns)
     blocks_first = view.columns[0].stride < view.rows[-1].stride * (1 if len(view.rows) > 1 else span)
     inner, outer = (blocks, chunks) if blocks_first else (chunks, blocks)
-    grid = Grid(rows, columns, span, chunks, divisor(inner, bits), divisor(outer, bits), int(blocks_first))
+    grid = Grid(rows, columns, span, chunks, fast_divmod(inner, bits), fast_divmod(outer, bits), int(blocks_first))
     return grid, samples * chunks * blocks
 
 
 def _steps(bits: int, *dims: tuple[int, int]) -> tuple[Step, ...]:
-    return tuple(Step(divisor(size, bits), stride) for size, stride in dims)
+    return tuple(Step(fast_divmod(size, bits), stride) for size, stride in dims)

@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Hashable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels.records import Pattern
+from ..kernels.common.records import Pattern
 from .fill import Footprint
 from .ranges import intersect
 
@@ -20,8 +20,8 @@ class Write(NamedTuple):
     view: Footprint
     pattern: Pattern
     space: Hashable = None
-    """Writes with the same space, other than None, number the same cells alike, and write only their ``ranges``."""
-    ranges: Any = None
+    """Writes with the same space, other than None, number the same elements alike, and write only their ``ranges``."""
+    ranges: np.ndarray = np.empty((0, 2), np.int64)
 
 
 def waves(writes: Sequence[Write]) -> list[list[int]]:
@@ -40,12 +40,12 @@ def _conflicts(writes: Sequence[Write]) -> list[tuple[int, int]]:
     if len({write.pattern for write in writes}) < 2:
         return []
     ends = [write.address + write.view.reach for write in writes]
-    cells = functools.cache(lambda i: _as_array(writes[i]))  # Most views meet no other, and need none.
+    elements = functools.cache(lambda i: _as_array(writes[i]))  # Most views meet no other, and need none.
 
     def meet(i: int, j: int) -> bool:
         if writes[i].space is not None and writes[i].space == writes[j].space:
             return intersect(writes[i].ranges, writes[j].ranges)
-        return _share_bytes(cells(i), cells(j))
+        return _share_bytes(elements(i), elements(j))
 
     pairs: list[tuple[int, int]] = []
     reaching: list[int] = []

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..kernels.records import Ragged, Regroup, Step
-from .integers import divisor, index_bits, reach, surely, word_size
+from ..kernels.common.records import Step
+from ..kernels.pad.records import Padding, Ragged, Regroup
+from .integers import check_count, check_int64, fast_divmod, guard_or_false, index_bits, merged, reach, word_size
 from .pad import is_left
 
 
@@ -36,8 +37,9 @@ def parse_sizes(kind: Regroup, shape: Sequence[int], size: int) -> tuple[int, in
     if len(shape) <= packs:
         needed = "input must have a shape [B, L, ...]" if packs else "values must have a shape [total, ...]"
         raise ValueError(f"{needed}, got {tuple(shape)}")
-    if surely(size < 0):
+    if guard_or_false(size < 0):
         raise ValueError(f"{'total' if packs else 'max_len'} must not be negative, got {size}")
+    check_int64((size,), "total" if packs else "max_len")
     return (shape[1], size) if packs else (size, shape[0])
 
 
@@ -47,10 +49,12 @@ def parse_batch(
     """The batch for so many ``offsets``, and the shape of the result."""
     batch = Batch(offsets - 1, *parse_sizes(kind, shape, size), is_left(side))
     if kind != Regroup.UNPAD:
-        return batch, (batch.sequences, batch.max_len, *shape[1:])
-    if surely(batch.sequences != shape[0]):
+        check_count(result := (batch.sequences, batch.max_len, *shape[1:]), "max_len")
+        return batch, result
+    if guard_or_false(batch.sequences != shape[0]):
         raise ValueError(f"offsets must have {shape[0] + 1} entries for {shape[0]} sequences, got {offsets}")
-    return batch, (batch.packed, *shape[2:])
+    check_count(result := (batch.packed, *shape[2:]), "total")
+    return batch, result
 
 
 def item_layout(shape: Sequence[int], strides: Sequence[Sequence[int]], itemsize: int, alignment: int) -> Items:
@@ -70,14 +74,14 @@ def item_layout(shape: Sequence[int], strides: Sequence[Sequence[int]], itemsize
             sizes.append(size)
             columns.append(column)
 
-    cells, word = math.prod(shape), itemsize
+    elements, word = math.prod(shape), itemsize
     if set(columns[0]) == {1}:
-        run = math.gcd(cells, sizes[0], *(stride for column in columns[1:] for stride in column))
+        run = math.gcd(elements, sizes[0], *(stride for column in columns[1:] for stride in column))
         word = word_size(itemsize, run * itemsize, alignment)
     n = word // itemsize
     sizes[0] //= n
     columns[1:] = [tuple(stride // n for stride in column) for column in columns[1:]]
-    return Items(word, cells // n, tuple(sizes[:-1]), tuple(zip(*columns, strict=True)))
+    return Items(word, elements // n, tuple(sizes[:-1]), tuple(zip(*columns, strict=True)))
 
 
 def ragged_layout(kind: Regroup, items: Items, sizes: Batch, strides: tuple[int, int]) -> tuple[Ragged, int]:
@@ -89,9 +93,28 @@ def ragged_layout(kind: Regroup, items: Items, sizes: Batch, strides: tuple[int,
     source = max(reach(shape, steps) + max(steps) for steps in items.strides) + batch * strides[1]
     # A word that the kernel addresses as a pair doubles its index.
     bits = index_bits(2 * max(total, longest * items.words, source), batch, *strides)
-    item = divisor(items.words, bits)
-    slot = divisor(max_len * items.words, bits) if kind in (Regroup.PAD, Regroup.STACK) else item
+    item = fast_divmod(items.words, bits)
+    slot = fast_divmod(max_len * items.words, bits) if kind in (Regroup.PAD, Regroup.STACK) else item
     steps = tuple(
-        Step(divisor(size, bits), stride) for size, stride in zip((*items.sizes, 1), items.strides[0], strict=True)
+        Step(fast_divmod(size, bits), stride) for size, stride in zip((*items.sizes, 1), items.strides[0], strict=True)
     )
-    return Ragged(total, item, slot, divisor(batch, bits), max_len, packed, int(left), *strides, steps), bits
+    return Ragged(total, item, slot, fast_divmod(batch, bits), max_len, packed, int(left), *strides, steps), bits
+
+
+def padding_layout(shape: Sequence[int], strides: Sequence[int], batch: Batch) -> tuple[Padding, int]:
+    """The layout of the sum over the padding of a batch that is not empty, and its index width."""
+    total, item = math.prod(shape), math.prod(shape[2:])
+    bits = index_bits(2 * total, reach(shape, strides), batch.packed, *strides)
+    dims = merged(list(zip(shape[:0:-1], strides[:0:-1], strict=True)))
+    layout = Padding(
+        total=total,
+        item=item,
+        sequence=fast_divmod(batch.max_len * item, bits),
+        batch=batch.sequences,
+        max_len=batch.max_len,
+        packed=batch.packed,
+        left=int(batch.left),
+        batch_stride=strides[0],
+        steps=tuple(Step(fast_divmod(size, bits), stride) for size, stride in dims),
+    )
+    return layout, bits

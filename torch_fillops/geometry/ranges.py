@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ..kernels.records import GROUP_RANGES, LINE_BYTES
+from ..kernels.common.records import LINE_BYTES
+from ..kernels.fill.records import GROUP_RANGES
 
 
 def union(ranges: np.ndarray) -> np.ndarray:
@@ -25,7 +26,7 @@ def intersect(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def running_work(ranges: np.ndarray, unit: int) -> np.ndarray:
-    """The work before each group of a union, and after the last, as ``weigh_kernel`` counts it."""
+    """The work before each group of a union, and after the last, as ``fill_weigh_regions_kernel`` counts it."""
     starts = np.arange(0, len(ranges), GROUP_RANGES)
     sums = np.zeros(len(starts) + 1, np.int64)
     np.add.accumulate(np.add.reduceat((ranges[:, 1] - ranges[:, 0]) * unit + LINE_BYTES, starts), out=sums[1:])

@@ -1,0 +1,270 @@
+"""Every kernel compiles for each GPU target, with 128-bit stores on its fast paths. This needs no GPU."""
+
+import re
+
+import pytest
+import torch
+
+from torch_fillops._fill import fill as fills
+from torch_fillops._norms import backward, forward, fused_add, fused_norm
+from torch_fillops._norms import reshape as reshapes
+from torch_fillops._norms.call import Norm
+from torch_fillops._pad import backward as pad_backward
+from torch_fillops._pad import gather, ragged_backward
+from torch_fillops._pad import pad as pads
+from torch_fillops.geometry.ragged import Batch, item_layout, ragged_layout
+from torch_fillops.kernels.common.records import Constant, Rule, Select
+from torch_fillops.kernels.pad.records import Regroup
+
+from ..helpers import BACKEND
+from ..sources import every_kernel
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(BACKEND == "interpreter", reason="Triton cannot compile under TRITON_INTERPRET=1")
+
+TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+WIDE_STORE = {"ptx": r"st\.global(\.cs)?(\.v4\.b32|\.v2\.b64)", "amdgcn": r"(global|buffer)_store_dwordx4"}
+WIDE_LOAD = {"ptx": r"ld\.global(\.v4\.b32|\.v2\.b64)", "amdgcn": r"(global|buffer)_load_dwordx4"}
+# Triton sets the result register before it loads, so a load into its own address register reads the wrong place.
+LOAD_OVER_ITS_ADDRESS = r"ld\.global\S* \{[^}]*(%rd\d+)\b[^}]*\}, \[ \1 "
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def fill(x):
+    return fills._plan(x.shape, x.stride(), x.itemsize, x.storage_offset() * x.itemsize)[0]
+
+
+def table(rank, select):
+    from torch_fillops.kernels.fill.table import fill_table_launch
+
+    return fill_table_launch(rank, select)
+
+
+def entry(select, x, dim):
+    from torch_fillops._fill import entries as _entries
+
+    return _entries._launches(select, x.shape, x.stride(), x.itemsize, 0, dim)[0][0]
+
+
+def weigh():
+    from torch_fillops.kernels.fill.ranges import WEIGH
+
+    return WEIGH
+
+
+def pad(x, widths, mode):
+    return gather._plan(pads._mapping(x.shape, x.stride(), widths, mode, None, None), x.itemsize, 0)
+
+
+def reshape(x):
+    return gather._plan(reshapes._mapping(x.shape, x.stride(), "group", None, 4, False), x.itemsize, 0)
+
+
+def joined(x, prefix, widths, mode, memory_format=None):
+    mapping = pads._mapping(x.shape, x.stride(), widths, mode, memory_format, pads._as_prefix(prefix, 2, x))
+    return gather._plan(mapping, x.itemsize, 0, 0)
+
+
+def pad_gradient(grad, widths, mode):
+    return pad_backward._launches(0, grad.shape, grad.stride(), grad.dtype, widths, mode, 0, 0, False)[1][0][0]
+
+
+def ragged(kind, item, strides, itemsize=2, max_len=99):
+    from torch_fillops.kernels.pad.ragged import ragged_launch
+
+    items = item_layout(item, [strides], itemsize, 16)
+    layout, bits = ragged_layout(kind, items, Batch(9, max_len, 500, False), (8, 800))
+    return ragged_launch(kind, items.word, len(layout.steps), bits, False)
+
+
+def padding_sum(x):
+    return ragged_backward._launch(x.shape, x.stride(), x.dtype, Batch(*x.shape[:2], 500, False))
+
+
+def described(*tensors):
+    return tuple(t if t is None else (t.shape, t.stride(), t.dtype, t.device, 0) for t in tensors)
+
+
+def norm(x, kind, act=None, widths=(), mode="constant", prefix=None, running=False):
+    weight = meta(x.shape[1], dtype=x.dtype)
+    options = Norm(kind, 4 if kind == "group" else None, False, 1e-5, act, widths, mode, x.dtype)
+    return forward._plan(
+        described(x, weight, weight, prefix, *[None] * 3, *[weight if running else None] * 2, *[None] * 3), options
+    )
+
+
+def norm_backward(x, kind, act=None):
+    weight = meta(x.shape[1], dtype=x.dtype)
+    options = Norm(kind, 4 if kind == "group" else None, False, 1e-5, act, (), "constant", x.dtype)
+    return backward._plan(described(x, weight, weight, *[None] * 4, x, None), options, 0, True, True)
+
+
+def fused(x, kind, modulation=None):
+    weight, halves = meta(x.shape[1]), (None, None) if modulation is None else fused_norm._halves(modulation, x)
+    options = Norm(kind, 4 if kind == "group" else None, False, 1e-5, "silu", (), "constant", x.dtype)
+    return forward._plan(described(x, weight, weight, x[:, :, :2], *[None] * 5, weight, *halves), options)
+
+
+def add(x, other):
+    return fused_add._plan(described(x, meta(x.shape[1]), other))[0]
+
+
+def last(*shape):
+    return meta(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+
+
+# The launch, and whether its stores and its loads must be 128 bits wide.
+VARIANTS = {
+    "fill, odd offset": (lambda: fill(meta(9999)[1:]), True, False),
+    "fill, 64-bit": (lambda: fill(meta(2**32)), True, False),
+    "fill, aligned rows": (lambda: fill(meta(99, 128)[:, :64]), True, False),
+    "fill, ragged rows": (lambda: fill(meta(9, 9, 4096)[:, :8, 1:]), True, False),
+    "fill, every second": (lambda: fill(meta(9999)[::2]), False, False),
+    "fill, half sectors": (lambda: fill(meta(999, 64)[:, :8]), False, False),
+    "fill, short split rows": (lambda: fill(meta(999, 112)[:, :56]), True, False),
+    "table, dense": (lambda: table(0, Select.WHOLE), True, False),
+    "table, views": (lambda: table(2, Select.WHOLE), True, False),
+    "table, blocks": (lambda: table(1, Select.BLOCKS), True, False),
+    "table, regions": (lambda: table(0, Select.REGIONS), True, False),
+    "entry, blocks": (lambda: entry(Select.BLOCKS, meta(2, 9, 99), 1), True, False),
+    "entry, regions": (lambda: entry(Select.REGIONS, meta(9999), None), True, False),
+    "entry, tails": (lambda: entry(Select.TAILS, meta(9, 9, 99), 2), True, False),
+    "weigh": (weigh, False, False),
+    "pad, wide words": (lambda: pad(meta(99, 128), (0, 64), "constant"), True, True),
+    "pad, fp32": (lambda: pad(meta(9, 9, 99, dtype=torch.float32), (1, 1, 2, 0), "reflect,constant"), True, False),
+    "pad, short rows": (lambda: pad(meta(99, 3, 3, dtype=torch.uint8), (1, 1, 1, 1), "replicate"), True, False),
+    "pad, long rows": (lambda: pad(meta(9, 9, 999), (1, 1, 1, 1), "circular,constant"), True, False),
+    "pad, long rows, 64-bit": (lambda: pad(meta(2**22, 999, dtype=torch.uint8), (1, 1), "symmetric"), True, False),
+    "pad, transposed": (lambda: pad(meta(9, 99, 128).mT, (3, 0), "constant"), False, True),
+    "pad, small planes": (lambda: pad(meta(2**16, 7, 7), (1, 1, 1, 1), "reflect"), True, False),
+    "pad, 8-bit planes": (lambda: pad(meta(2**16, 7, 7, dtype=torch.uint8), (1, 1, 1, 1), "reflect"), False, False),
+    "pad, three channels": (lambda: pad(last(2, 3, 99, 99), (1, 1, 1, 1), "reflect"), True, False),
+    "prefix, wide words": (lambda: joined(last(2, 8, 4, 9), last(2, 8, 2, 9), (1, 1), "constant"), True, True),
+    "prefix, long rows": (lambda: joined(meta(2, 8, 4, 999), meta(2, 8, 2, 999), (1, 1), "reflect"), True, False),
+    "prefix, short rows": (lambda: joined(meta(999, 99, 4, 9), meta(999, 99, 2, 9), (1, 1), "constant"), True, False),
+    "prefix, mixed layouts": (lambda: joined(meta(2, 64, 4, 62), last(2, 64, 2, 62), (1, 1), "constant"), True, True),
+    "pad_packed": (lambda: ragged(Regroup.PAD, (64,), (64, 1)), True, True),
+    "unpad": (lambda: ragged(Regroup.UNPAD, (4, 16), (128, 32, 1)), True, True),
+    "unpad, odd items, 64-bit": (lambda: ragged(Regroup.UNPAD, (7,), (7, 1), max_len=2**31), True, False),
+    "pad_sequence": (lambda: ragged(Regroup.STACK, (64,), (64, 1)), True, True),
+    "pad_sequence, time first": (lambda: ragged(Regroup.INTERLEAVE, (), (1,), 8), True, False),
+    "padding sum": (lambda: padding_sum(meta(9, 99, 7)), False, False),
+    "padding sum, 64-bit": (lambda: padding_sum(meta(2**20, 7, 999, dtype=torch.float64).mT), False, False),
+    "reshape": (lambda: reshape(meta(2, 64, 256)), True, True),
+    "reshape, channels-last": (lambda: reshape(meta(2, 256, 64).mT), True, True),
+    "pad backward, bf16": (lambda: pad_gradient(meta(9, 9, 9), (1, 1, 1, 1), "reflect,replicate"), False, False),
+    "pad backward, channels-last": (lambda: pad_gradient(last(9, 64, 9, 9), (1, 1, 1, 1), "reflect"), True, True),
+    "pad backward, wide fp64": (
+        lambda: pad_gradient(meta(9, 999, dtype=torch.float64), (900, 0), "replicate"),
+        False,
+        False,
+    ),
+    "pad backward, corner fp16": (
+        lambda: pad_gradient(meta(999, 999, dtype=torch.float16), (900, 0) * 2, "replicate"),
+        False,
+        False,
+    ),
+    "partial statistics": (lambda: norm(meta(2, 64, 512, 512), "group").reduction.partial, False, True),
+    "partial statistics, channels-last": (lambda: norm(last(2, 64, 512, 512), "group").reduction.partial, False, True),
+    "merge": (lambda: norm(last(2, 64, 512, 512), "batch", running=True).reduction.merge, False, False),
+    "norm forward": (lambda: norm(meta(2, 64, 512, 512), "group", "silu").write, True, True),
+    "norm forward, 64-bit": (
+        lambda: norm(last(99, 64, 999, 999), "group", "gelu", (1, 1), "reflect").write,
+        True,
+        True,
+    ),
+    "norm forward and merge": (lambda: norm(last(32, 64, 32, 32), "batch", "relu", running=True).write, True, True),
+    "norm forward, prefix": (
+        lambda: norm(meta(2, 64, 4, 9999), "group", None, (1, 1), prefix=meta(2, 64, 2, 9999)).write,
+        False,
+        False,
+    ),
+    "whole groups": (lambda: norm(meta(2, 40, 16, 16), "group", "silu").whole, True, True),
+    "whole groups, fp64": (lambda: norm(last(2, 64, 9, 9).double(), "batch", "gelu", running=True).whole, True, True),
+    "channel norm": (lambda: norm(meta(2, 96, 56, 56), "channel_layer").channels, True, True),
+    "channel norm, prefix": (
+        lambda: norm(last(2, 192, 4, 99), "channel_rms", "silu", (1, 1), prefix=last(2, 192, 2, 99)).channels,
+        True,
+        True,
+    ),
+    "partial statistics, added": (lambda: fused(last(2, 64, 4, 64, 64), "group").reduction.partial, False, True),
+    "norm forward, modulated": (
+        lambda: fused(last(2, 64, 4, 64, 64), "group", last(2, 128, 4, 8, 8)).write,
+        True,
+        True,
+    ),
+    "channel norm, added": (lambda: fused(last(2, 96, 4, 64, 64), "channel_rms").channels, True, True),
+    "add": (lambda: add(last(2, 128, 64, 64), last(2, 128, 64, 64)), True, True),
+    "add, bias alone": (lambda: add(meta(2, 128, 64, 64), None), True, True),
+    "gradient sums": (lambda: norm_backward(meta(2, 64, 512, 512), "group", "silu").sums, False, True),
+    "gradient totals": (lambda: norm_backward(meta(2, 64, 512, 512), "group").totals, False, False),
+    "input gradient": (lambda: norm_backward(last(2, 64, 512, 512).float(), "group", "gelu").write, True, True),
+    "whole groups, backward": (lambda: norm_backward(meta(2, 40, 16, 16), "group", "relu").whole, True, True),
+    "channel norm, backward": (lambda: norm_backward(last(2, 96, 56, 56), "channel_layer").channels, True, True),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_compiles_with_wide_accesses(variant, target):
+    from triton.backends.compiler import GPUTarget
+
+    make_launch, wide_stores, wide_loads = VARIANTS[variant]
+    assembly = make_launch().compile(GPUTarget(*TARGETS[target])).asm
+    language, binary = ("amdgcn", "hsaco") if target == "gfx942" else ("ptx", "cubin")
+    assert assembly[binary]
+    assert not re.search(LOAD_OVER_ITS_ADDRESS, assembly[language])
+    assert bool(re.search(WIDE_STORE[language], assembly[language])) == wide_stores
+    assert not wide_loads or re.search(WIDE_LOAD[language], assembly[language])
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_threads_lie_along_the_closest_dim_where_no_elements_are_adjacent(channels_last):
+    from triton.backends.compiler import GPUTarget
+
+    x = last(2, 32, 9, 9)[:, ::2] if channels_last else meta(2, 16, 7, 7)
+    launch = norm(x, "instance").whole
+    tile = [launch.constants["ROWS"], launch.constants["COLUMNS"]]
+    assert min(tile) > 1
+    assert tile[0] != tile[1]
+    ir = launch.compile(GPUTarget(*TARGETS["sm_90"])).asm["ttgir"]
+    *shape, layout = re.search(r"tt\.load .* : tensor<(\d+)x(\d+)x!tt\.ptr<bf16>, (#blocked\d*)>", ir).groups()
+    fastest = int(re.search(rf"{layout} = .* order = \[(\d)", ir).group(1))
+    assert int(shape[fastest]) == tile[channels_last]
+
+
+def forgets_constants(record):
+    """Whether Triton 3.6 would lose a constant of this layout at a loop. ``norm/records.py`` has the rule."""
+
+    def has_fields(some):
+        return not all(isinstance(field, tuple) for field in some)
+
+    def is_exposed(field):
+        if isinstance(field, tuple):
+            return has_fields(field) and any(map(is_exposed, field))
+        return isinstance(field, (Constant, Rule))
+
+    children = [field for field in record if isinstance(field, tuple)]
+    is_open = has_fields(record) and isinstance(record[-1], (tuple, int))
+    return (is_open and any(map(is_exposed, children))) or any(map(forgets_constants, children))
+
+
+def test_no_layout_of_a_norm_forgets_its_constants():
+    layouts = [make_launch().layout for make_launch, *_ in VARIANTS.values()]
+    norms = [layout for layout in layouts if type(layout).__module__.endswith("norm.records")]
+    assert norms
+    assert not any(map(forgets_constants, norms))
+    assert forgets_constants(norms[0][:-1])
+
+
+def test_the_variants_cover_every_kernel():
+    assert {make_launch().kernel.__name__ for make_launch, *_ in VARIANTS.values()} == every_kernel()
+
+
+def test_each_kernel_names_its_operator_in_a_profile():
+    assert all(
+        re.fullmatch(r"(fill|pad|norm|channel_norm|bias_residual)(_\w+)?_kernel", name) for name in every_kernel()
+    )

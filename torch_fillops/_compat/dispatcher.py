@@ -1,0 +1,111 @@
+"""The dispatcher's private names: schemas, keys, and what may be watching a call."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad, profiler
+
+from .autograd import under_torch_func
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+
+OpOverload = torch._ops.OpOverload
+KeySet = torch._C.DispatchKeySet
+
+# Autograd kernels of our own: `register_autograd` refuses in-place operators, and drops tangents silently.
+AFTER_AUTOGRAD = _C._after_autograd_keyset
+
+AFTER_IN_PLACE = _C._after_ADInplaceOrView_keyset
+
+below_autograd = _C._AutoDispatchBelowAutograd
+
+below_in_place = _C._AutoDispatchBelowADInplaceOrView
+
+TORCH_FUNC_KEY = "FuncTorchDynamicLayerFrontMode"
+"""Where ``torch.func`` meets an operator, before it wraps the tensors that a transformed function has captured."""
+
+SUBCLASS_KEY = "PythonTLSSnapshot"
+"""The first key of a call that has a tensor subclass or a mode, above autograd and in inference mode too.
+
+``register_sharding`` would import ``DTensor``, which takes seconds, and cannot give a rank values of its own.
+"""
+
+VMAP_KEY = "FuncTorchBatchedDecomposition"
+"""Where ``vmap`` looks for a form of an operator that calls others. ``register_vmap`` takes only a rule."""
+
+
+def _key_bits(*keys: Any) -> int:
+    bits = 0
+    for key in keys:
+        bits |= _C.DispatchKeySet(key).raw_repr()
+    return bits
+
+
+# Any other dispatch key stands for something that must see the call: a mode, a subclass, a transform, a tracer.
+_OTHER_KEYS = ~_key_bits(
+    _Key.CPU,
+    _Key.CUDA,
+    _Key.AutogradCPU,
+    _Key.AutogradCUDA,
+    _Key.AutocastCPU,
+    _Key.AutocastCUDA,
+    _Key.ADInplaceOrView,
+    _Key.BackendSelect,
+)
+
+_dispatch_modes = _C._len_torch_dispatch_stack
+
+_function_mode_enabled = _C._is_torch_function_mode_enabled
+_dynamo_callback = _C._dynamo.eval_frame.get_eval_frame_callback
+_jit_tracing = _C._is_tracing
+_is_compiling = torch.compiler.is_dynamo_compiling
+
+
+def only_backend_left(keyset: KeySet) -> bool:
+    """Whether a redispatch with these keys could reach nothing but our own kernels."""
+    return not keyset.raw_repr() & _OTHER_KEYS
+
+
+def has_plain_keys(tensor: Tensor) -> bool:
+    """Whether the tensor is as plain as its type says. Autograd may pass batched gradients, or zeros with no memory."""
+    return only_backend_left(_C._dispatch_keys(tensor))
+
+
+def thread_is_plain() -> bool:
+    """Whether no compiler, mode, transform, tracer or profiler is watching this thread's operators."""
+    return not (
+        _is_compiling()
+        or _dynamo_callback()
+        or _dispatch_modes()
+        or _function_mode_enabled()
+        or under_torch_func()
+        or _jit_tracing()
+        or profiler._is_profiler_enabled
+        or forward_ad._current_level >= 0
+    )
+
+
+class SchemaParameter(NamedTuple):
+    name: str
+    holds_tensors: bool
+    holds_scalars: bool
+    is_written: bool
+    is_keyword_only: bool
+    default: object
+
+
+def parameters_in_schema(schema: str) -> list[SchemaParameter]:
+    """It registers nothing, so a declaration can be checked first."""
+    return [
+        SchemaParameter(
+            name=parameter.name,
+            holds_tensors="Tensor" in str(parameter.type),
+            holds_scalars="number" in str(parameter.type),
+            is_written=parameter.is_write,
+            is_keyword_only=parameter.kwarg_only,
+            default=parameter.default_value,
+        )
+        for parameter in _C.parse_schema(schema).arguments
+    ]

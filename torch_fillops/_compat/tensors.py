@@ -1,0 +1,63 @@
+"""Private ways to allocate and compare tensors, and to find the stream, in less host time than the public ones."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+
+is_deterministic: Callable[[], bool] = _C._get_deterministic_algorithms
+"""``torch.are_deterministic_algorithms_enabled`` without its Python frame."""
+
+
+def negated_view(tensor: Tensor) -> Tensor:
+    """The counterpart of ``Tensor.conj`` for the negative bit."""
+    return torch._neg_view(tensor)
+
+
+def empty_on_gpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: int) -> Tensor:
+    """``torch.empty_strided`` as Inductor calls it: in less host time, and not filled in deterministic mode."""
+    if device == _C._cuda_getDevice():
+        return _C._dynamo.guards._empty_strided_cuda(tuple(shape), strides, dtype)  # It refuses a torch.Size.
+    with torch.cuda.device(device):
+        return empty_on_gpu(shape, strides, dtype, device)
+
+
+def empty_quantized(shape: Sequence[int], like: Tensor) -> Tensor:
+    """An uninitialised tensor with the scale and zero point of ``like``. ``new_empty`` loses them."""
+    return torch._empty_affine_quantized(
+        shape, scale=like.q_scale(), zero_point=like.q_zero_point(), dtype=like.dtype, device=like.device
+    )
+
+
+def stream_readers() -> tuple[Callable[[], int], Callable[[int], int]]:
+    """The current GPU, and the handle of a GPU's current stream. The public forms cost as much as a launch."""
+    return _C._cuda_getDevice, _C._cuda_getCurrentRawStream
+
+
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+    """A test, in one C++ call, that a list of this length has these types, flags, dtypes, devices, sizes and strides.
+
+    It holds no tensor. It also fails where the thread has since entered or left autocast or inference mode.
+    """
+    firsts: dict[int, int] = {}
+    origins = [firsts.setdefault(id(tensor), place) for place, tensor in enumerate(tensors)]
+    # torch's guard fails on a tensor that comes twice, so repeats are compared with their origins instead.
+    is_first = [origin == place for place, origin in enumerate(origins)]
+    repeats = [(place, origin) for place, origin in enumerate(origins) if origin != place]
+    distinct = itertools.compress(tensors, is_first)
+    check = _C._dynamo.guards.TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    if not repeats:
+        return lambda given: check(*given)
+    return lambda given: check(*itertools.compress(given, is_first)) and all(given[a] is given[b] for a, b in repeats)
+
+
+def address_guard(tensors: Sequence[Tensor]) -> Callable[[list[Tensor]], bool]:
+    """A test that a list of this length has these addresses. GPU builds of torch make it in one C++ call."""
+    addresses, places = list(map(Tensor.data_ptr, tensors)), list(range(len(tensors)))
+    if in_one_call := getattr(_C, "_tensors_data_ptrs_at_indices_equal", None):
+        return lambda given: in_one_call(given, addresses, places)
+    return lambda given: list(map(Tensor.data_ptr, given)) == addresses

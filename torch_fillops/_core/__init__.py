@@ -1,0 +1,1 @@
+"""What all families of operators share: backends, the fast-path gate, values, indices, storage and caches."""

@@ -1,0 +1,237 @@
+"""``fill_``, ``zero_`` and ``full``."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import copysign
+from typing import SupportsIndex
+
+import torch
+from torch import Tensor
+
+from .._compat.autograd import advance_versions
+from .._compat.tensors import is_deterministic
+from .._core.arguments import NUMBER_TYPES, Number, Scalar, Value, as_ints, as_value, check_tensor
+from .._core.backend import HAS_TRITON, uses_kernels
+from .._core.cache import cached
+from .._core.gate import skips_dispatcher
+from .._core.storage import Device, check_aligned, check_storage, check_writable, empty_unfilled
+from .._core.values import check_value, number_pattern, stored_element, value_pattern
+from .._library.declaration import Batching, Declaration, Linear, Role
+from .._library.declare import declare
+from .._library.gradients import TensorMeta, value_gradient
+from ..errors import ArgumentError
+from ..geometry.fill import fill_layout, footprint
+from ..geometry.integers import check_count, check_int64, contiguous_strides, guard_or_false, reach
+from ..kernels.common.records import LINE_BYTES
+from .fallback import fill_fallback
+
+if HAS_TRITON:
+    from ..kernels.common.launch import Launch
+    from ..kernels.fill.view import fill_launch
+
+
+def fill_(input: Tensor, value: Value) -> Tensor:
+    """Set every element of ``input``, which may be any view, to ``value``. Returns ``input``.
+
+    A number converts as in ``Tensor.fill_``, and raises on overflow. A tensor of one element converts as
+    ``.to(input.dtype)``, is read on the device without a sync, and gets a gradient.
+
+    >>> x = torch.arange(6)
+    >>> _ = fill_(x[1::2], 9)
+    >>> x
+    tensor([0, 9, 2, 9, 4, 9])
+    """
+    if skips_dispatcher((input,), value):
+        _fill_directly(input, value)  # type: ignore[arg-type]
+    else:
+        check_tensor(input)
+        value = as_value(value)
+        (_FILL_TENSOR if isinstance(value, Tensor) else _FILL)(input, value)
+    return input
+
+
+def zero_(input: Tensor) -> Tensor:
+    """Set every element of ``input`` to zero, NaN and infinities too. Returns ``input``.
+
+    >>> zero_(torch.tensor([float("nan"), 1.0]))
+    tensor([0., 0.])
+    """
+    if skips_dispatcher((input,)):
+        _fill_directly(input, 0)
+    else:
+        check_tensor(input)
+        _ZERO(input)
+    return input
+
+
+def full(
+    size: Sequence[SupportsIndex],
+    fill_value: Value,
+    *,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+) -> Tensor:
+    """A new contiguous tensor of shape ``size`` that holds ``fill_value``. Defaults are those of ``torch.full``.
+
+    >>> full((2, 2), 1.5)
+    tensor([[1.5000, 1.5000],
+            [1.5000, 1.5000]])
+    """
+    shape = as_ints(size, "size")
+    if skips_dispatcher((), fill_value):
+        return _full(shape, fill_value, dtype=dtype, device=device)  # type: ignore[arg-type]
+    check_int64(shape, "size")
+    value = as_value(fill_value, "fill_value")
+    # `torch.set_default_device` acts on torch's own factories only, so ask one.
+    device = torch.empty(0).device if device is None else torch.device(device)
+    return (_FULL_TENSOR if isinstance(value, Tensor) else _FULL)(shape, value, dtype=dtype, device=device)
+
+
+def _fill_directly(input: Tensor, value: Number) -> None:
+    """``fill_view`` with its helpers written out, since each Python frame shows in a call of a few microseconds."""
+    if input.is_inference():
+        check_writable(input)
+    address = input.data_ptr()
+    start = address % LINE_BYTES
+    signs = repr(value) if isinstance(value, complex) else not value and copysign(1, value)
+    run, low, high, elements, itemsize = _prepare(
+        input.shape, input.stride(), input.dtype, start, input.get_device(), value, signs
+    )
+    if (input.storage_offset() + elements) * itemsize > input.untyped_storage().nbytes():
+        check_storage(input, elements)
+    run(address - start, low, high, 0, 0)
+    advance_versions((input,))
+
+
+def fill_view(input: Tensor, value: Scalar = 0) -> None:
+    """Fill one view, below autograd."""
+    if not uses_kernels(input):
+        fill_fallback(input, stored_element(value, input))
+        return
+    pattern, _keep_alive = value_pattern(value, input)
+    address = input.data_ptr()
+    start = address % LINE_BYTES
+    launch, elements = _plan(input.shape, input.stride(), input.itemsize, start)
+    if launch is not None:
+        check_storage(input, elements)
+        launch[input.get_device()](address - start, *pattern)
+
+
+@cached()
+def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, start: int) -> tuple["Launch | None", int]:
+    if 0 in shape:
+        return None, 0
+    check_aligned(start, itemsize)
+    return fill_launch(fill_layout(footprint(shape, strides, itemsize), start)), reach(shape, strides)
+
+
+@cached(typed=True)
+def _prepare(
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    start: int,
+    device: int,
+    value: Number,
+    signs: str | float,
+) -> tuple[Callable[..., None], int, int, int, int]:
+    """All that a fill with a number needs. ``signs`` is for the cache, to which 0.0 equals -0.0."""
+    low, high, *_ = number_pattern(value, dtype)
+    launch, elements = _plan(shape, strides, dtype.itemsize, start)
+    return (lambda *leading: None) if launch is None else launch[device], low, high, elements, dtype.itemsize
+
+
+def fill_by_copies(tensors: Sequence[Tensor], values: Sequence[Scalar]) -> None:
+    """The fills as ``copy_``, for the views and dtypes that the compiler cannot hand to our in-place operators."""
+    for tensor, element in zip(tensors, elements_for_copies(tensors, values), strict=True):
+        tensor.copy_(element)
+
+
+def elements_for_copies(tensors: Sequence[Tensor], values: Sequence[Scalar]) -> list[Tensor]:
+    """Each value in the dtype of its tensor. It raises for a tensor that ``copy_`` cannot write to."""
+    for tensor in tensors:
+        if any(
+            guard_or_false(stride == 0) and guard_or_false(n > 1)
+            for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        ):
+            raise NotImplementedError("a compiled fill of this expanded view is unsafe: fill what it expands")
+    return [full((), value, dtype=t.dtype, device=t.device) for t, value in zip(tensors, values, strict=True)]
+
+
+def _fill_by_copy(input: Tensor, value: Scalar = 0) -> None:
+    fill_by_copies([input], [value])
+
+
+def _fill_fake(input: Tensor, value: Scalar = 0) -> None:
+    check_value(value, input)
+
+
+def _full_fake(
+    size: Sequence[int], value: Scalar, *, dtype: torch.dtype | None = None, device: Device = None
+) -> Tensor:
+    result = torch.empty(size, dtype=dtype or _inferred_dtype(value), device=device)
+    check_value(value, result)
+    return result
+
+
+def _full(size: Sequence[int], value: Scalar, *, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
+    shape, dtype = tuple(size), dtype or _inferred_dtype(value)
+    strides, launch = _plan_full(shape, dtype)
+    allocate = empty_unfilled if is_deterministic() else torch.empty_strided  # Half the host time of `torch.empty`.
+    result = allocate(shape, strides, dtype=dtype, device=device)
+    if launch is not None and type(value) in NUMBER_TYPES and uses_kernels(result):
+        launch[result.get_device()](result.data_ptr(), *number_pattern(value, dtype))  # type: ignore[arg-type]
+    else:
+        fill_view(result, value)
+    return result
+
+
+@cached()
+def _plan_full(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[tuple[int, ...], "Launch | None"]:
+    """Every allocator aligns to a vector, which is all that the kernel needs of its base."""
+    if any(size < 0 for size in shape):
+        raise ArgumentError(f"size must not be negative, got {shape}")
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype, got {type(dtype).__name__}")
+    check_count(shape, "size")
+    strides = contiguous_strides(shape)
+    return strides, _plan(shape, strides, dtype.itemsize, 0)[0] if HAS_TRITON else None
+
+
+def _inferred_dtype(value: Scalar) -> torch.dtype:
+    """The default dtype for a value. As in ``torch.full``, only the kind of the value counts, and not its width."""
+    dtype = value.dtype if isinstance(value, Tensor) else None
+    if dtype == torch.bool or isinstance(value, (bool, torch.SymBool)):
+        return torch.bool
+    if isinstance(value, complex) or (dtype and dtype.is_complex):
+        return torch.complex128 if torch.get_default_dtype() == torch.float64 else torch.complex64
+    if isinstance(value, (float, torch.SymFloat)) or (dtype and dtype.is_floating_point):
+        return torch.get_default_dtype()
+    return torch.int64
+
+
+def _fill_gradients(grad: Tensor, input: TensorMeta, value: object = 0) -> list[Tensor | None]:
+    return [torch.zeros_like(grad) if input.requires_grad else None, *value_gradient(value, lambda: [grad])]
+
+
+def _full_gradients(grad: Tensor, size: Sequence[int], value: TensorMeta, **options: object) -> list[Tensor | None]:
+    return value_gradient(value, lambda: [grad])
+
+
+_FILLS = Declaration(
+    roles={"input": Role.WRITTEN, "value": Role.VALUE},
+    kernel=fill_view,
+    fake=_fill_fake,
+    derivative=Linear(_fill_gradients, Batching(0)),
+    by_copies=_fill_by_copy,
+)
+_FILL = declare("fill_(Tensor(a!) input, Scalar value) -> ()", _FILLS)
+_FILL_TENSOR = declare("fill_.Tensor(Tensor(a!) input, Tensor value) -> ()", _FILLS)
+_ZERO = declare("zero_(Tensor(a!) input) -> ()", replace(_FILLS, roles={"input": Role.WRITTEN}))
+
+_FULLS = Declaration(
+    roles={"fill_value": Role.VALUE}, kernel=_full, fake=_full_fake, derivative=Linear(_full_gradients, batching=None)
+)
+_PLACE = "ScalarType? dtype=None, Device? device=None"
+_FULL = declare(f"full(SymInt[] size, Scalar fill_value, *, {_PLACE}) -> Tensor", _FULLS)
+_FULL_TENSOR = declare(f"full.Tensor(SymInt[] size, Tensor fill_value, *, {_PLACE}) -> Tensor", _FULLS)

@@ -1,0 +1,1 @@
+"""Norms with their epilogues, statistics, the fused steps of optimized models, and the norm reshape."""

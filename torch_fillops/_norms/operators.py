@@ -1,0 +1,188 @@
+"""``_norm`` and ``_norm_backward``: the two private operators that every norm comes down to, and their autograd."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._compat.autograd import advance_versions, any_requires_grad, apply_at_this_level
+from .._compat.dispatcher import has_plain_keys
+from .._core.gate import skips_dispatcher
+from .._core.storage import check_writable
+from .._library.declaration import Declaration, Kernel, Nonlinear, Role
+from .._library.declare import declare
+from .._pad.pad import source_gradient
+from ..geometry.norm import CHANNEL_KINDS
+from .backward import gradients
+from .call import TABLE_ROWS, BackwardCall, Norm, NormCall, Operands, check_call, check_updatable
+from .fallback import gradients_fallback, norm_fallback, update_running
+from .forward import forward
+
+Forward = Callable[[bool], tuple[Tensor, Tensor | None]]
+"""It runs a forward pass, and returns the result and, if given True, the table of statistics."""
+
+
+def directly(call: NormCall) -> Tensor:
+    """A norm without the dispatcher. The kernel that finishes a batch norm's statistics updates the running ones."""
+    operands, norm, running = call
+    if running and norm.kind != "batch":
+        return through_operator(call)
+    updated = (running.mean, running.var) if running else ()
+    return run_recorded(operands, norm, updated, lambda keep: forward(operands, norm, keep, running))
+
+
+def run_recorded(operands: Sequence[Tensor | None], norm: Norm, updated: Sequence[Tensor], run: Forward) -> Tensor:
+    """``run`` a forward pass, and do what the dispatcher would around it. ``updated`` are any running statistics."""
+    for vector in updated:
+        check_writable(vector)
+    if torch.is_grad_enabled() and any_requires_grad(*operands):
+        result = apply_at_this_level(_Normalize, *operands, (norm, run, []))
+    else:
+        result = run(False)[0]
+    if updated:
+        advance_versions(updated)
+    return result
+
+
+def through_operator(call: NormCall) -> Tensor:
+    """A norm as a graph sees it: one pure operator, and torch's own for any running statistics."""
+    operands, norm, running = call
+    if running:
+        check_updatable(running, operands.input)
+    result, table = _NORM(*operands, *norm, running is not None)
+    if running:
+        with torch.no_grad():
+            update_running(running, table, operands.input)
+    return result
+
+
+class _Normalize(torch.autograd.Function):
+    """It takes the operands, and then the options, a ``Forward`` and a list, in which it hands back the table.
+
+    It saves that table, and the operands but for the prefix.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        input, weight, bias, prefix, mean, spread, shift, (norm, run, tables) = inputs
+        keep = mean is None and norm.kind not in CHANNEL_KINDS
+        result, table = run(keep)
+        tables.append(table)
+        ctx.norm, ctx.prefix_size = norm, 0 if prefix is None else prefix.shape[2]
+        ctx.save_for_backward(input, weight, bias, None, mean, spread, shift, table if keep else None)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *saved, table = ctx.saved_tensors
+        for_input, for_weight, for_bias, for_prefix, for_mean, for_spread, for_shift, _ = ctx.needs_input_grad
+        norm, operands, for_given = ctx.norm, Operands._make(saved), for_mean or for_spread or for_shift
+        for_others, present = for_weight or for_bias or for_given, [grad, *(t for t in saved if t is not None)]
+        if not (for_input or for_others):
+            result, scale, offset = None, None, None
+        elif not torch.is_grad_enabled() and skips_dispatcher(present) and has_plain_keys(grad):
+            result, scale, offset = gradients(
+                BackwardCall(grad, table, operands, norm, ctx.prefix_size, for_input, for_others)
+            )
+        else:
+            result, scale, offset = _NORM_BACKWARD(
+                grad, table, *operands, *norm, ctx.prefix_size, for_input, for_others
+            )
+        result = result if for_input else None
+        prefix = (
+            source_gradient(grad, norm.pad, norm.pad_mode, 2, ctx.prefix_size, for_prefix=True) if for_prefix else None
+        )
+        if for_given and offset is not None and operands.spread is not None:
+            return result, None, None, prefix, -offset * operands.spread, scale, offset if for_shift else None, None
+        return result, scale if for_weight else None, offset if for_bias else None, prefix, None, None, None, None
+
+
+class _ForwardCall(NamedTuple):
+    operands: Operands[Tensor]
+    norm: Norm
+    keep: bool
+    """Whether to return the table of statistics. Otherwise the second result is empty."""
+
+
+def _parse_norm(*args: Any) -> _ForwardCall:
+    *tensors, kind, num_groups, strided, eps, act, pad, pad_mode, dtype, keep = args
+    return _ForwardCall(
+        Operands._make(tensors), Norm(kind, num_groups, strided, eps, act, tuple(pad), pad_mode, dtype), keep
+    )
+
+
+def _parse_backward(grad: Tensor, table: Tensor | None, *args: Any) -> BackwardCall:
+    *of_forward, prefix_size, for_input, for_others = args
+    operands, norm, _ = _parse_norm(*of_forward, False)
+    return BackwardCall(grad, table, operands, norm, prefix_size, for_input, for_others)
+
+
+def _norm(call: _ForwardCall) -> tuple[Tensor, Tensor]:
+    result, table = forward(*call)
+    return result, _no_table(call.operands.input) if table is None else table
+
+
+def _no_table(input: Tensor) -> Tensor:
+    return input.new_empty(0)
+
+
+def _norm_fake(call: _ForwardCall) -> tuple[Tensor, Tensor]:
+    input = call.operands.input
+    checked = check_call(call.operands, input.stride(), call.norm)
+    table = input.new_empty((TABLE_ROWS, checked.matrices.total), dtype=checked.sums) if call.keep else _no_table(input)
+    return input.new_empty_strided(checked.shape, checked.strides, dtype=call.norm.dtype), table
+
+
+def _norm_recorded(below: Kernel, call: _ForwardCall) -> tuple[Tensor, Tensor]:
+    operands, norm, keep = call
+    tables: list[Tensor] = []
+    run: Forward = lambda needed: below(*operands, *norm, keep or needed)  # noqa: E731
+    result = apply_at_this_level(_Normalize, *operands, (norm, run, tables))
+    return result, tables[0] if keep else _no_table(operands.input)
+
+
+def _as_results(call: BackwardCall, found: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    """An operator cannot return None, so a gradient that was not asked for is empty."""
+    return tuple(call.grad.new_empty(0) if tensor is None else tensor for tensor in found)
+
+
+def _norm_backward_fake(call: BackwardCall) -> tuple[Tensor, ...]:
+    input, weight, bias, *_ = call.operands
+    checked = check_call(call.operands, input.stride(), call.norm.unpadded())
+    others = [
+        vector.new_empty(vector.shape) if call.for_others and vector is not None else None for vector in (weight, bias)
+    ]
+    if call.for_others and call.norm.eps is None:
+        others = [input.new_empty(checked.matrices.total, dtype=checked.sums) for _ in range(2)]
+    return _as_results(
+        call, (input.new_empty_strided(input.shape, checked.strides) if call.for_input else None, *others)
+    )
+
+
+_CALL = (
+    "Tensor input, Tensor? weight, Tensor? bias, Tensor? prefix, Tensor? mean, Tensor? spread, Tensor? shift, "
+    "str kind, SymInt? num_groups, bool strided, float? eps, str? act, SymInt[] pad, str pad_mode, ScalarType dtype"
+)
+_ROLES = dict.fromkeys(Operands._fields, Role.DATA)
+_NORM = declare(
+    f"_norm({_CALL}, bool keep) -> (Tensor, Tensor)",
+    Declaration(
+        roles=_ROLES,
+        parse=_parse_norm,
+        kernel=_norm,
+        fake=_norm_fake,
+        derivative=Nonlinear(composed=lambda call: norm_fallback(*call), recorded=_norm_recorded),
+    ),
+)
+_NORM_BACKWARD = declare(
+    f"_norm_backward(Tensor grad, Tensor? table, {_CALL}, SymInt prefix_size, bool for_input, bool for_others)"
+    " -> (Tensor, Tensor, Tensor)",
+    Declaration(
+        roles={"grad": Role.DATA, "table": Role.STATE, **_ROLES},
+        parse=_parse_backward,
+        kernel=lambda call: _as_results(call, gradients(call)),
+        fake=_norm_backward_fake,
+        derivative=Nonlinear(composed=lambda call: _as_results(call, gradients_fallback(call))),
+    ),
+)

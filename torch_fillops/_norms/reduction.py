@@ -1,0 +1,100 @@
+"""The launches that compute a norm's statistics, for the norms and for ``norm_stats``."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from .._core.backend import HAS_TRITON
+from .._core.storage import empty_on
+from ..geometry import norm_tiles as tiles
+from ..geometry import norm_views as views
+from ..geometry.integers import ceil_div
+from ..geometry.norm import Matrices
+from ..geometry.norm_views import TensorLayout
+from ..kernels.common.records import DTYPE_CODES, Constant
+from ..kernels.norm import records
+from .launches import Arithmetic, one_pass_launch, tiled
+
+if HAS_TRITON:
+    from ..kernels.common.floats import STORED_AS
+    from ..kernels.common.launch import Launch
+    from ..kernels.norm.stats import norm_stats_merge_kernel, norm_stats_partial_kernel
+
+
+class Reduction(NamedTuple):
+    """Either one launch takes ``whole`` statistics, or ``partial`` sums them in chunks that ``merge`` then joins.
+
+    There is no ``merge`` where the kernel that writes the result does that work.
+    """
+
+    dtype: torch.dtype
+    whole: "Launch | None" = None
+    partial: "Launch | None" = None
+    merge: "Launch | None" = None
+    partials: int = 0
+    """The numbers of workspace that it needs."""
+
+    def run(self, device: int, input: int, added: int, partials: int, outputs: Sequence[int]) -> None:
+        """``outputs`` are the addresses of mean, inv_std, shift and both running statistics, then eps and momentum."""
+        if self.whole is not None:
+            self.whole[device](0, input, 0, 0, 0, *outputs)
+        if self.partial is not None:
+            self.partial[device](partials, input, added)
+        if self.merge is not None:
+            self.merge[device](partials, *outputs)
+
+    def run_alone(self, device: int, input: int, mean: int, inv_std: int, shift: int, eps: int) -> None:
+        """The same with a workspace of its own, and no running statistics."""
+        room = empty_on(device, (self.partials,), (1,), self.dtype) if self.partials else None
+        self.run(device, input, 0, 0 if room is None else room.data_ptr(), (mean, inv_std, shift, 0, 0, eps, 0))
+
+
+def outputs_of(
+    matrices: Matrices,
+    dtype: torch.dtype,
+    *,
+    correction: int = 0,
+    running_mean: TensorLayout | None = None,
+    running_var: TensorLayout | None = None,
+) -> records.Outputs:
+    running = views.vector_of(running_mean), views.vector_of(running_var)
+    return records.Outputs(matrices.total, matrices.elements, correction, *running, Constant(DTYPE_CODES[dtype]))
+
+
+def reduction_of(
+    input: TensorLayout,
+    matrices: Matrices,
+    outputs: records.Outputs,
+    dtype: torch.dtype,
+    bits: int,
+    center: bool = True,
+    added: TensorLayout | None = None,
+) -> Reduction:
+    """Choose the launches for an input that is not empty. Without ``center`` the mean is 0, as in an RMS norm."""
+    input, matrices = views.as_reduced(input, matrices, added is not None)
+    view, arithmetic_dtype = views.view_of(input, matrices, bits), STORED_AS[dtype]
+    if center and not added and (tile := tiles.whole_tile([view], matrices)):
+        arithmetic = Arithmetic(ACT="", QUICK=False, DTYPE=arithmetic_dtype)
+        rest = (outputs, views.NO_EPILOGUE, views.affine_of(None, None))
+        return Reduction(dtype, whole=one_pass_launch(view, matrices, tile, 0, *rest, bits, arithmetic))
+    sizes = samples, rows, columns = matrices.size(matrices.samples), matrices.size(matrices.rows), matrices.shape[1]
+    tile = tiles.sum_tile([view], rows, columns)
+    grid, programs = tiles.sum_grid([view], tile, *sizes, bits)
+    plane, terms = samples * grid.chunks * columns, tiles.statistic_terms(matrices, grid.chunks, bits)
+    layout = records.PartialStats(grid, view, plane, views.vector_of(added))
+    partial = tiled(norm_stats_partial_kernel, programs, layout, bits, tile, DTYPE=arithmetic_dtype)
+    at_once, totals = tiles.terms_tile(terms)
+    merge = Launch(
+        norm_stats_merge_kernel,
+        ceil_div(terms.totals, totals),
+        records.Merge(terms, rows, grid.span, outputs),
+        bits,
+        warps=8,
+        TERMS=at_once,
+        TOTALS=totals,
+        CENTER=center,
+        DTYPE=arithmetic_dtype,
+    )
+    workspace = ceil_div(3 * plane, 4) * 4  # What follows the partial sums is aligned.
+    return Reduction(dtype, partial=partial, merge=merge, partials=workspace)

@@ -1,0 +1,1 @@
+"""Pads and their gradient, and ragged batches."""

@@ -1,0 +1,267 @@
+"""``pad`` and its operators. ``gather.py`` writes the result, and ``backward.py`` the gradient."""
+
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor
+
+from .._compat.dispatcher import has_plain_keys
+from .._core.arguments import (
+    Scalar,
+    Value,
+    as_int,
+    as_ints,
+    as_value,
+    check_tensor,
+    dim_from_front,
+)
+from .._core.cache import cached
+from .._core.gate import skips_dispatcher
+from .._core.storage import stored_alike
+from .._core.values import check_value
+from .._library.declaration import Batching, Declaration, Linear, Role
+from .._library.declare import declare
+from .._library.gradients import TensorMeta, value_gradient
+from ..errors import ArgumentError
+from ..geometry.dims import Mapping
+from ..geometry.integers import check_int64, dense_strides, guard_or_false, memory_order
+from ..geometry.modes import CONSTANT, parse_modes
+from ..geometry.pad import (
+    PadResult,
+    Prefix,
+    Source,
+    check_pad,
+    cropped_shape,
+    pad_mapping,
+    parse_borders,
+    result_order,
+    source_borders,
+    unpadded_shape,
+)
+from .backward import filled_parts, pad_backward
+from .gather import gather, gather_ordinary
+
+Format = torch.memory_format | None
+Modes = str | Sequence[str]
+
+FLAT_WIDTHS = "list the widths flat and last dim first, or use pad_dims for a lower and an upper width of each dim"
+
+
+def pad(
+    input: Tensor,
+    pad: Sequence[SupportsIndex],
+    mode: Modes = "constant",
+    value: Value | None = None,
+    *,
+    prefix: Tensor | None = None,
+    prefix_dim: SupportsIndex = 2,
+    memory_format: Format = None,
+) -> Tensor:
+    """Pad ``input`` by ``pad = (lower, upper, ...)``, last dim first, as ``torch.nn.functional.pad`` does.
+
+    ``mode`` is ``"constant"``, ``"reflect"``, ``"replicate"`` (or ``"edge"``), ``"circular"`` (or ``"wrap"``) or
+    ``"symmetric"``, or one name for each pair of widths. Negative widths crop, and widths beyond the input repeat the
+    pattern. Elements outside the input along a constant dim are ``value``: a number, or a tensor of one element, which
+    gets a gradient. The result is a new tensor in ``memory_format``, by default channels-last if ``input`` is.
+
+    With a ``prefix``, what is padded is ``torch.cat([prefix, input], prefix_dim)``, which is never built.
+
+    >>> pad(torch.tensor([[1, 2, 3]]), (2, 0, 0, 1), ("reflect", "constant"), 9)
+    tensor([[3, 2, 1, 2, 3],
+            [9, 9, 9, 9, 9]])
+    """
+    widths, modes = as_ints(pad, "pad", FLAT_WIDTHS), mode if type(mode) is str else ",".join(mode_names(mode))
+    if memory_format is not None and not isinstance(memory_format, torch.memory_format):
+        raise TypeError(f"memory_format must be a torch.memory_format or None, got {memory_format!r}")
+    joint = 2
+    if prefix is not None:
+        check_tensor(input)
+        check_tensor(prefix, "prefix")
+        joint = as_int(prefix_dim, "prefix_dim")
+        if prefix.dtype != input.dtype:
+            dtype = torch.promote_types(prefix.dtype, input.dtype)
+            prefix, input = prefix.to(dtype), input.to(dtype)
+    sources = (input,) if prefix is None else (input, prefix)
+    if (value is None or modes == "constant") and skips_dispatcher(sources, 0 if value is None else value):
+        joined = None if prefix is None else _as_prefix(prefix, joint, input)
+        mapping = _mapping(input.shape, input.stride(), widths, modes, memory_format, joined)
+        return gather_ordinary(input, mapping, value, prefix)  # type: ignore[arg-type]
+    check_tensor(input)
+    check_int64(widths, "pad")
+    filler = None if value is None else as_value(value)
+    op = _PAD_TENSOR if isinstance(filler, Tensor) else _PAD
+    return op(input, widths, modes, filler, prefix, joint, memory_format)
+
+
+def mode_names(mode: Modes) -> list[str]:
+    if isinstance(mode, str):
+        return mode.split(",")
+    if not isinstance(mode, Sequence) or not all(isinstance(name, str) for name in mode):
+        raise TypeError(f"mode must be a name or a sequence of names, got {mode!r}")
+    return list(mode)
+
+
+@cached()
+def _mapping(
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    pad: tuple[int, ...],
+    mode: str,
+    memory_format: Format,
+    prefix: Prefix | None,
+) -> Mapping:
+    return pad_mapping(shape, strides, parse_borders(len(shape), pad, mode), memory_format, prefix)
+
+
+def _as_prefix(prefix: Tensor | None, dim: int, input: Tensor) -> Prefix | None:
+    if prefix is None:
+        return None
+    if prefix.dtype != input.dtype:
+        raise TypeError(f"prefix must have the dtype of input, {input.dtype}, got {prefix.dtype}")
+    if prefix.device != input.device:
+        raise ArgumentError(f"prefix must be on the device of input, {input.device}, got {prefix.device}")
+    return Prefix(dim_from_front(dim, input.dim(), "prefix_dim"), prefix.shape, prefix.stride())
+
+
+def _pad(
+    input: Tensor,
+    pad: Sequence[int],
+    mode: str = "constant",
+    value: Scalar | None = None,
+    prefix: Tensor | None = None,
+    prefix_dim: int = 2,
+    memory_format: Format = None,
+) -> Tensor:
+    if prefix is not None and prefix.dtype == input.dtype:
+        input, prefix = stored_alike([input, prefix])
+    mapping = _mapping(
+        input.shape, input.stride(), tuple(pad), mode, memory_format, _as_prefix(prefix, prefix_dim, input)
+    )
+    if value is not None and mode != "constant":
+        _check_value(input, mode, value, readable=True)
+    return gather(input, mapping, 0 if value is None else value, prefix)
+
+
+def _check_value(input: Tensor, mode: str, value: Scalar | None, *, readable: bool) -> None:
+    check_value(value, input)
+    if value is None or CONSTANT in parse_modes(mode):
+        return
+    if isinstance(value, Tensor):  # Reading one on a GPU would stall the stream.
+        unused = not value.is_cpu or (readable and bool(value != 0))
+    else:
+        unused = guard_or_false(value != 0)
+    if unused:
+        raise ArgumentError(f"value must be None or 0 when no dim is constant, got another value in mode {mode!r}")
+
+
+def checked_result(
+    input: Tensor,
+    pad: Sequence[int],
+    mode: str = "constant",
+    value: Scalar | None = None,
+    prefix: Tensor | None = None,
+    prefix_dim: int = 2,
+    memory_format: Format = None,
+) -> PadResult:
+    """The checks of ``_pad`` that need no data."""
+    _check_value(input, mode, value, readable=False)
+    joined, borders = _as_prefix(prefix, prefix_dim, input), parse_borders(input.dim(), pad, mode)
+    return check_pad(input.shape, input.stride(), borders, memory_format, joined)
+
+
+def _pad_fake(input: Tensor, *args: Any) -> Tensor:
+    shape, order = checked_result(input, *args)
+    return input.new_empty_strided(shape, dense_strides(shape, order))
+
+
+def _pad_backward_fake(
+    grad: Tensor, pad: Sequence[int], mode: str, prefix_dim: int = 0, prefix_size: int = 0, for_prefix: bool = False
+) -> Tensor:
+    borders = parse_borders(grad.dim(), pad, mode)
+    borders = source_borders(unpadded_shape(grad.shape, borders), borders, Source(prefix_dim, prefix_size, for_prefix))
+    shape = cropped_shape(grad.shape, borders)
+    return grad.new_empty_strided(shape, dense_strides(shape, memory_order(grad.shape, grad.stride())))
+
+
+def source_gradient(
+    grad: Tensor, pad: Sequence[int], mode: str, prefix_dim: int, prefix_size: int, for_prefix: bool = False
+) -> Tensor:
+    """``pad_backward``, through its operator unless nothing needs to see the call."""
+    run = pad_backward if skips_dispatcher((grad,)) and has_plain_keys(grad) else _PAD_BACKWARD
+    return run(grad, pad, mode, prefix_dim, prefix_size, for_prefix)
+
+
+def _pad_gradients(
+    grad: Tensor,
+    input: TensorMeta,
+    pad: Sequence[int],
+    mode: str,
+    value: object,
+    prefix: TensorMeta | None,
+    prefix_dim: int,
+    _: Format,
+) -> list[Tensor | None]:
+    joint = (0, 0) if prefix is None else (prefix_dim % grad.dim(), prefix.shape[prefix_dim])
+    gradients = [source_gradient(grad, pad, mode, *joint) if input.requires_grad else None]
+    gradients += value_gradient(value, lambda: filled_parts(grad, parse_borders(grad.dim(), pad, mode)))
+    if prefix is not None:
+        gradients.append(source_gradient(grad, pad, mode, *joint, True) if prefix.requires_grad else None)
+    return gradients
+
+
+def _pad_backward_gradients(
+    grad: Tensor, padded: TensorMeta, pad: Sequence[int], mode: str, prefix_dim: int, prefix_size: int, for_prefix: bool
+) -> list[Tensor]:
+    """The pad itself, with zeros for the other source."""
+    if not for_prefix and guard_or_false(prefix_size == 0):
+        return [_PAD(grad, pad, mode)]
+    shape = list(cropped_shape(padded.shape, parse_borders(grad.dim(), pad, mode)))
+    shape[prefix_dim] -= grad.shape[prefix_dim]
+    zeros = padded._replace(shape=torch.Size(shape)).zeros()
+    prefix, input = (grad, zeros) if for_prefix else (zeros, grad)
+    return [_PAD(input, pad, mode, None, prefix, prefix_dim)]
+
+
+def _pad_samples(
+    input: Tensor,
+    pad: Sequence[int],
+    mode: str,
+    value: Scalar | None,
+    prefix: Tensor | None,
+    prefix_dim: int,
+    memory_format: Format,
+) -> tuple[object, ...]:
+    """The samples of a ``vmap`` are dim 0. Each result is contiguous, since no format is channels-last for all."""
+    parse_borders(input.dim() - 1, pad, mode)
+    result_order(input.shape[1:], input.stride()[1:], memory_format)
+    joint = 2 if prefix is None else 1 + dim_from_front(prefix_dim, input.dim() - 1, "prefix_dim")
+    return input, pad, mode, value, prefix, joint, torch.contiguous_format
+
+
+def _pad_backward_samples(
+    grad: Tensor, pad: Sequence[int], mode: str, prefix_dim: int, *source: object
+) -> tuple[object, ...]:
+    return grad, pad, mode, prefix_dim + 1, *source
+
+
+_PADS = Declaration(
+    roles={"input": Role.DATA, "value": Role.VALUE, "prefix": Role.DATA},
+    kernel=_pad,
+    fake=_pad_fake,
+    derivative=Linear(_pad_gradients, Batching(0, _pad_samples)),
+)
+_BORDERS = 'Tensor input, SymInt[] pad, str mode="constant"'
+_JOINED = "Tensor? prefix=None, int prefix_dim=2, MemoryFormat? memory_format=None"
+_PAD = declare(f"pad({_BORDERS}, Scalar? value=None, {_JOINED}) -> Tensor", _PADS)
+_PAD_TENSOR = declare(f"pad.Tensor({_BORDERS}, Tensor? value=None, {_JOINED}) -> Tensor", _PADS)
+_PAD_BACKWARD = declare(
+    "_pad_backward(Tensor grad, SymInt[] pad, str mode, int prefix_dim=0, SymInt prefix_size=0, bool for_prefix=False)"
+    " -> Tensor",
+    Declaration(
+        roles={"grad": Role.DATA},
+        kernel=pad_backward,
+        fake=_pad_backward_fake,
+        derivative=Linear(_pad_backward_gradients, Batching(0, _pad_backward_samples)),
+    ),
+)

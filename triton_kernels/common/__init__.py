@@ -1,0 +1,1 @@
+"""The launch path, and the device functions and records that several families of kernels share."""

@@ -1,0 +1,1 @@
+"""The kernels that fill a view, a table of views, or the parts of a view that indices select."""

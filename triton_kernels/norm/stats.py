@@ -1,0 +1,219 @@
+"""The reduction behind every statistic: centred sums over chunks of rows, merged in a fixed order.
+
+A program sums ``x - pivot`` and its square, where the pivot is the mean of the first elements that it reads. So a large
+mean cancels nothing, and the loop takes three operations an element.
+"""
+
+import triton
+import triton.language as tl
+
+from ..common.floats import from_bits, inverse_root, over, scratch
+from ..common.indexing import divide, offset_of
+from .records import Merge, Outputs, PartialStats, Statistics, Terms, Vector, View
+from .tiles import Span, columns_from, load_tile, load_vector, rows_from, share_of, store_vector, sum_members, sum_rows
+
+
+@triton.jit
+def _load_pieces(
+    input: tl.tensor,
+    view: View,
+    sample: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    columns: "Span",
+    TILE: tl.constexpr,
+) -> "tuple[tuple[tl.tensor, tl.tensor], ...]":
+    pieces = ()  # type: tuple
+    for p in tl.static_range(TILE[1]):
+        pieces = pieces + (load_tile(input, view, sample, rows_from(first + p * TILE[0], end, TILE[0]), columns),)
+    return pieces
+
+
+@triton.jit
+def _accumulate(
+    sums: tl.tensor, squares: tl.tensor, pieces: "tuple[tuple[tl.tensor, tl.tensor], ...]", pivot: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    for p in tl.static_range(len(pieces)):
+        centred = tl.where(pieces[p][1], pieces[p][0].to(pivot.dtype) - pivot, 0.0)
+        sums += centred
+        squares += centred * centred
+    return sums, squares
+
+
+@triton.jit
+def centred_sums(
+    input: tl.tensor,
+    view: View,
+    sample: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    columns: "Span",
+    members: tl.tensor,
+    ROWS: tl.constexpr,
+    PIECES: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For the group of each column: a pivot, and the sums of ``x - pivot`` and of its square over these rows."""
+    TILE: tl.constexpr = (ROWS, PIECES)
+    head = _load_pieces(input, view, sample, first, end, columns, TILE)
+    zeros = tl.full(head[0][0].shape, 0, DTYPE)
+    total = zeros
+    for p in tl.static_range(PIECES):
+        total += head[p][0].to(DTYPE)
+    count = tl.minimum(end - first, ROWS * PIECES) * members
+    pivot = over(sum_members(tl.sum(total, 0, keep_dims=True), MEMBERS), count, True)
+    sums, squares = _accumulate(zeros, zeros, head, pivot)
+    first += ROWS * PIECES
+    while first < end:
+        sums, squares = _accumulate(sums, squares, _load_pieces(input, view, sample, first, end, columns, TILE), pivot)
+        first += ROWS * PIECES
+    sums, squares = sum_rows(sums, view), sum_rows(squares, view)
+    return pivot.to(sums.dtype), sum_members(sums, MEMBERS), sum_members(squares, MEMBERS)
+
+
+@triton.jit
+def conclude(
+    moments: "tuple[tl.tensor, ...]", outputs: Outputs, eps: tl.tensor, DTYPE: tl.constexpr, QUICK: tl.constexpr
+) -> "tuple[tl.tensor, ...]":
+    """``(mean, inv_std, shift, variance)`` in ``DTYPE``, from a pivot and the two sums around it."""
+    pivot, sums, squares = moments
+    offset = over(sums, outputs.elements, QUICK)
+    squares -= sums * offset
+    variance = over(tl.where(squares < 0, 0.0, squares), outputs.elements - outputs.correction, QUICK)
+    inv_std = inverse_root(variance + from_bits(eps, variance.dtype), QUICK)
+    mean = (pivot + offset).to(DTYPE)
+    shift = (mean.to(pivot.dtype) - pivot - offset) * inv_std
+    return mean, inv_std.to(DTYPE), shift.to(DTYPE), variance.to(DTYPE)
+
+
+@triton.jit
+def _blend(address: tl.tensor, running: Vector, at: "Span", new: tl.tensor, momentum: tl.tensor) -> None:
+    old, momentum = load_vector(address, running, at, 0, new.dtype), from_bits(momentum, tl.float64)
+    blend = (1 - momentum).to(new.dtype) * old + momentum.to(new.dtype) * new
+    store_vector(address, running.dtype_code, (at[0] * running.stride, at[1]), blend)
+
+
+@triton.jit
+def record(
+    addresses: "tuple[tl.tensor, ...]",
+    momentum: tl.tensor,
+    outputs: Outputs,
+    at: "Span",
+    found: "tuple[tl.tensor, ...]",
+) -> None:
+    """Write what ``conclude`` found to the addresses that are not 0. The variances follow the shifts."""
+    mean, inv_std, shift, running_mean, running_var = addresses
+    if mean != 0:
+        store_vector(mean, outputs.dtype_code, at, found[0])
+        store_vector(inv_std, outputs.dtype_code, at, found[1])
+    if shift != 0:
+        store_vector(shift, outputs.dtype_code, at, found[2])
+        store_vector(shift, outputs.dtype_code, (at[0] + outputs.total, at[1]), found[3])
+    if outputs.running_mean.dtype_code != 0:
+        _blend(running_mean, outputs.running_mean, at, found[0], momentum)
+        _blend(running_var, outputs.running_var, at, found[3] + over(found[3], outputs.elements - 1, True), momentum)
+
+
+@triton.jit
+def statistic_of(statistics: Statistics, sample: tl.tensor, channels: "Span") -> "Span":
+    return sample * statistics.groups + offset_of(channels[0], statistics.group_of), channels[1]
+
+
+@triton.jit
+def load_statistics(
+    addresses: "tuple[tl.tensor, ...]",
+    eps: tl.tensor,
+    statistics: Statistics,
+    sample: tl.tensor,
+    channels: "Span",
+    DTYPE: tl.constexpr,
+) -> "tuple[tl.tensor, ...]":
+    """``(mean, inv_std, shift)`` for each channel, and the number of its statistic."""
+    at = statistic_of(statistics, sample, channels)
+    mean = load_vector(addresses[0], statistics.mean, at, 0, DTYPE)
+    spread = load_vector(addresses[1], statistics.spread, at, 1, DTYPE)
+    if statistics.is_variance:
+        spread = inverse_root(tl.where(at[1], spread + from_bits(eps, DTYPE), 1.0), False)
+    return mean, spread, load_vector(addresses[2], statistics.shift, at, 0, DTYPE), at[0]
+
+
+@triton.jit
+def terms_from(first: tl.tensor, terms: Terms, totals: "Span", TERMS: tl.constexpr) -> "tuple[tl.tensor, ...]":
+    """A tile with a column for each total: its terms, their offsets among the partials, and which exist."""
+    term, live = rows_from(first, terms.length, TERMS)
+    return term, offset_of(totals[0], terms.firsts) + offset_of(term, terms.steps), live & totals[1]
+
+
+@triton.jit
+def merge(
+    partials: tl.tensor,
+    layout: Merge,
+    totals: "Span",
+    eps: tl.tensor,
+    TERMS: tl.constexpr,
+    CENTER: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> "tuple[tl.tensor, ...]":
+    """``conclude`` for statistics that were summed in chunks. It moves their sums to one pivot, in fp64."""
+    partials, terms = scratch(partials, DTYPE), layout.terms
+    pivot = tl.load(partials + offset_of(totals[0], terms.firsts), totals[1] & CENTER, 0).to(tl.float64)
+    sums, first = tl.full((TERMS, totals[0].shape[1]), 0, tl.float64), tl.cast(0, totals[0].dtype)
+    squares = sums
+    while first < terms.length:
+        term, slots, live = terms_from(first, terms, totals, TERMS)
+        _, chunk = divide(term, terms.steps[0].size)
+        count = tl.where(live, tl.minimum(layout.rows - chunk * layout.span, layout.span), 0).to(tl.float64)
+        distance = tl.load(partials + slots, live, 0).to(tl.float64) - pivot
+        own = tl.load(partials + (slots + terms.plane), live, 0).to(tl.float64)
+        squares += tl.load(partials + (slots + terms.plane + terms.plane), live, 0).to(tl.float64)
+        squares += distance * (2 * own + count * distance)
+        sums += (own + count * distance) * CENTER
+        first += TERMS
+    moments = (pivot, tl.sum(sums, 0, keep_dims=True), tl.sum(squares, 0, keep_dims=True))
+    return conclude(moments, layout.outputs, eps, DTYPE, False)
+
+
+@triton.jit
+def norm_stats_partial_kernel(
+    partials: tl.tensor,
+    input: tl.tensor,
+    added: tl.tensor,
+    layout: PartialStats,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PIECES: tl.constexpr,
+    DTYPE: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """One program sums a block of columns in a chunk of rows."""
+    sample, first, end, columns, slots = share_of(tl.program_id(0).to(INDEX), layout.grid, COLUMNS)
+    moments = centred_sums(input, layout.input, sample, first, end, columns, 1, ROWS, PIECES, 1, DTYPE)
+    if layout.added.dtype_code != 0:  # It moves the pivot, and leaves the sums around that as they are.
+        moments = (moments[0] + load_vector(added, layout.added, columns, 0, DTYPE), moments[1], moments[2])
+    for m in tl.static_range(3):
+        tl.store(scratch(partials, DTYPE) + slots, moments[m].to(DTYPE), columns[1])
+        slots += layout.plane
+
+
+@triton.jit
+def norm_stats_merge_kernel(
+    partials: tl.tensor,
+    mean: tl.tensor,
+    inv_std: tl.tensor,
+    shift: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    eps: tl.tensor,
+    momentum: tl.tensor,
+    layout: Merge,
+    TERMS: tl.constexpr,
+    TOTALS: tl.constexpr,
+    CENTER: tl.constexpr,
+    DTYPE: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """One program finishes ``TOTALS`` statistics."""
+    totals = columns_from(tl.program_id(0).to(INDEX) * TOTALS, layout.terms.totals, TOTALS)
+    found = merge(partials, layout, totals, eps, TERMS, CENTER, DTYPE)
+    record((mean, inv_std, shift, running_mean, running_var), momentum, layout.outputs, totals, found)

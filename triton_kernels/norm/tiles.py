@@ -1,0 +1,195 @@
+"""Tiles of rows and columns: how the norm kernels read and write any layout, padded or not.
+
+``locate`` gives the address of every element, and hints tell the compiler what the host has proved of them. A vector
+access uses only its first address, so the other addresses are never computed.
+
+Threads must lie along the dim whose neighbours are closest in memory. The compiler finds that dim from a run of
+adjacent elements, and without one it takes a fixed dim. So an access is transposed where those two dims differ, which
+only renames registers. All accesses follow this rule, since the compiler aligns the layouts of those of one shape.
+"""
+
+import triton
+import triton.language as tl
+
+from ..common.floats import narrow, numbers_at, widen
+from ..common.indexing import divide, locate
+from ..common.internals import default_thread_dim
+from .records import Epilogue, Grid, Groups, Vector, View
+
+_THREAD_DIM = tl.constexpr(default_thread_dim(triton.__version__))
+
+Span = tuple[tl.tensor, tl.tensor]
+"""The rows or the columns of a tile, and which of them exist. Triton takes an alias only in quotes."""
+
+
+@triton.jit
+def rows_from(first: tl.tensor, end: tl.tensor, ROWS: tl.constexpr) -> "Span":
+    rows = first + tl.arange(0, ROWS)[:, None]
+    return rows, rows < end
+
+
+@triton.jit
+def columns_from(first: tl.tensor, end: tl.tensor, COLUMNS: tl.constexpr) -> "Span":
+    columns = first + tl.arange(0, COLUMNS)[None, :]
+    return columns, columns < end
+
+
+@triton.jit
+def share_of(program: tl.tensor, grid: Grid, COLUMNS: tl.constexpr) -> "tuple[tl.tensor, ...]":
+    """A program's sample, its first row and the end of its rows, its columns, and where their partial sums go."""
+    rest, inner = divide(program, grid.inner)
+    sample, outer = divide(rest, grid.outer)
+    block, chunk = tl.where(grid.blocks_first != 0, inner, outer), tl.where(grid.blocks_first != 0, outer, inner)
+    first, columns = chunk * grid.span, columns_from(block * COLUMNS, grid.columns, COLUMNS)
+    slots = (sample * grid.columns + columns[0]) * grid.chunks + chunk
+    return sample, first, first + tl.minimum(grid.rows - first, grid.span), columns, slots
+
+
+@triton.jit
+def whole_groups(block: tl.tensor, groups: Groups, COLUMNS: tl.constexpr, MEMBERS: tl.constexpr) -> "tuple[Span, ...]":
+    """The columns of a tile that gives ``MEMBERS`` places to each group. Then their groups, and which come first."""
+    place = tl.arange(0, COLUMNS)[None, :]
+    group, member = block * (COLUMNS // MEMBERS) + place // MEMBERS, (place % MEMBERS).to(block.dtype)
+    live = (group < groups.groups) & (member < groups.members)
+    return (group * groups.group_step + member * groups.member_step, live), (group, live & (member == 0))
+
+
+@triton.jit
+def sum_rows(tile: tl.tensor, view: View) -> tl.tensor:
+    """The sum of each column. For a view of fp32 numbers it is in fp64, as the little work after it then is."""
+    return tl.sum(tile.to(tl.float64) if view.dtype_code == 3 else tile, 0, keep_dims=True)
+
+
+@triton.jit
+def sum_members(row: tl.tensor, MEMBERS: tl.constexpr) -> tl.tensor:
+    """For each column of such a tile, the sum over its group."""
+    if MEMBERS == 1:
+        return row
+    else:
+        groups = row.reshape(row.shape[1] // MEMBERS, MEMBERS)
+        return tl.broadcast_to(tl.sum(groups, 1, keep_dims=True), groups.shape).reshape(row.shape)
+
+
+@triton.jit
+def _pointers(
+    address: tl.tensor, view: View, sample: tl.tensor, rows: "Span", columns: "Span", PREFIX: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The pointers of a tile, and which of them lie in the tensor."""
+    offset, in_sample = locate(sample, view.samples, PREFIX)
+    down, in_rows = locate(rows[0], view.rows, PREFIX)
+    across, in_columns = locate(columns[0], view.columns, PREFIX)
+    pointers = (numbers_at(address, view.dtype_code) + (offset + view.start + across)) + down
+    mask = (rows[1] & in_rows) & (columns[1] & in_columns & in_sample)
+    ITEM: tl.constexpr = pointers.dtype.element_ty.primitive_bitwidth // 8
+    VECTOR_SIZE: tl.constexpr = min(view.vector_size, pointers.shape[view.inner_dim])
+    if view.inner_dim == 0:
+        pointers = tl.multiple_of(tl.max_contiguous(pointers, (VECTOR_SIZE, 1)), (VECTOR_SIZE * ITEM, ITEM))
+        return pointers, tl.max_constancy(mask, (VECTOR_SIZE, 1))
+    else:
+        pointers = tl.multiple_of(tl.max_contiguous(pointers, (1, VECTOR_SIZE)), (ITEM, VECTOR_SIZE * ITEM))
+        return pointers, tl.max_constancy(mask, (1, VECTOR_SIZE))
+
+
+@triton.jit
+def _oriented(tile: tl.tensor, view: View) -> tl.tensor:
+    """A tile as an access to this view takes it, or the reverse."""
+    if view.inner_dim == _THREAD_DIM or tile.shape[0] == 1 or tile.shape[1] == 1:
+        return tile
+    else:
+        return tl.trans(tile)
+
+
+@triton.jit
+def _load(pointers: tl.tensor, mask: tl.tensor, view: View) -> tl.tensor:
+    return _oriented(tl.load(_oriented(pointers, view), _oriented(mask, view), 0), view)
+
+
+@triton.jit
+def _store(pointers: tl.tensor, tile: tl.tensor, mask: tl.tensor, view: View) -> None:
+    tl.store(_oriented(pointers, view), _oriented(tile, view), _oriented(mask, view))
+
+
+@triton.jit
+def load_tile(
+    address: tl.tensor, view: View, sample: tl.tensor, rows: "Span", columns: "Span"
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile in at least fp32 with zeros outside the tensor, and which elements are inside."""
+    pointers, inside = _pointers(address, view, sample, rows, columns, False)
+    return widen(_load(pointers, inside, view)), inside
+
+
+@triton.jit
+def store_tile(
+    address: tl.tensor, view: View, sample: tl.tensor, rows: "Span", columns: "Span", tile: tl.tensor
+) -> None:
+    pointers, live = _pointers(address, view, sample, rows, columns, False)
+    _store(pointers, narrow(tile, pointers.dtype.element_ty), live, view)
+
+
+@triton.jit
+def _load_prefix(prefix: tl.tensor, view: View, sample: tl.tensor, rows: "Span", columns: "Span") -> tl.tensor:
+    pointers, inside = _pointers(prefix, view, sample, rows, columns, True)
+    return _load(pointers, inside, view)
+
+
+@triton.jit
+def load_sources(
+    input: tl.tensor,
+    prefix: tl.tensor,
+    epilogue: Epilogue,
+    sample: tl.tensor,
+    first: tl.tensor,
+    rows: "Span",
+    columns: "Span",
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For a tile of the result from row ``first``: the input, the mask of where it shows, and the prefix or zeros."""
+    x, inside = load_tile(input, epilogue.source, sample, rows, columns)
+    if epilogue.prefix.dtype_code == 0:
+        return x, inside, tl.full((1, 1), 0, tl.float32)
+    elif isinstance(epilogue.prefix_rows, tl.tensor):
+        border = tl.full(x.shape, 0, numbers_at(prefix, epilogue.prefix.dtype_code).dtype.element_ty)
+        _, place = divide(first, epilogue.period)
+        if (place < epilogue.prefix_rows) | (place + x.shape[0] > epilogue.period.value):
+            border = _load_prefix(prefix, epilogue.prefix, sample, rows, columns)
+        return x, inside, border
+    else:
+        return x, inside, _load_prefix(prefix, epilogue.prefix, sample, rows, columns)
+
+
+@triton.jit
+def store_result(
+    result: tl.tensor,
+    epilogue: Epilogue,
+    sample: tl.tensor,
+    rows: "Span",
+    columns: "Span",
+    tile: tl.tensor,
+    inside: tl.tensor,
+    border: tl.tensor,
+) -> None:
+    pointers, live = _pointers(result, epilogue.result, sample, rows, columns, False)
+    tile = narrow(tile, pointers.dtype.element_ty)
+    if epilogue.bordered:
+        tile = tl.where(inside, tile, border.to(tile.dtype))
+    _store(pointers, tile, live, epilogue.result)
+
+
+@triton.jit
+def load_vector(address: tl.tensor, vector: Vector, at: "Span", ABSENT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """A number for each column. Columns that do not exist get 0."""
+    if vector.dtype_code == 0:
+        return tl.full(at[0].shape, ABSENT, DTYPE)
+    else:
+        pointers, live = numbers_at(address, vector.dtype_code) + at[0] * vector.stride, at[1]
+        VECTOR_SIZE: tl.constexpr = min(vector.vector_size, pointers.shape[1])
+        if VECTOR_SIZE > 1:
+            ITEM: tl.constexpr = pointers.dtype.element_ty.primitive_bitwidth // 8
+            pointers = tl.multiple_of(tl.max_contiguous(pointers, (1, VECTOR_SIZE)), (ITEM, VECTOR_SIZE * ITEM))
+            live = tl.max_constancy(live & (at[0] >= 0), (1, VECTOR_SIZE))  # A hint needs an operation to sit on.
+        return widen(tl.load(pointers, live, 0)).to(DTYPE)
+
+
+@triton.jit
+def store_vector(address: tl.tensor, DTYPE_CODE: tl.constexpr, at: "Span", numbers: tl.tensor) -> None:
+    pointers = numbers_at(address, DTYPE_CODE)
+    tl.store(pointers + at[0], narrow(numbers, pointers.dtype.element_ty), at[1])
