@@ -23,9 +23,9 @@ def test_a_layout_guard_tells_apart_all_that_a_table_depends_on():
     others = [x.t(), x[:1], x[None], x.view(torch.int64), x.conj(), torch._neg_view(x), x.to("meta"), x.to_sparse()]
     others += [x.clone().requires_grad_(), torch.nn.Parameter(x, requires_grad=False), frozen]
     same, twice = layout_guard([x]), layout_guard([x, x])
-    assert same([x.clone()])
-    assert twice([x, x])
-    assert not any(same([other]) or twice([x, other]) for other in others)
+    assert same(x.clone())
+    assert twice(x, x)
+    assert not any(same(other) or twice(x, other) for other in others)
 
 
 def test_an_address_guard_sees_each_tensor():

@@ -9,6 +9,9 @@ from torch import Tensor
 
 _C: Any = torch._C
 
+_current_gpu: Any = getattr(_C, "_cuda_getDevice", None)  # A CPU build of torch lacks it.
+_empty_on_current_gpu = _C._dynamo.guards._empty_strided_cuda
+
 is_deterministic: Callable[[], bool] = _C._get_deterministic_algorithms
 """``torch.are_deterministic_algorithms_enabled`` without its Python frame."""
 
@@ -18,12 +21,17 @@ def negated_view(tensor: Tensor) -> Tensor:
     return torch._neg_view(tensor)
 
 
-def empty_on_gpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: int) -> Tensor:
-    """``torch.empty_strided`` as Inductor calls it: in less host time, and not filled in deterministic mode."""
-    if device == _C._cuda_getDevice():
-        return _C._dynamo.guards._empty_strided_cuda(tuple(shape), strides, dtype)  # It refuses a torch.Size.
+def empty_on(device: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A dense tensor for the kernels to write, on a GPU or else on the CPU, which is -1.
+
+    On a GPU it is ``torch.empty_strided`` as Inductor calls it: quicker, and not filled in deterministic mode.
+    """
+    if device < 0:
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    if device == _current_gpu():
+        return _empty_on_current_gpu(tuple(shape), strides, dtype)  # It refuses a torch.Size.
     with torch.cuda.device(device):
-        return empty_on_gpu(shape, strides, dtype, device)
+        return empty_on(device, shape, strides, dtype)
 
 
 def empty_quantized(shape: Sequence[int], like: Tensor) -> Tensor:
@@ -35,11 +43,11 @@ def empty_quantized(shape: Sequence[int], like: Tensor) -> Tensor:
 
 def stream_readers() -> tuple[Callable[[], int], Callable[[int], int]]:
     """The current GPU, and the handle of a GPU's current stream. The public forms cost as much as a launch."""
-    return _C._cuda_getDevice, _C._cuda_getCurrentRawStream
+    return _current_gpu, _C._cuda_getCurrentRawStream
 
 
-def layout_guard(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
-    """A test, in one C++ call, that a list of this length has these types, flags, dtypes, devices, sizes and strides.
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test, in one C++ call, that as many arguments have these types, flags, dtypes, devices, sizes and strides.
 
     It holds no tensor. It also fails where the thread has since entered or left autocast or inference mode.
     """
@@ -51,8 +59,8 @@ def layout_guard(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool
     distinct = itertools.compress(tensors, is_first)
     check = _C._dynamo.guards.TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     if not repeats:
-        return lambda given: check(*given)
-    return lambda given: check(*itertools.compress(given, is_first)) and all(given[a] is given[b] for a, b in repeats)
+        return check
+    return lambda *given: check(*itertools.compress(given, is_first)) and all(given[a] is given[b] for a, b in repeats)
 
 
 def address_guard(tensors: Sequence[Tensor]) -> Callable[[list[Tensor]], bool]:

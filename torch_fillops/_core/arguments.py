@@ -17,6 +17,7 @@ Value = Number | np.number | np.bool_ | Tensor
 
 NUMBER_TYPES = (float, int, bool, complex)
 _SEQUENCES = (tuple, list, Iterable)  # The first two only for speed.
+_INTEGERS, _FLOATS = (int, torch.SymInt), (float, torch.SymFloat)
 _SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -39,7 +40,7 @@ def as_value(value: object, name: str = "value") -> Number | Tensor:
 
 
 def as_int(number: SupportsIndex, name: str) -> int:
-    if isinstance(number, (int, torch.SymInt)):
+    if isinstance(number, _INTEGERS):
         return number  # type: ignore[return-value]
     if hasattr(number, "__index__") and _is_single(number):
         try:
@@ -50,7 +51,7 @@ def as_int(number: SupportsIndex, name: str) -> int:
 
 
 def as_float(number: SupportsFloat, name: str) -> float:
-    if isinstance(number, (float, torch.SymFloat)):
+    if isinstance(number, _FLOATS):
         return number  # type: ignore[return-value]
     if not (hasattr(number, "__float__") and _is_single(number)):
         raise TypeError(f"{name} must be a number, got {_kind_of(number)}")

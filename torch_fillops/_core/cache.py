@@ -14,18 +14,19 @@ from torch import Tensor
 from .._compat.tensors import address_guard, layout_guard
 
 Built = TypeVar("Built")
-Guard = Callable[[list[Tensor]], bool]
+Guard = Callable[..., bool]
+"""A test of some tensors, which it takes as its arguments."""
 
 _KEPT_BUILDS = 4
 _storage, _size = Tensor.untyped_storage, torch.UntypedStorage.nbytes
 _clears: list[Callable[[], None]] = []
 
 
-def cached(size: int = 4096, *, typed: bool = False) -> Callable[[Callable[..., Built]], Callable[..., Built]]:
+def cached(size: int = 4096) -> Callable[[Callable[..., Built]], Callable[..., Built]]:
     """``functools.lru_cache``, in a form that ``clear_caches`` reaches."""
 
     def decorate(function: Callable[..., Built]) -> Callable[..., Built]:
-        cache = functools.lru_cache(size, typed)(function)
+        cache = functools.lru_cache(size)(function)
         _clears.append(cache.cache_clear)
         return cache
 
@@ -46,7 +47,7 @@ class Recent(Generic[Built]):
 
     def find(self, tensors: list[Tensor]) -> Built | None:
         for guard, built in self._builds:
-            if guard(tensors):
+            if guard(*tensors):
                 return built
         return None
 
@@ -56,9 +57,9 @@ class Recent(Generic[Built]):
 
 
 def memory_guard(tensors: list[Tensor]) -> Guard:
-    """A test that a list has these layouts, addresses and storage sizes. It tests types first, so it takes anything."""
+    """A test for these layouts, addresses and storage sizes. It tests types first, so it can be given anything."""
     same_layouts, same_addresses = layout_guard(tensors), address_guard(tensors)
     held = list(map(_size, map(_storage, tensors)))
-    return lambda given: (
-        same_layouts(given) and same_addresses(given) and held == list(map(_size, map(_storage, given)))
+    return lambda *given: (
+        same_layouts(*given) and same_addresses([*given]) and held == [*map(_size, map(_storage, given))]
     )

@@ -17,16 +17,17 @@ from .backend import ON_GPU, uses_kernels
 _PARAMETER, _STRIDED = torch.nn.Parameter, torch.strided
 
 
-def skips_dispatcher(tensors: Iterable[object], value: object = 0, with_gradient: bool = False) -> bool:
-    """Whether nothing needs to see a call with these tensors and this fill value, which must be a Python number.
+def skips_dispatcher(
+    tensors: Iterable[object], value: object = 0, with_gradient: bool = False, dispatched: bool = False
+) -> bool:
+    """Whether nothing needs to see a call with these tensors and this fill value.
 
-    A caller that records the gradient itself can take tensors ``with_gradient``.
+    The value must be a Python number. The tensors must be *ordinary*: dense ones for the kernels, with no subclass, no
+    lazy flag and no gradient to record. A caller that records the gradient itself can take them ``with_gradient``. A
+    call that has been ``dispatched`` has been seen by all that watches the thread, so only its operands count.
     """
-    return thread_is_plain() and type(value) in NUMBER_TYPES and are_ordinary(tensors, with_gradient)
-
-
-def are_ordinary(tensors: Iterable[object], with_gradient: bool = False) -> bool:
-    """Whether all are dense tensors for the kernels, with no subclass, no lazy flag and no gradient to record."""
+    if not (dispatched or thread_is_plain()) or type(value) not in NUMBER_TYPES:
+        return False
     for tensor in tensors:
         if (
             (type(tensor) is not Tensor and type(tensor) is not _PARAMETER)

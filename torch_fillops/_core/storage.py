@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._compat.tensors import empty_on_gpu, empty_quantized, is_deterministic
+from .._compat.tensors import empty_on, empty_quantized, is_deterministic
 from ..errors import ArgumentError
 from ..geometry.integers import dense_strides, reach
 
@@ -41,16 +41,9 @@ def empty_like(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...])
     if tensor.is_quantized:
         return empty_quantized((math.prod(shape),), tensor).as_strided(shape, strides)
     if tensor.is_cuda:
-        return empty_on_gpu(shape, strides, tensor.dtype, tensor.get_device())
+        return empty_on(tensor.get_device(), shape, strides, tensor.dtype)
     allocate = empty_unfilled if is_deterministic() else torch.empty_strided
     return allocate(shape, strides, dtype=tensor.dtype, device=tensor.device)
-
-
-def empty_on(device: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A dense tensor for the kernels to write, on a GPU or else on the CPU, which is -1."""
-    if device >= 0:
-        return empty_on_gpu(shape, strides, dtype, device)
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 
 
 def stored_alike(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

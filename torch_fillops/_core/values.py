@@ -54,14 +54,15 @@ def value_pattern(value: Scalar, like: Tensor) -> tuple[Pattern, Tensor | None]:
 
 
 def number_pattern(value: Number, dtype: torch.dtype) -> Pattern:
-    if type(value) is int or (value and type(value) is float):
-        return _cached_pattern(value, dtype)
-    return _cached_pattern(value, dtype, struct.pack("dd", value.real, value.imag))
+    kind = type(value)
+    if kind is int or (value and kind is float):
+        return _cached_pattern(value, dtype, kind)
+    return _cached_pattern(value, dtype, kind, struct.pack("dd", value.real, value.imag))
 
 
-@cached(typed=True)
-def _cached_pattern(value: Number, dtype: torch.dtype, bits: bytes = b"") -> Pattern:
-    """``bits`` is there for the cache, to which 0.0 would otherwise equal -0.0."""
+@cached()
+def _cached_pattern(value: Number, dtype: torch.dtype, kind: type, bits: bytes = b"") -> Pattern:
+    """The last two are for the cache, to which 1 equals 1.0 and 0.0 equals -0.0."""
     return _host_pattern(_convert(value, dtype))
 
 

@@ -93,9 +93,10 @@ def _fill_directly(input: Tensor, value: Number) -> None:
         check_writable(input)
     address = input.data_ptr()
     start = address % LINE_BYTES
-    signs = repr(value) if isinstance(value, complex) else not value and copysign(1, value)
+    kind = type(value)
+    signs = repr(value) if kind is complex else kind is float and not value and copysign(1, value)  # type: ignore[arg-type]
     run, low, high, elements, itemsize = _prepare(
-        input.shape, input.stride(), input.dtype, start, input.get_device(), value, signs
+        input.shape, input.stride(), input.dtype, start, input.get_device(), value, kind, signs
     )
     if (input.storage_offset() + elements) * itemsize > input.untyped_storage().nbytes():
         check_storage(input, elements)
@@ -125,7 +126,7 @@ def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, start
     return fill_launch(fill_layout(footprint(shape, strides, itemsize), start)), reach(shape, strides)
 
 
-@cached(typed=True)
+@cached()
 def _prepare(
     shape: tuple[int, ...],
     strides: tuple[int, ...],
@@ -133,9 +134,10 @@ def _prepare(
     start: int,
     device: int,
     value: Number,
+    kind: type,
     signs: str | float,
 ) -> tuple[Callable[..., None], int, int, int, int]:
-    """All that a fill with a number needs. ``signs`` is for the cache, to which 0.0 equals -0.0."""
+    """All that a fill with a number needs. The last two are for the cache, to which 1 == 1.0 and 0.0 == -0.0."""
     low, high, *_ = number_pattern(value, dtype)
     launch, elements = _plan(shape, strides, dtype.itemsize, start)
     return (lambda *leading: None) if launch is None else launch[device], low, high, elements, dtype.itemsize

@@ -11,7 +11,7 @@ from .._compat.autograd import any_requires_grad
 from .._core.arguments import NUMBER_TYPES, Number, Scalar, check_tensor
 from .._core.backend import HAS_TRITON, uses_kernels
 from .._core.cache import Recent, cached, memory_guard
-from .._core.gate import are_ordinary
+from .._core.gate import skips_dispatcher
 from .._core.indices import Checked, as_dim
 from .._core.storage import check_storages, check_writable
 from .._core.values import check_value, number_pattern, stored_element, value_dtype, value_pattern
@@ -45,9 +45,9 @@ def check_no_mixed_meta(tensors: Sequence[Tensor]) -> None:
 
 
 def ordinary_tables(tensors: list[Tensor], values: Values, dim: int | None = None) -> "Tables | None":
-    """The tables that fill a list with numbers, or None unless all its tensors ``are_ordinary``.
+    """The tables that fill a list with numbers, or None unless all its tensors are ordinary, as the gate means it.
 
-    The caller has found that the first is. With a ``dim`` the tables are for blocks. A list that has been seen before
+    The caller has checked the first. With a ``dim`` the tables are for blocks. A list that has been seen before
     is checked without a Python step for each tensor.
     """
     if not _PLAIN_TYPES.issuperset(map(type, tensors)):
@@ -61,7 +61,7 @@ def ordinary_tables(tensors: list[Tensor], values: Values, dim: int | None = Non
     # As bytes, the values keep their types and the signs of their zeros.
     recent = recent_tables(addresses, tensors[0].shape, marshal.dumps(values, 2), dim)  # type: ignore[arg-type]
     tables = recent.find(tensors)
-    if tables is None and are_ordinary(tensors):
+    if tables is None and skips_dispatcher(tensors, dispatched=True):
         for tensor in tensors:
             check_writable(tensor)
         each = cast(list[Number], values if isinstance(values, list) else [values] * len(tensors))
@@ -73,8 +73,12 @@ def ordinary_tables(tensors: list[Tensor], values: Values, dim: int | None = Non
 def fill_list(tensors: list[Tensor], values: Values, ids: Checked | None = None, dim: int | None = None) -> None:
     """Fill any tensors, or their blocks, with one value or with a list of one for each."""
     each = values if isinstance(values, list) else [values] * len(tensors)
-    may_be_cached = tensors and are_ordinary(tensors[:1]) and set(map(type, each)).issubset(NUMBER_TYPES)
-    if may_be_cached and (tables := ordinary_tables(tensors, values, dim)) is not None:
+    may_be_cached = tensors and set(map(type, each)).issubset(NUMBER_TYPES)
+    if (
+        may_be_cached
+        and skips_dispatcher(tensors[:1], dispatched=True)
+        and (tables := ordinary_tables(tensors, values, dim)) is not None
+    ):
         tables.run(ids)
     else:
         _convert_and_fill(tensors, each, ids, dim)

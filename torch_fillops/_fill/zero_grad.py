@@ -28,14 +28,15 @@ def zero_grad(params: Parameters) -> None:
     >>> layer.weight.grad
     tensor([[0., 0.]])
     """
-    parameters = _parameters(params)
+    direct = skips_dispatcher(())
+    parameters = _parameters(params, direct)
     try:
         found = [p.grad for p in parameters if p is not None]
     except AttributeError:
         wrong = next(p for p in parameters if not isinstance(p, Tensor))
         raise TypeError(f"each of params must be a tensor, got {type(wrong).__name__}") from None
     grads = [grad for grad in found if grad is not None]
-    if grads and skips_dispatcher(grads[:1]) and _zero_directly(grads, id(parameters[0])):
+    if direct and grads and _zero_directly(grads, id(parameters[0])):
         return
     for grad in grads:
         if grad.requires_grad and grad.grad_fn is not None:  # After `backward(create_graph=True)`.
@@ -53,7 +54,7 @@ def _zero_directly(grads: list[Tensor], owner: int) -> bool:
     recent = recent_tables(len(grads), owner)
     tables = recent.find(grads)
     if tables is None:
-        if any_requires_grad(grads) or (tables := ordinary_tables(grads, 0)) is None:
+        if any_requires_grad(grads) or not skips_dispatcher(grads[:1]) or (tables := ordinary_tables(grads, 0)) is None:
             return False
         recent.add(memory_guard(grads), tables)
     tables.run()
@@ -61,9 +62,9 @@ def _zero_directly(grads: list[Tensor], owner: int) -> bool:
     return True
 
 
-def _parameters(params: Parameters) -> Sequence[Tensor | None]:
+def _parameters(params: Parameters, direct: bool) -> Sequence[Tensor | None]:
     if isinstance(params, Module):
-        return list(params.parameters()) if torch.compiler.is_compiling() else parameters_of(params)
+        return parameters_of(params) if direct else list(params.parameters())
     if isinstance(params, Tensor):
         return [params]
     if hasattr(params, "param_groups"):  # Wrappers of optimizers need not inherit from one.

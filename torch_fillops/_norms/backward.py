@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import torch
 
+from .._compat.tensors import empty_on
 from .._core.backend import HAS_TRITON, uses_kernels
 from .._core.cache import cached
-from .._core.storage import check_storages, empty_on
+from .._core.storage import check_storages
 from .._pad.backward import pad_backward
 from ..errors import ArgumentError
 from ..geometry import norm_tiles as tiles

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .._compat.tensors import empty_on
 from .._core.backend import HAS_TRITON, uses_kernels
 from .._core.cache import cached
-from .._core.storage import check_storages, empty_on
+from .._core.storage import check_storages
 from ..geometry import norm_tiles as tiles
 from ..geometry import norm_views as views
 from ..geometry.integers import ceil_div

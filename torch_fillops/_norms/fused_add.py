@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from .._compat.tensors import empty_on
 from .._core.backend import HAS_TRITON, uses_kernels
 from .._core.cache import cached
-from .._core.storage import empty_on, in_order
+from .._core.storage import in_order
 from .._library.declaration import Declaration, Nonlinear, Role
 from .._library.declare import declare
 from ..errors import ArgumentError

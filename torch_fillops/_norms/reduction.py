@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from .._compat.tensors import empty_on
 from .._core.backend import HAS_TRITON
-from .._core.storage import empty_on
 from ..geometry import norm_tiles as tiles
 from ..geometry import norm_views as views
 from ..geometry.integers import ceil_div

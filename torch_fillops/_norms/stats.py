@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from .._compat.autograd import apply_at_this_level
+from .._compat.tensors import empty_on
 from .._core.arguments import as_float, as_int, check_tensor
 from .._core.backend import uses_kernels
 from .._core.cache import cached
 from .._core.gate import skips_dispatcher
-from .._core.storage import check_storage, check_storages, empty_on
+from .._core.storage import check_storage, check_storages
 from .._library.declaration import Composite, Declaration, Kernel, Nonlinear, Role
 from .._library.declare import declare
 from ..geometry.norm import Matrices, parse_grouping, parse_matrices

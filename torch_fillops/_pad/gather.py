@@ -4,6 +4,7 @@ import math
 
 from torch import Tensor
 
+from .._compat.tensors import empty_on
 from .._core.arguments import Number, Scalar
 from .._core.backend import HAS_TRITON, uses_kernels
 from .._core.cache import cached
@@ -46,7 +47,7 @@ def gather_ordinary(input: Tensor, mapping: Mapping, value: Number | None, prefi
     """``gather`` in less host time, for tensors that are ordinary and a value that is a number or None."""
     if mapping.reads_nothing:
         return gather(input, mapping, 0 if value is None else value)
-    result = empty_like(input, mapping.shape, mapping.strides)
+    result = empty_on(input.get_device(), mapping.shape, mapping.strides, input.dtype)
     _launch(result, input, prefix, mapping, _ZERO if value is None else number_pattern(value, input.dtype))
     return result
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from .._compat.tensors import negated_view
+from .._compat.tensors import empty_on, negated_view
 from .._core.backend import HAS_TRITON, uses_kernels
 from .._core.cache import cached
 from .._core.indices import Checked, in_memory
-from .._core.storage import check_aligned, check_storages, empty_on
+from .._core.storage import check_aligned, check_storages
 from .._core.transfer import send
 from .._library.gradients import accumulation_dtype
 from ..geometry.ragged import Batch, padding_layout, parse_batch

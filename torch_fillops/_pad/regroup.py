@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._compat.tensors import empty_on
 from .._core.arguments import Number, Scalar
 from .._core.backend import HAS_TRITON, uses_kernels
 from .._core.cache import cached
@@ -82,7 +83,7 @@ def regroup_ordinary(
         return None
     check_storage(source, plan.reach)
     check_storage(offsets, count)
-    result, (launch, programs, layout) = empty_like(source, plan.shape, plan.strides), plan.run
+    result, (launch, programs, layout) = empty_on(device, plan.shape, plan.strides, source.dtype), plan.run
     launch[device](programs, result.data_ptr(), address, *number_pattern(value, source.dtype), at, width, width, layout)
     return result
 
