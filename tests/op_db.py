@@ -77,7 +77,7 @@ FILLS = [
     Row("fill_many_", lambda: ([randn(3), randn(2, 2)], 1), lambda xs, value: fill(*((x, value) for x in xs))),
     Row(
         "fill_many_.ScalarList",
-        lambda: ([randn(3), tensor([1, 2])], [0.5, -1]),
+        lambda: ([randn(3), tensor([1, 2])], [0.5, -1.0]),
         lambda *both: fill(*zip(*both, strict=True)),
     ),
     Row(

@@ -85,7 +85,7 @@ def launches(shape, kind, last=False):
     backward = norm_backward._plan((input, vector, vector, *[None] * 4, input, table), norm, 0, True, True)
     reduction = forward.reduction or ()
     found = [forward.channels, forward.whole, forward.write, *reduction, *backward]
-    numbers = (reduction.partials + 4 * forward.total if reduction else 0, backward.partials + backward.pulls)
+    numbers = (reduction.partials + 4 * forward.total if reduction else 0, backward.partials + backward.stat_sums)
     return [launch for launch in found if hasattr(launch, "variant")], 4 * max(numbers)
 
 

@@ -52,7 +52,7 @@ def quick_interpreter() -> Iterator[None]:
 def default_thread_dim(triton_version: str) -> int:
     """The dim of a matrix along which Triton lays its threads when an access has no adjacent elements.
 
-    It decides speed alone. ``tests/test_ahead_of_time.py`` checks it against the installed release.
+    It decides speed alone. ``tests/kernels/test_ahead_of_time.py`` checks it against the installed release.
     """
     return 0 if triton_version.startswith("3.6.") else 1
 
