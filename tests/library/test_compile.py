@@ -16,8 +16,8 @@ ops = torch.ops.fillops
 static_and_dynamic = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 
 
-def randn_channels_last(*shape, **options):
-    return randn(shape[0], *shape[2:], shape[1]).movedim(-1, 1).requires_grad_(options.get("requires_grad", False))
+def randn_channels_last(*shape, dtype=None, requires_grad=False):
+    return randn(shape[0], *shape[2:], shape[1], dtype=dtype).movedim(-1, 1).requires_grad_(requires_grad)
 
 
 VIEWS = {
@@ -201,11 +201,9 @@ def test_compiled_prefixes_and_ragged_batches_train_as_eager_ones(dynamic):
 
     compiled = torch.compile(function, fullgraph=True, dynamic=dynamic)
     for call, (channels, height, width) in enumerate([(3, 4, 5), (4, 8, 7)][: 1 + dynamic]):
-        x, prefix = randn(2, channels, height, width, requires_grad=True), randn_channels_last(2, channels, 6, width)
-        inputs, offsets = (
-            (x, prefix.requires_grad_(), tensor(0.5, requires_grad=True)),
-            tensor([0, 1, 1, 2, 5, 5, 5, 6]),
-        )
+        leaf = dict(dtype=torch.float64, requires_grad=True)  # The order of the sum for the value's gradient varies.
+        x, prefix = randn(2, channels, height, width, **leaf), randn_channels_last(2, channels, 6, width, **leaf)
+        inputs, offsets = (x, prefix, tensor(0.5, **leaf)), tensor([0, 1, 1, 2, 5, 5, 5, 6])
         with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
             actual = compiled(x, prefix, offsets, inputs[2])
         expected = function(x, prefix, offsets, inputs[2])
