@@ -78,7 +78,7 @@ class _Normalize(torch.autograd.Function):
         *saved, table = ctx.saved_tensors
         for_input, for_weight, for_bias, for_prefix, for_mean, for_spread, for_shift, _ = ctx.needs_input_grad
         norm, operands, for_given = ctx.norm, Operands._make(saved), for_mean or for_spread or for_shift
-        for_others, present = for_weight or for_bias or for_given, [grad, *(t for t in saved if t is not None)]
+        for_others, present = for_weight or for_bias or for_given, [t for t in (grad, *saved) if t is not None]
         if not (for_input or for_others):
             result, scale, offset = None, None, None
         elif not torch.is_grad_enabled() and skips_dispatcher(present) and has_plain_keys(grad):
