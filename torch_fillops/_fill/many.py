@@ -31,7 +31,9 @@ def fill_many_(tensors: Iterable[Tensor], values: Value | Sequence[Value] = 0) -
     """
     tensors = as_list(tensors)
     each: Values
-    if isinstance(values, Sequence) or (isinstance(values, np.ndarray) and values.ndim > 0):
+    if type(values) in NUMBER_TYPES:  # The usual call, which the next test would slow.
+        op, each = _FILL_MANY, values  # type: ignore[assignment]
+    elif isinstance(values, Sequence) or (isinstance(values, np.ndarray) and values.ndim > 0):
         each = [as_value(value, "values") for value in values]
         _check_count(tensors, each)
         op = _FILL_MANY_SCALARS

@@ -25,6 +25,8 @@ from .._core.arguments import tensors_in
 from .declaration import Linear, Operator, Role
 from .gradients import TensorMeta
 
+_record = tuple.__new__  # A named tuple's own constructor is a Python function, and takes twice as long.
+
 
 class _Call(NamedTuple):
     """One call of an operator, as ``_Linear`` takes it after the tensors that get gradients."""
@@ -69,7 +71,8 @@ def differentiate(
     described = operator.complete(args)
     linear: list[Tensor] = []
     for at in operator.linear_at:
-        described[at] = _describe(described[at], linear)
+        if described[at] is not None:
+            described[at] = _describe(described[at], linear)
     indices = None
     if operator.indices_at is not None:  # Only saved tensors are checked for changes, and freed after their use.
         indices, described[operator.indices_at] = described[operator.indices_at], None
@@ -79,7 +82,7 @@ def differentiate(
         _check_write(operator, described[0], linear)
     if under_torch_func():
         run = _in_present_modes(run)
-    result = apply_at_this_level(_Linear, *linear, _Call(operator, run, described, options, indices))
+    result = apply_at_this_level(_Linear, *linear, _record(_Call, (operator, run, described, options, indices)))
     return None if operator.in_place else result
 
 
@@ -130,10 +133,10 @@ def _describe(arg: object, tensors: list[Tensor]) -> object:
     """The argument with a ``TensorMeta`` for each tensor, which goes to ``tensors``."""
     if type(arg) is list:
         return [_describe(item, tensors) for item in arg]
-    if arg is None or not isinstance(arg, Tensor):
+    if not isinstance(arg, Tensor):
         return arg
     tensors.append(arg)
-    return TensorMeta(arg.shape, arg.dtype, arg.device, arg.requires_grad)
+    return _record(TensorMeta, (arg.shape, arg.dtype, arg.device, arg.requires_grad))
 
 
 class _Linear(torch.autograd.Function):
