@@ -1,5 +1,6 @@
 """One suite for three backends: a GPU if there is one, else the interpreter, or plain PyTorch if TRITON_INTERPRET=0."""
 
+import functools
 import gc
 import os
 
@@ -11,11 +12,12 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Before anything imports Triton.
 
 from .helpers import BACKEND
-from .interpreter import cache_types, check_all_hints
+from .interpreter import cache_operand_checks, cache_types, check_all_hints
 
 if BACKEND == "interpreter":
     check_all_hints()
     cache_types()
+    cache_operand_checks()
 
 # A cached graph would hide a change to our fakes or functionalization.
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
@@ -34,6 +36,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+QUICK = ("tests/test_operators.py", "tests/test_signatures.py", "tests/stored/", "tests/geometry/")
+
 
 def pytest_report_header():
     return f"torch {torch.__version__}, backend: {BACKEND}"
@@ -44,6 +48,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "fresh_compiler" in item.fixturenames:
             item.add_marker("graphs")
+        if item.nodeid.startswith(QUICK) and not item.get_closest_marker("graphs"):
+            item.add_marker("quick")
     gc.freeze()  # All that the imports made stays, so no later collection need walk it.
 
 
@@ -55,6 +61,18 @@ def pytest_runtest_setup(item):
     if BACKEND == "torch" and item.get_closest_marker("kernels"):
         pytest.skip("needs the Triton kernels")
     torch.manual_seed(0)
+    item.runtest = functools.partial(_in_a_large_frame, item.runtest)
+
+
+def _in_a_large_frame(run):
+    """Python maps a block of frames and unmaps it again whenever the stack's depth crosses the end of one.
+
+    Dynamo and the interpreter do so millions of times. A large frame gets a large block, with room for all theirs.
+    """
+    run()
+
+
+_in_a_large_frame.__code__ = _in_a_large_frame.__code__.replace(co_stacksize=2**17)
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def check_all_hints():
 
 
 def cache_types():
-    """Most of the interpreter's time goes into building the same few types again. No result depends on this."""
+    """Much of the interpreter's time goes into building the same few types again. No result depends on this."""
     import triton.language as tl
     from triton.runtime import interpreter
 
@@ -68,3 +68,34 @@ def cache_types():
         return dtypes[dtype.name]
 
     tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = init_block, init_tensor, cached_numpy_dtype
+
+
+def cache_operand_checks():
+    """Promote and broadcast the operands of a binary operation once for each pair of types.
+
+    Later operands only get the types that the first ones got, and NumPy broadcasts their elements in the operation.
+    """
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle, interpreter_semantic
+
+    check, known = interpreter_semantic.binary_op_type_checking_impl, {}
+
+    def kind(operand):
+        return operand.type.name if type(operand) is tl.tensor else (type(operand), operand)
+
+    def like(first, operand):
+        if type(operand) is not tl.tensor:
+            return first
+        if operand.dtype.name != first.dtype.name:
+            operand = interpreter_semantic.cast(operand, first.dtype)
+        if operand.type.name == first.type.name:
+            return operand
+        return tl.tensor(TensorHandle(operand.handle.data, first.handle.dtype), first.type)
+
+    def cached_check(lhs, rhs, *flags, **options):
+        key = kind(lhs), kind(rhs), flags, *options.items()
+        if (firsts := known.get(key)) is None:
+            return known.setdefault(key, check(lhs, rhs, *flags, **options))
+        return like(firsts[0], lhs), like(firsts[1], rhs)
+
+    interpreter_semantic.binary_op_type_checking_impl = cached_check

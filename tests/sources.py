@@ -43,12 +43,17 @@ def _read_at_import(node):
 
 
 @functools.cache
+def _imports(tree):
+    return [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+
+
+@functools.cache
 def _bindings(module, name):
     """Every ``(module, name)`` that holds this global of ``module``, through any chain of imports."""
     found = [(module, name)]
     assert name not in set(_read_at_import(trees()[module])), f"{module} has used {name} before any patch can"
     for other, tree in trees().items():
-        for node in (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)):
+        for node in _imports(tree):
             source = importlib.util.resolve_name("." * node.level + (node.module or ""), other.rpartition(".")[0])
             for alias in node.names:
                 if (source, alias.name) == (module, name):
