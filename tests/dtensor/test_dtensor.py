@@ -431,6 +431,7 @@ def test_the_other_operators_gather_their_input():
     assert_acts_like(lambda *s: fo.pad_sequence(s), lambda *s: stock(s), sequences, ["shard 0", None], local=False)
 
 
+@pytest.mark.graphs
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @on_both_ranks
 def test_compiled(backend):

@@ -311,7 +311,5 @@ def test_deterministic_mode_adds_no_fill_of_its_own(make):
     ):
         made = make(x)
     assert (made == 2.5).all()
-    fills = [
-        event for event in profile.events() if event.name == "aten::fill_" and event.input_shapes[0] not in ([0], [2])
-    ]
-    assert len(fills) == (BACKEND == "torch")
+    filled = [math.prod(event.input_shapes[0]) for event in profile.events() if event.name == "aten::fill_"]
+    assert filled.count(made.numel()) == (BACKEND == "torch")
