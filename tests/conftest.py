@@ -60,6 +60,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs 48 GiB of GPU memory")
     if BACKEND == "torch" and item.get_closest_marker("kernels"):
         pytest.skip("needs the Triton kernels")
+    if "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ and item.get_closest_marker("allocator"):
+        pytest.skip("needs the caching allocator")
     torch.manual_seed(0)
     item.runtest = functools.partial(_in_a_large_frame, item.runtest)
 

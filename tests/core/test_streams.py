@@ -1,7 +1,6 @@
 """Streams, CUDA graphs and devices."""
 
 import contextlib
-import os
 
 import pytest
 import torch
@@ -218,7 +217,7 @@ def test_a_warm_plan_is_one_kernel_and_no_copy_in_a_graph_too():
     assert on_gpu == ["fill_table_kernel"] * 2
 
 
-@pytest.mark.skipif("PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ, reason="needs the caching allocator")
+@pytest.mark.allocator
 def test_tables_stay_out_of_memory_pools():
     x, pool = randn(4, 5), torch.cuda.MemPool()
     plan = fo.BlockPlan([x])

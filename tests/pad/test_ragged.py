@@ -226,6 +226,7 @@ def test_the_value_gets_the_exact_sum_over_the_padding_of_any_gradient(max_len, 
     assert actual.item() == expected.sum().conj().item()
 
 
+@pytest.mark.allocator
 def test_the_gradient_of_the_value_makes_nothing_of_the_size_of_the_result():
     value, offsets = tensor(0.0, requires_grad=True), tensor([0, 5, 9])
     padded = fo.pad_packed(randn(9), offsets, 3000, value=value)
