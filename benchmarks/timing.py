@@ -40,14 +40,14 @@ def device_time(call: Callable[[], Any], calls: int = 10) -> float:
     return statistics.median(times)
 
 
-def wall_times(contenders: dict[str, Callable[[], Any]], calls: int) -> dict[str, float]:
+def wall_times(contenders: dict[str, Callable[[], Any]], calls: int, rounds: int = _ROUNDS) -> dict[str, float]:
     """What a loop of calls takes, until the GPU is done. Contenders take turns, so a slow spell hits them all."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, call in contenders.items():
             if not times[name] or times[name][0] <= _SLOW_US:
                 times[name].append(_wall_time(call, calls))
-    return {name: statistics.median(rounds) for name, rounds in times.items()}
+    return {name: statistics.median(found) for name, found in times.items()}
 
 
 def setup_time(call: Callable[[], Any]) -> float:

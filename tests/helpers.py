@@ -13,6 +13,7 @@ import torch
 from hypothesis import strategies as st
 
 import torch_fillops as fo
+from torch_fillops._core.cache import clear_caches
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1" else "cpu"
@@ -60,26 +61,76 @@ def assert_same_bits(actual, expected):
     assert torch.equal(as_bytes(actual), as_bytes(expected))
 
 
-@contextlib.contextmanager
-def recorded_launches():
-    """The list of kernel launches made inside the block."""
-    seen = []
-    if BACKEND == "torch":
-        yield seen
-        return
-    from torch_fillops._fill.fill import _prepare
+_recordings = []
+
+
+def _record_launches():
+    """Make every launch tell ``recorded_launches`` of itself. Routes keep their launchers, so this must come first."""
     from torch_fillops.kernels.common.launch import Launch
 
-    def lookup(launch, device):
-        run = dict.__getitem__(launch, device)
-        return lambda *leading: (seen.append(launch), run(*leading))
+    bind = Launch.__missing__
 
-    _prepare.cache_clear()  # It holds runners, which would be missed now and be recorded later.
+    def bind_recorded(launch, device):
+        run, variant = bind(launch, device), launch.variant
+
+        def recorded(*leading):
+            for seen in _recordings:
+                seen.append(variant)
+            run(*leading)
+
+        launch[device] = recorded
+        return recorded
+
+    Launch.__missing__ = bind_recorded
+
+
+if BACKEND != "torch":
+    _record_launches()
+
+
+@contextlib.contextmanager
+def recorded_launches():
+    """The ``Variant`` of each kernel launch made inside the block."""
+    _recordings.append(seen := [])
     try:
-        with mock.patch.object(Launch, "__getitem__", lookup):
+        yield seen
+    finally:
+        _recordings.pop()
+
+
+@contextlib.contextmanager
+def without_kernels():
+    """``recorded_launches``, but nothing is compiled or run. The caches are empty before and after."""
+    from torch_fillops.kernels.common.launch import Launch
+
+    seen = []
+    clear_caches()
+    try:
+        with mock.patch.object(Launch, "__missing__", lambda launch, device: lambda *_: seen.append(launch.variant)):
             yield seen
     finally:
-        _prepare.cache_clear()
+        clear_caches()
+
+
+@contextlib.contextmanager
+def python_calls(*names):
+    """A list that gets the name of each of these Python functions whenever the block calls it, in backward too."""
+    seen = []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_name in names:
+            seen.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield seen
+    finally:
+        sys.setprofile(None)
+
+
+DISPATCHED = ("autograd_kernel", "backend_kernel", "composite_kernel", "in_place_kernel")
+"""For ``python_calls``: the dispatcher calls at least one of these."""
 
 
 @contextlib.contextmanager

@@ -286,7 +286,7 @@ NORMS = [
             torch.float32,
         ),
         fused_norm,
-        launches=3,
+        launches=2,
     ),
 ]
 

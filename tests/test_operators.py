@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torch_fillops as fo
 from torch_fillops._library.declaration import Composite, Linear, Role
 
-from .helpers import BACKEND, recorded_launches, runs
+from .helpers import BACKEND, DISPATCHED, python_calls, recorded_launches, runs
 from .op_calls import Sample, assert_results
 from .op_db import DECLARED, FAMILIES, ROWS
 
@@ -206,15 +206,14 @@ def test_fake_tensors_launch_nothing(row):
 
 @pytest.mark.kernels
 @rows_where(lambda row: is_public(row) and row.direct)
-def test_plain_calls_skip_the_dispatcher(row, monkeypatch):
+def test_plain_calls_skip_the_dispatcher(row):
     sample = Sample(row)
     args = sample.args(
         [torch.nn.Parameter(tensor, tensor.is_floating_point()) for tensor in sample.tensors[:1]] + sample.tensors[1:]
     )
-    monkeypatch.setattr(torch._ops.OpOverload, "__call__", lambda *args, **kwargs: pytest.fail("dispatched"))
-    with torch.no_grad(), recorded_launches() as seen:
+    with torch.no_grad(), recorded_launches() as seen, python_calls(*DISPATCHED) as dispatched:
         sample.public(args)
-    assert len(seen) == row.launches
+    assert (len(seen), dispatched) == (row.launches, [])
 
 
 @pytest.mark.usefixtures("fresh_compiler")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import torch_fillops as fo
 
-from ._core.backend import HAS_TRITON
+from ._core.backend import HAS_TRITON, launcher
 
 
 class Check(NamedTuple):
@@ -127,7 +127,8 @@ def main() -> int:
     on_gpu = torch.cuda.is_available() and fo.backend(torch.empty(0)) != "interpreter"
     device = "cuda" if on_gpu else "cpu"
     place = torch.cuda.get_device_name() if on_gpu else "the CPU"
-    print(f"torch-fillops {fo.__version__}, backend: {fo.backend(torch.empty(0, device=device))}, on {place}")
+    probe = torch.empty(0, device=device)
+    print(f"torch-fillops {fo.__version__}, backend: {fo.backend(probe)}, on {place}\nlauncher: {launcher(probe)}")
     torch.manual_seed(0)
     passed = []
     for title, ours, torchs in checks(device):

@@ -26,7 +26,7 @@ def test_a_cache_is_bounded_and_is_cleared_with_the_others():
 def test_only_the_last_builds_are_found():
     recent = Recent()
     for number in range(6):
-        recent.add(lambda given, number=number: given == number, f"build {number}")
+        recent.add(lambda given, number=number: given == [number], f"build {number}")
     assert [recent.find([number]) for number in (0, 1, 2, 5)] == [None, None, "build 2", "build 5"]
 
 

@@ -76,7 +76,7 @@ def test_border_bounds_hold_for_every_width(mode):
         (offset,), (dim,) = padded_dims([extent], [1], [1], [Border(lower, upper, *parse_modes(mode))])
         positions = [[p for p, element in enumerate(elements) if element == offset + i] for i in range(dim.extent)]
         assert max(map(len, positions)) <= fan_in(dim)
-        assert all(positions[i] in ([], [i + dim.lower]) for i in read_once(dim))
+        assert all(positions[i] in ([], [i + dim.lower]) for i in range(*read_once(dim)))
 
 
 some_ranges = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=6)

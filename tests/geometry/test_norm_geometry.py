@@ -80,7 +80,7 @@ def launches(shape, kind, last=False):
     x = x.contiguous(memory_format=torch.channels_last) if last else x
     input, vector = ((t.shape, t.stride(), t.dtype, META, 0) for t in (x, x.new_empty(shape[1])))
     norm = Norm(kind, 32 if kind == "group" else None, False, 1e-5, "silu", (), "constant", x.dtype)
-    forward = norm_forward._plan((input, vector, vector, *[None] * 9), norm)
+    forward = norm_forward._plan((input, vector, vector, *[None] * 9), norm, False)
     table = None if forward.channels is not None else ((4, forward.total), (forward.total, 1), torch.float32, META, 0)
     backward = norm_backward._plan((input, vector, vector, *[None] * 4, input, table), norm, 0, True, True)
     reduction = forward.reduction or ()
@@ -101,4 +101,4 @@ def test_workspace_is_under_2_percent_of_a_large_input(kind, last):
 @pytest.mark.parametrize("kind", ["group", "batch", "channel_rms"])
 def test_new_resolutions_compile_few_new_kernels(kind, last):
     shapes = [(batch, 128, height, height + 8) for batch in (1, 2, 3) for height in range(256, 1400, 40)]
-    assert len({launch.variant() for shape in shapes for launch in launches(shape, kind, last)[0]}) <= 16
+    assert len({launch.variant for shape in shapes for launch in launches(shape, kind, last)[0]}) <= 16

@@ -10,9 +10,10 @@ from torch_fillops._norms import backward, forward, fused_add, fused_norm
 from torch_fillops._norms import reshape as reshapes
 from torch_fillops._norms.call import Norm
 from torch_fillops._pad import backward as pad_backward
-from torch_fillops._pad import gather, ragged_backward
+from torch_fillops._pad import gather, ragged_backward, regroup
 from torch_fillops._pad import pad as pads
-from torch_fillops.geometry.ragged import Batch, item_layout, ragged_layout
+from torch_fillops.geometry.pad import Source
+from torch_fillops.geometry.ragged import Batch, item_layout
 from torch_fillops.kernels.common.records import Constant, Rule, Select
 from torch_fillops.kernels.pad.records import Regroup
 
@@ -46,7 +47,7 @@ def table(rank, select):
 def entry(select, x, dim):
     from torch_fillops._fill import entries as _entries
 
-    return _entries._launches(select, x.shape, x.stride(), x.itemsize, 0, dim)[0][0]
+    return _entries._launches(select, x.shape, x.stride(), x.itemsize, 0, dim)[1][0]
 
 
 def weigh():
@@ -56,28 +57,24 @@ def weigh():
 
 
 def pad(x, widths, mode):
-    return gather._plan(pads._mapping(x.shape, x.stride(), widths, mode, None, None), x.itemsize, 0)
+    return gather._plan(pads._mapping, (x.shape, x.stride(), widths, mode, None, None), x.itemsize, 0).launch
 
 
 def reshape(x):
-    return gather._plan(reshapes._mapping(x.shape, x.stride(), "group", None, 4, False), x.itemsize, 0)
+    return gather._plan(reshapes._mapping, (x.shape, x.stride(), "group", None, 4, False), x.itemsize, 0).launch
 
 
 def joined(x, prefix, widths, mode, memory_format=None):
-    mapping = pads._mapping(x.shape, x.stride(), widths, mode, memory_format, pads._as_prefix(prefix, 2, x))
-    return gather._plan(mapping, x.itemsize, 0, 0)
+    args = x.shape, x.stride(), widths, mode, memory_format, pads._as_prefix(prefix, 2, x)
+    return gather._plan(pads._mapping, args, x.itemsize, 0, 0).launch
 
 
 def pad_gradient(grad, widths, mode):
-    return pad_backward._launches(0, grad.shape, grad.stride(), grad.dtype, widths, mode, 0, 0, False)[1][0][0]
+    return pad_backward._plan(0, grad.shape, grad.stride(), grad.dtype, widths, mode, Source(0, 0, False)).slabs[0][0]
 
 
 def ragged(kind, item, strides, itemsize=2, max_len=99):
-    from torch_fillops.kernels.pad.ragged import ragged_launch
-
-    items = item_layout(item, [strides], itemsize, 16)
-    layout, bits = ragged_layout(kind, items, Batch(9, max_len, 500, False), (8, 800))
-    return ragged_launch(kind, items.word, len(layout.steps), bits, False)
+    return regroup._launch(kind, item_layout(item, [strides], itemsize, 16), Batch(9, max_len, 500, False), (8, 800))
 
 
 def padding_sum(x):
@@ -92,7 +89,9 @@ def norm(x, kind, act=None, widths=(), mode="constant", prefix=None, running=Fal
     weight = meta(x.shape[1], dtype=x.dtype)
     options = Norm(kind, 4 if kind == "group" else None, False, 1e-5, act, widths, mode, x.dtype)
     return forward._plan(
-        described(x, weight, weight, prefix, *[None] * 3, *[weight if running else None] * 2, *[None] * 3), options
+        described(x, weight, weight, prefix, *[None] * 3, *[weight if running else None] * 2, *[None] * 3),
+        options,
+        False,
     )
 
 
@@ -105,7 +104,7 @@ def norm_backward(x, kind, act=None):
 def fused(x, kind, modulation=None):
     weight, halves = meta(x.shape[1]), (None, None) if modulation is None else fused_norm._halves(modulation, x)
     options = Norm(kind, 4 if kind == "group" else None, False, 1e-5, "silu", (), "constant", x.dtype)
-    return forward._plan(described(x, weight, weight, x[:, :, :2], *[None] * 5, weight, *halves), options)
+    return forward._plan(described(x, weight, weight, x[:, :, :2], *[None] * 5, weight, *halves), options, True)
 
 
 def add(x, other):
@@ -190,12 +189,13 @@ VARIANTS = {
         True,
         True,
     ),
-    "partial statistics, added": (lambda: fused(last(2, 64, 4, 64, 64), "group").reduction.partial, False, True),
+    "partial statistics, added": (lambda: fused(last(2, 64, 4, 128, 128), "group").reduction.partial, False, True),
     "norm forward, modulated": (
-        lambda: fused(last(2, 64, 4, 64, 64), "group", last(2, 128, 4, 8, 8)).write,
+        lambda: fused(last(2, 64, 4, 128, 128), "group", last(2, 128, 4, 8, 8)).write,
         True,
         True,
     ),
+    "whole groups, added": (lambda: fused(last(2, 64, 4, 8, 8), "group").whole, True, True),
     "channel norm, added": (lambda: fused(last(2, 96, 4, 64, 64), "channel_rms").channels, True, True),
     "add": (lambda: add(last(2, 128, 64, 64), last(2, 128, 64, 64)), True, True),
     "add, bias alone": (lambda: add(meta(2, 128, 64, 64), None), True, True),
@@ -213,7 +213,7 @@ def test_compiles_with_wide_accesses(variant, target):
     from triton.backends.compiler import GPUTarget
 
     make_launch, wide_stores, wide_loads = VARIANTS[variant]
-    assembly = make_launch().compile(GPUTarget(*TARGETS[target])).asm
+    assembly = make_launch().variant.compile(GPUTarget(*TARGETS[target])).asm
     language, binary = ("amdgcn", "hsaco") if target == "gfx942" else ("ptx", "cubin")
     assert assembly[binary]
     assert not re.search(LOAD_OVER_ITS_ADDRESS, assembly[language])
@@ -226,7 +226,7 @@ def test_threads_lie_along_the_closest_dim_where_no_elements_are_adjacent(channe
     from triton.backends.compiler import GPUTarget
 
     x = last(2, 32, 9, 9)[:, ::2] if channels_last else meta(2, 16, 7, 7)
-    launch = norm(x, "instance").whole
+    launch = norm(x, "instance").whole.variant
     tile = [launch.constants["ROWS"], launch.constants["COLUMNS"]]
     assert min(tile) > 1
     assert tile[0] != tile[1]
@@ -253,7 +253,7 @@ def forgets_constants(record):
 
 
 def test_no_layout_of_a_norm_forgets_its_constants():
-    layouts = [make_launch().layout for make_launch, *_ in VARIANTS.values()]
+    layouts = [launch.variant.layout(launch.numbers) for launch in (make() for make, *_ in VARIANTS.values())]
     norms = [layout for layout in layouts if type(layout).__module__.endswith("norm.records")]
     assert norms
     assert not any(map(forgets_constants, norms))
@@ -261,7 +261,7 @@ def test_no_layout_of_a_norm_forgets_its_constants():
 
 
 def test_the_variants_cover_every_kernel():
-    assert {make_launch().kernel.__name__ for make_launch, *_ in VARIANTS.values()} == every_kernel()
+    assert {make_launch().variant.kernel.__name__ for make_launch, *_ in VARIANTS.values()} == every_kernel()
 
 
 def test_each_kernel_names_its_operator_in_a_profile():

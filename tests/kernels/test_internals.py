@@ -1,7 +1,8 @@
 """The private names of Triton still mean what we rely on."""
 
-import functools
+import contextlib
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch_fillops as fo
 from torch_fillops._norms import activations
 from torch_fillops.kernels.common import internals
 
-from ..helpers import BACKEND, DEVICE, randn, recorded_launches
+from ..helpers import BACKEND, DEVICE, python_calls, randn, recorded_launches
 from ..sources import every_kernel, patched
 
 
@@ -48,10 +49,18 @@ def test_the_kernels_refuse_an_activation_that_they_lack(backward):
     assert "unknown activation" in "".join(traceback.format_exception(raised.value))
 
 
+@contextlib.contextmanager
+def unknown_triton():
+    """As with a release that we have not tested, with no kernel loaded yet."""
+    from torch_fillops.kernels.common import launch
+
+    with mock.patch.object(internals, "DIRECT_TRITON", ()), patched(launch, _on_gpus={}):
+        yield
+
+
 @pytest.mark.gpu
-def test_the_public_launcher_runs_every_kernel(monkeypatch):
+def test_the_public_launcher_runs_every_kernel():
     """It serves the Triton releases and backends where the direct one has not run."""
-    from torch_fillops.kernels.common.launch import Launch
 
     def everything():
         x = torch.arange(12000.0, device=DEVICE).half().view(2, 10, 600).requires_grad_()
@@ -66,15 +75,11 @@ def test_the_public_launcher_runs_every_kernel(monkeypatch):
             results += [y := norm(x), *torch.autograd.grad(y.square().sum(), x)]
         return results + fo.fill_many_([torch.ones(3, device=DEVICE)])
 
-    def public(launch, device):
-        run = launch._compiled_for(device)
-        return run if launch.programs is None else functools.partial(run, launch.programs)
-
     with recorded_launches() as seen:
         direct = everything()
-    monkeypatch.setattr(internals, "DIRECT_TRITON", "no release")
-    monkeypatch.setattr(Launch, "__getitem__", public)
-    assert all(map(torch.equal, direct, everything()))
+    with unknown_triton(), python_calls("_public") as public:
+        assert all(map(torch.equal, direct, everything()))
+    assert len(public) == len(seen)
     assert {launch.kernel.__name__ for launch in seen} == every_kernel()
 
 

@@ -6,7 +6,10 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ..helpers import any_view, randn, runs
+from torch_fillops.geometry import norm_tiles
+
+from ..helpers import BACKEND, any_view, randn, recorded_launches, runs
+from ..sources import patched
 
 add, norm = torch.ops.fillops._fused_add.default, torch.ops.fillops._fused_norm.default
 DTYPES = st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.float64])
@@ -74,22 +77,31 @@ def test_norm_of_any_layouts(data, kind, dtype):
     options = (kind, None if kind == "channel_rms" else groups, 0.5, data.draw(st.sampled_from([None, "silu"])), widths)
     args = (x, *numbers((2, channels), dtype), prefix, maybe((channels,)), modulation, *options)
     args = (*args, data.draw(st.sampled_from(["constant", "replicate"])), dtype)
-    if modulation is None or (kind == "group" and not widths[0]):
-        with runs(*(["channel_norm"] if kind == "channel_rms" else SUMMED)):
-            result = norm(*args)
-    else:
+    as_large = data.draw(st.booleans())
+    with patched(norm_tiles, _SMALL_ELEMENTS=0 if as_large else 2**22), recorded_launches() as seen:
         result = norm(*args)
+    if BACKEND != "torch" and (modulation is None or (kind == "group" and not widths[0])):
+        if kind == "channel_rms":
+            expected = ("channel_norm",)
+        elif as_large or (kind == "frame" and (prefix is not None or widths[4])):
+            expected = SUMMED
+        else:
+            expected = ("norm_one_pass",) if modulation is None else ("norm_stats_partial", "norm_forward")
+        assert tuple(variant.kernel.__name__.removesuffix("_kernel") for variant in seen) == expected
     assert_rounded(result, reference(*args), dtype, 8)
 
 
+@pytest.mark.parametrize("as_large", [False, True])
 @pytest.mark.parametrize("kind", ["group", "frame", "channel_rms"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_norm_of_many_chunks_with_a_large_bias(kind, dtype):
+def test_norm_of_many_rows_with_a_large_bias(kind, dtype, as_large):
     x, (weight, bias, added) = last(1, 64, 2, 24, 32, dtype=dtype), numbers((3, 64), dtype)
-    modulation = last(1, 128, 2, 3, 4, dtype=dtype) if kind == "group" else None
+    modulation = last(1, 128, 2, 3, 4, dtype=dtype) if kind == "group" and as_large else None
     tensors = (x, weight, bias, last(1, 64, 2, 24, 32, dtype=dtype), 100 + added, modulation)
     args = (*tensors, kind, None if kind == "channel_rms" else 8, 1e-6, "silu", (0,) * 6, "constant", dtype)
-    assert_rounded(result := norm(*args), reference(*args), dtype, 2 if dtype == torch.bfloat16 else 200)
+    with patched(norm_tiles, _SMALL_ELEMENTS=0 if as_large else 2**22):
+        result = norm(*args)
+    assert_rounded(result, reference(*args), dtype, 2 if dtype == torch.bfloat16 else 200)
     assert result.is_contiguous(memory_format=torch.channels_last_3d)
 
 

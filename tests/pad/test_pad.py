@@ -24,6 +24,7 @@ from ..helpers import (
     shapes,
     tensor,
     views,
+    without_kernels,
 )
 from ..sources import patched
 from .reference import MODES, check_pad, pads, source_elements, source_indices
@@ -305,13 +306,10 @@ def test_an_unused_tensor_value_and_an_overflow_raise():
         ((2, 3), (4, 0, 1, 1), "constant"),
     ],
 )
-def test_200_lengths_compile_at_most_8_kernels(monkeypatch, dtype, rows, pad, mode):
-    from torch_fillops.kernels.common.launch import Launch
-
-    monkeypatch.setattr(Launch, "__missing__", lambda launch, device: lambda *leading: None)  # Count, without running.
+def test_200_lengths_compile_at_most_8_kernels(dtype, rows, pad, mode):
     for lengths in (range(1, 201), range(100, 7500, 37)):
-        with recorded_launches() as seen:
+        with without_kernels() as seen:
             for length in lengths:
                 fo.pad(torch.empty(*rows, length, dtype=dtype, device=DEVICE), pad, mode)
         assert len(seen) == 200
-        assert len({launch.variant() for launch in seen}) <= 8
+        assert len(set(seen)) <= 8

@@ -46,9 +46,14 @@ def apply_at_this_level(function: type[torch.autograd.Function], *args: Any) -> 
     The public ``apply`` would start over from the top level, and Dynamo refuses to trace one that has a ``jvp``.
     """
     if not under_torch_func():
-        return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+        return plain_apply(function)(*args)
     with enable_single_level_autograd_function():
         return _single_level(function).apply(*args)
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """``function.apply`` outside ``torch.func``, without the Python steps that look for it."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """The dispatcher's private names: schemas, keys, and what may be watching a call."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +55,7 @@ _OTHER_KEYS = ~_key_bits(
     _Key.AutocastCUDA,
     _Key.ADInplaceOrView,
     _Key.BackendSelect,
+    *filter(None, [_C._parse_dispatch_key("Named")]),  # Up to torch 2.12. Our results have no names.
 )
 
 _dispatch_modes = _C._len_torch_dispatch_stack
@@ -73,6 +76,16 @@ def has_plain_keys(tensor: Tensor) -> bool:
     return only_backend_left(_C._dispatch_keys(tensor))
 
 
+def thread_keys_are_plain() -> bool:
+    """Whether this thread adds no key of its own to every call, as functionalization does."""
+    return only_backend_left(_C._dispatch_tls_local_include_set())
+
+
+def autograd_is_excluded() -> bool:
+    """As in inference mode, or below an autograd kernel."""
+    return _C._dispatch_tls_is_dispatch_key_excluded(_Key.AutogradFunctionality)
+
+
 def thread_is_plain() -> bool:
     """Whether no compiler, mode, transform, tracer or profiler is watching this thread's operators."""
     return not (
@@ -87,12 +100,26 @@ def thread_is_plain() -> bool:
     )
 
 
+def put_in_front(op: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Make an overload, or the packet of all overloads, call ``wrap(dispatcher)`` in place of the dispatcher.
+
+    torch 2.14 replaces the same attribute for its own Python dispatch. The hash of ``op`` changes with it.
+    """
+    op._op = functools.wraps(op._op)(wrap(op._op))
+    if not isinstance(op, OpOverload):  # TorchScript knows a packet by this function.
+        torch.jit._builtins._register_builtin(op._op, op._qualified_op_name)
+
+
 class SchemaParameter(NamedTuple):
     name: str
+    type: str
+    """As torch prints it, without any ``Optional``: ``Tensor``, ``int``, ``List[int]``, ``number`` and so on."""
+    is_optional: bool
     holds_tensors: bool
     holds_scalars: bool
     is_written: bool
     is_keyword_only: bool
+    has_default: bool
     default: object
 
 
@@ -101,11 +128,18 @@ def parameters_in_schema(schema: str) -> list[SchemaParameter]:
     return [
         SchemaParameter(
             name=parameter.name,
+            type=str(parameter.real_type.getElementType() if _is_optional(parameter) else parameter.real_type),
+            is_optional=_is_optional(parameter),
             holds_tensors="Tensor" in str(parameter.type),
             holds_scalars="number" in str(parameter.type),
             is_written=parameter.is_write,
             is_keyword_only=parameter.kwarg_only,
+            has_default=parameter.has_default_value(),
             default=parameter.default_value,
         )
         for parameter in _C.parse_schema(schema).arguments
     ]
+
+
+def _is_optional(parameter: Any) -> bool:
+    return isinstance(parameter.real_type, _C.OptionalType)

@@ -14,15 +14,15 @@ from torch import Tensor
 from .._compat.tensors import address_guard, layout_guard
 
 Built = TypeVar("Built")
-Guard = Callable[..., bool]
-"""A test of some tensors, which it takes as its arguments."""
+Guard = Callable[[list[Tensor]], bool]
 
 _KEPT_BUILDS = 4
+_TESTED_AT_ONCE = 128
 _storage, _size = Tensor.untyped_storage, torch.UntypedStorage.nbytes
 _clears: list[Callable[[], None]] = []
 
 
-def cached(size: int = 4096) -> Callable[[Callable[..., Built]], Callable[..., Built]]:
+def cached(size: int = 1024) -> Callable[[Callable[..., Built]], Callable[..., Built]]:
     """``functools.lru_cache``, in a form that ``clear_caches`` reaches."""
 
     def decorate(function: Callable[..., Built]) -> Callable[..., Built]:
@@ -47,7 +47,7 @@ class Recent(Generic[Built]):
 
     def find(self, tensors: list[Tensor]) -> Built | None:
         for guard, built in self._builds:
-            if guard(*tensors):
+            if guard(tensors):
                 return built
         return None
 
@@ -57,9 +57,21 @@ class Recent(Generic[Built]):
 
 
 def memory_guard(tensors: list[Tensor]) -> Guard:
-    """A test for these layouts, addresses and storage sizes. It tests types first, so it can be given anything."""
-    same_layouts, same_addresses = layout_guard(tensors), address_guard(tensors)
-    held = list(map(_size, map(_storage, tensors)))
-    return lambda *given: (
-        same_layouts(*given) and same_addresses([*given]) and held == [*map(_size, map(_storage, given))]
-    )
+    """A test for these layouts, addresses and storage sizes. It tests types first, so it can be given anything.
+
+    It takes a long list in parts, so that the processor's cache still holds each tensor for its second and third test.
+    """
+    parts = [slice(start, start + _TESTED_AT_ONCE) for start in range(0, len(tensors), _TESTED_AT_ONCE)]
+    tests = [
+        (part, layout_guard(some := tensors[part]), address_guard(some), [*map(_size, map(_storage, some))])
+        for part in parts
+    ]
+
+    def guard(given: list[Tensor]) -> bool:
+        for part, same_layouts, same_addresses, held in tests:
+            some = given[part]
+            if not (same_layouts(*some) and same_addresses(some) and held == [*map(_size, map(_storage, some))]):
+                return False
+        return True
+
+    return guard

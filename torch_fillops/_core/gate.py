@@ -6,38 +6,32 @@ skips the dispatcher still makes every check, and advances the version of what i
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compat.dispatcher import thread_is_plain
+from .._compat.dispatcher import has_plain_keys, thread_is_plain
 from .arguments import NUMBER_TYPES
-from .backend import ON_GPU, uses_kernels
+from .backend import uses_kernels
 
-_PARAMETER, _STRIDED = torch.nn.Parameter, torch.strided
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
-def skips_dispatcher(
-    tensors: Iterable[object], value: object = 0, with_gradient: bool = False, dispatched: bool = False
-) -> bool:
+def is_ordinary(tensor: Any) -> bool:
+    """Whether it is a dense tensor for the kernels, with no subclass, no wrapper and no lazy flag."""
+    return type(tensor) in PLAIN_TYPES and uses_kernels(tensor) and has_plain_keys(tensor)
+
+
+def skips_dispatcher(tensors: Iterable[Any], value: object = 0, dispatched: bool = False) -> bool:
     """Whether nothing needs to see a call with these tensors and this fill value.
 
-    The value must be a Python number. The tensors must be *ordinary*: dense ones for the kernels, with no subclass, no
-    lazy flag and no gradient to record. A caller that records the gradient itself can take them ``with_gradient``. A
-    call that has been ``dispatched`` has been seen by all that watches the thread, so only its operands count.
+    The value must be a Python number, and the tensors ordinary, with no gradient to record. A call that has been
+    ``dispatched`` has been seen by all that watches the thread, so only its operands count.
     """
     if not (dispatched or thread_is_plain()) or type(value) not in NUMBER_TYPES:
         return False
-    for tensor in tensors:
-        if (
-            (type(tensor) is not Tensor and type(tensor) is not _PARAMETER)
-            or not (tensor.is_cuda if ON_GPU else uses_kernels(tensor))
-            or tensor.layout is not _STRIDED
-            or tensor.is_nested
-            or tensor.is_quantized
-            or tensor.is_conj()
-            or tensor.is_neg()
-            or (not with_gradient and tensor.requires_grad and torch.is_grad_enabled())
-        ):
+    for tensor in tensors:  # noqa: SIM110 (A generator takes longer.)
+        if not is_ordinary(tensor) or (tensor.requires_grad and torch.is_grad_enabled()):
             return False
     return True

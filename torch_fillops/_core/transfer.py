@@ -1,6 +1,7 @@
 """Words that the host makes and a kernel reads. No transfer waits for the GPU, and none is overwritten in flight."""
 
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -99,14 +100,17 @@ class Buffer:
 
         The owner of a pool may discard its contents or, in ``torch.compile``, hand out its memory again.
         """
-        stream = torch.cuda.current_stream(self.device)
+        stream, allocated = torch.cuda.current_stream(self.device), Future[Tensor]()
 
-        def allocate() -> Tensor:
-            torch.cuda.set_stream(stream)  # Not as a context, whose exit would start up GPU 0.
-            return torch.empty(self._size, dtype=torch.int64, device=stream.device)
+        def allocate() -> None:
+            try:
+                torch.cuda.set_stream(stream)  # Not as a context, whose exit would start up GPU 0.
+                allocated.set_result(torch.empty(self._size, dtype=torch.int64, device=stream.device))
+            except Exception as error:
+                allocated.set_exception(error)
 
-        with ThreadPoolExecutor(1) as helper:
-            words = helper.submit(allocate).result()
+        threading.Thread(target=allocate).start()  # An executor takes no work once the main thread has returned.
+        words = allocated.result()
         _upload(self._placed_at(words.data_ptr()), words)
         arrived = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
         return _Copy(words, words.data_ptr(), arrived.copy_(words[:1], non_blocking=True).numpy())

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.cache import cached
 from .._core.indices import Checked, in_memory
+from .._core.planning import planned
 from .._core.storage import check_aligned, check_storage
 from .._core.transfer import send
 from ..geometry.entries import (
@@ -32,7 +32,7 @@ BUDGET = INTERPRETER_BUDGET if INTERPRETING else GPU_BUDGET
 def entries_of(select: Select, tensor: Tensor, dim: int | None) -> tuple[tuple[Entry, ...], Footprint]:
     """The entries and the bytes of a tensor that is not empty. It raises unless the storage holds all of it."""
     start = tensor.data_ptr() % LINE_BYTES
-    entries, view, elements = _geometry(select, tensor.shape, tensor.stride(), tensor.itemsize, start, dim)
+    entries, view, elements = _cached_geometry(select, tensor.shape, tensor.stride(), tensor.itemsize, start, dim)
     check_storage(tensor, elements)
     return entries, view
 
@@ -58,7 +58,9 @@ def sum_work(sums: Tensor, regions: Indices, entry: Entry) -> None:
 def fill_entries(select: Select, input: Tensor, indices: Checked, pattern: Pattern, dim: int | None) -> None:
     """Launch the entry of one tensor with no table. Many regions on the device are weighed first."""
     device, address, work = input.get_device(), input.data_ptr(), None
-    launches, elements = _launches(select, input.shape, input.stride(), input.itemsize, address % LINE_BYTES, dim)
+    entries, launches, elements = _launches(
+        select, input.shape, input.stride(), input.itemsize, address % LINE_BYTES, dim
+    )
     if not launches:
         return
     check_storage(input, elements)
@@ -72,20 +74,19 @@ def fill_entries(select: Select, input: Tensor, indices: Checked, pattern: Patte
         found = in_memory(indices)
         if needs_weights(select, found.items):
             sums = torch.empty(groups(found.items) + 1, dtype=torch.int64, device=input.device)
-            sum_work(sums, found, launches[0].layout)
+            sum_work(sums, found, entries[0])
             found = found._replace(work=sums.data_ptr())
     elif select == Select.REGIONS:
-        words, found, work = host_regions(indices, launches[0].layout)
+        words, found, work = host_regions(indices, entries[0])
         sent = send(words, device)
         found = found._replace(address=sent.data_ptr() + found.address, work=sent.data_ptr())
     else:
         sent = send(indices, device)
         found = in_memory(sent)
-    for launch in launches:
-        launch[device](programs_for(select, launch.layout, found.items, work, BUDGET), address, *pattern, *found)
+    for entry, launch in zip(entries, launches, strict=True):
+        launch[device](programs_for(select, entry, found.items, work, BUDGET), address, *pattern, *found)
 
 
-@cached()
 def _geometry(
     select: Select, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, start: int, dim: int | None
 ) -> tuple[tuple[Entry, ...], Footprint, int]:
@@ -96,11 +97,14 @@ def _geometry(
     return entries, view, reach(shape, strides)
 
 
-@cached()
+_cached_geometry = planned(_geometry)
+
+
+@planned
 def _launches(
     select: Select, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, start: int, dim: int | None
-) -> tuple[list[Launch], int]:
+) -> tuple[tuple[Entry, ...], tuple[Launch, ...], int]:
     if 0 in shape:
-        return [], 0
+        return (), (), 0
     entries, _, elements = _geometry(select, shape, strides, itemsize, start, dim)
-    return [fill_entry_launch(entry, select) for entry in entries], elements
+    return entries, tuple(fill_entry_launch(entry, select) for entry in entries), elements

@@ -1,23 +1,25 @@
 """``fill_``, ``zero_`` and ``full``."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from math import copysign
 from typing import SupportsIndex
 
 import torch
 from torch import Tensor
 
-from .._compat.autograd import advance_versions
+from .._compat.dispatcher import thread_is_plain
 from .._compat.tensors import is_deterministic
 from .._core.arguments import NUMBER_TYPES, Number, Scalar, Value, as_ints, as_value, check_tensor
 from .._core.backend import HAS_TRITON, uses_kernels
 from .._core.cache import cached
 from .._core.gate import skips_dispatcher
-from .._core.storage import Device, check_aligned, check_storage, check_writable, empty_unfilled
+from .._core.planning import planned
+from .._core.routes import Arguments, Route
+from .._core.storage import Device, check_aligned, check_storage, empty_unfilled
 from .._core.values import check_value, number_pattern, stored_element, value_pattern
 from .._library.declaration import Batching, Declaration, Linear, Role
 from .._library.declare import declare
+from .._library.dispatch import shortcut
 from .._library.gradients import TensorMeta, value_gradient
 from ..errors import ArgumentError
 from ..geometry.fill import fill_layout, footprint
@@ -41,9 +43,7 @@ def fill_(input: Tensor, value: Value) -> Tensor:
     >>> x
     tensor([0, 9, 2, 9, 4, 9])
     """
-    if skips_dispatcher((input,), value):
-        _fill_directly(input, value)  # type: ignore[arg-type]
-    else:
+    if not thread_is_plain() or _fill_shortcut(input, value) is NotImplemented:
         check_tensor(input)
         value = as_value(value)
         (_FILL_TENSOR if isinstance(value, Tensor) else _FILL)(input, value)
@@ -56,9 +56,7 @@ def zero_(input: Tensor) -> Tensor:
     >>> zero_(torch.tensor([float("nan"), 1.0]))
     tensor([0., 0.])
     """
-    if skips_dispatcher((input,)):
-        _fill_directly(input, 0)
-    else:
+    if not thread_is_plain() or _zero_shortcut(input) is NotImplemented:
         check_tensor(input)
         _ZERO(input)
     return input
@@ -87,23 +85,6 @@ def full(
     return (_FULL_TENSOR if isinstance(value, Tensor) else _FULL)(shape, value, dtype=dtype, device=device)
 
 
-def _fill_directly(input: Tensor, value: Number) -> None:
-    """``fill_view`` with its helpers written out, since each Python frame shows in a call of a few microseconds."""
-    if input.is_inference():
-        check_writable(input)
-    address = input.data_ptr()
-    start = address % LINE_BYTES
-    kind = type(value)
-    signs = repr(value) if kind is complex else kind is float and not value and copysign(1, value)  # type: ignore[arg-type]
-    run, low, high, elements, itemsize = _prepare(
-        input.shape, input.stride(), input.dtype, start, input.get_device(), value, kind, signs
-    )
-    if (input.storage_offset() + elements) * itemsize > input.untyped_storage().nbytes():
-        check_storage(input, elements)
-    run(address - start, low, high, 0, 0)
-    advance_versions((input,))
-
-
 def fill_view(input: Tensor, value: Scalar = 0) -> None:
     """Fill one view, below autograd."""
     if not uses_kernels(input):
@@ -118,7 +99,7 @@ def fill_view(input: Tensor, value: Scalar = 0) -> None:
         launch[input.get_device()](address - start, *pattern)
 
 
-@cached()
+@planned
 def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, start: int) -> tuple["Launch | None", int]:
     if 0 in shape:
         return None, 0
@@ -126,21 +107,18 @@ def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, start
     return fill_launch(fill_layout(footprint(shape, strides, itemsize), start)), reach(shape, strides)
 
 
-@cached()
-def _prepare(
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    dtype: torch.dtype,
-    start: int,
-    device: int,
-    value: Number,
-    kind: type,
-    signs: str | float,
-) -> tuple[Callable[..., None], int, int, int, int]:
-    """All that a fill with a number needs. The last two are for the cache, to which 1 == 1.0 and 0.0 == -0.0."""
-    low, high, *_ = number_pattern(value, dtype)
-    launch, elements = _plan(shape, strides, dtype.itemsize, start)
-    return (lambda *leading: None) if launch is None else launch[device], low, high, elements, dtype.itemsize
+def _fill_route(input: Tensor, value: Number | None = None) -> Route | None:
+    start, dtype = input.data_ptr() % LINE_BYTES, input.dtype
+    launch, _ = _plan(input.shape, input.stride(), input.itemsize, start)
+    if launch is None:
+        return None
+    run, zero = launch[input.get_device()], number_pattern(0, dtype) if value is None else None
+
+    def route(addresses: list[int], args: Arguments) -> None:
+        low, high, _, _ = zero or number_pattern(args[1], dtype)
+        run(addresses[0] - start, low, high, 0, 0)
+
+    return route
 
 
 def fill_by_copies(tensors: Sequence[Tensor], values: Sequence[Scalar]) -> None:
@@ -223,6 +201,7 @@ def _full_gradients(grad: Tensor, size: Sequence[int], value: TensorMeta, **opti
 _FILLS = Declaration(
     roles={"input": Role.WRITTEN, "value": Role.VALUE},
     kernel=fill_view,
+    route=_fill_route,
     fake=_fill_fake,
     derivative=Linear(_fill_gradients, Batching(0)),
     by_copies=_fill_by_copy,
@@ -230,6 +209,7 @@ _FILLS = Declaration(
 _FILL = declare("fill_(Tensor(a!) input, Scalar value) -> ()", _FILLS)
 _FILL_TENSOR = declare("fill_.Tensor(Tensor(a!) input, Tensor value) -> ()", _FILLS)
 _ZERO = declare("zero_(Tensor(a!) input) -> ()", replace(_FILLS, roles={"input": Role.WRITTEN}))
+_fill_shortcut, _zero_shortcut = shortcut(_FILL), shortcut(_ZERO)
 
 _FULLS = Declaration(
     roles={"fill_value": Role.VALUE}, kernel=_full, fake=_full_fake, derivative=Linear(_full_gradients, batching=None)

@@ -7,16 +7,16 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from .._compat.autograd import any_requires_grad
 from .._core.arguments import NUMBER_TYPES, Number, Scalar, check_tensor
 from .._core.backend import HAS_TRITON, uses_kernels
 from .._core.cache import Recent, cached, memory_guard
-from .._core.gate import skips_dispatcher
+from .._core.gate import PLAIN_TYPES, skips_dispatcher
 from .._core.indices import Checked, as_dim
 from .._core.storage import check_storages, check_writable
 from .._core.values import check_value, number_pattern, stored_element, value_dtype, value_pattern
 from ..kernels.common.records import Pattern, Select
 from .fallback import fill_fallback, fill_part_fallback, host_copy
+from .identities import identities
 
 if HAS_TRITON:
     from .table import Fill, Tables
@@ -25,17 +25,24 @@ Values = Scalar | list[Scalar]
 """One value for all the tensors of a list, or one for each."""
 
 _CACHED_LISTS = 64
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+_SAMPLED = 16
+"""So many addresses of a list are in the key of its tables. A guard then tests them all."""
 
 
-def as_list(tensors: Iterable[Tensor]) -> list[Tensor]:
+def as_list(tensors: Iterable[Tensor], checked: bool = True) -> list[Tensor]:
+    """A caller that leaves it unchecked must call ``check_each``, unless ``ordinary_tables`` takes the list."""
     if isinstance(tensors, Tensor):
         raise TypeError("tensors must be a list of tensors, got a tensor: put it in a list")
     listed = tensors if isinstance(tensors, list) else list(tensors)
-    if torch.compiler.is_dynamo_compiling() or not _PLAIN_TYPES.issuperset(map(type, listed)):
-        for tensor in listed:
-            check_tensor(tensor, "each of tensors")
+    if checked:
+        check_each(listed)
     return listed
+
+
+def check_each(tensors: list[Tensor]) -> None:
+    if torch.compiler.is_dynamo_compiling() or not PLAIN_TYPES.issuperset(map(type, tensors)):
+        for tensor in tensors:
+            check_tensor(tensor, "each of tensors")
 
 
 def check_no_mixed_meta(tensors: Sequence[Tensor]) -> None:
@@ -44,27 +51,28 @@ def check_no_mixed_meta(tensors: Sequence[Tensor]) -> None:
         raise ValueError("tensors must not mix meta tensors with real ones")
 
 
-def ordinary_tables(tensors: list[Tensor], values: Values, dim: int | None = None) -> "Tables | None":
-    """The tables that fill a list with numbers, or None unless all its tensors are ordinary, as the gate means it.
+def ordinary_tables(tensors: list[Tensor], values: Values | str, dim: int | None = None) -> "Tables | None":
+    """The tables that fill a list, which is not empty, or None unless all of it is ordinary and needs no gradient.
 
-    The caller has checked the first. With a ``dim`` the tables are for blocks. A list that has been seen before
-    is checked without a Python step for each tensor.
+    ``values`` are numbers, or the name of a reduction. With a ``dim`` the tables are for blocks. A list that has been
+    seen before is checked without a Python step for each tensor.
     """
-    if not _PLAIN_TYPES.issuperset(map(type, tensors)):
-        return None
-    if torch.is_grad_enabled() and any_requires_grad(tensors):
+    sample = tensors[:: len(tensors) // _SAMPLED + 1]
+    if not PLAIN_TYPES.issuperset(map(type, sample)):
         return None
     try:
-        addresses = tuple(map(Tensor.data_ptr, tensors))
-    except RuntimeError:  # A sparse tensor has none.
+        places = len(tensors), tensors[0].shape, *map(Tensor.data_ptr, sample)
+    except RuntimeError:  # A sparse tensor has no address.
         return None
     # As bytes, the values keep their types and the signs of their zeros.
-    recent = recent_tables(addresses, tensors[0].shape, marshal.dumps(values, 2), dim)  # type: ignore[arg-type]
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    recent = recent_tables(places, marshal.dumps(values, 2), dim, modes)  # type: ignore[arg-type]
     tables = recent.find(tensors)
     if tables is None and skips_dispatcher(tensors, dispatched=True):
         for tensor in tensors:
             check_writable(tensor)
-        each = cast(list[Number], values if isinstance(values, list) else [values] * len(tensors))
+        given = identities(tensors, values) if isinstance(values, str) else values
+        each = cast(list[Number], given if isinstance(given, list) else [given] * len(tensors))
         patterns = [number_pattern(value, tensor.dtype) for tensor, value in zip(tensors, each, strict=True)]
         tables = recent.add(memory_guard(tensors), _build(tensors, patterns, dim))
     return tables
@@ -72,16 +80,11 @@ def ordinary_tables(tensors: list[Tensor], values: Values, dim: int | None = Non
 
 def fill_list(tensors: list[Tensor], values: Values, ids: Checked | None = None, dim: int | None = None) -> None:
     """Fill any tensors, or their blocks, with one value or with a list of one for each."""
-    each = values if isinstance(values, list) else [values] * len(tensors)
-    may_be_cached = tensors and set(map(type, each)).issubset(NUMBER_TYPES)
-    if (
-        may_be_cached
-        and skips_dispatcher(tensors[:1], dispatched=True)
-        and (tables := ordinary_tables(tensors, values, dim)) is not None
-    ):
+    are_numbers = set(map(type, values if isinstance(values, list) else [values])).issubset(NUMBER_TYPES)
+    if tensors and are_numbers and (tables := ordinary_tables(tensors, values, dim)) is not None:
         tables.run(ids)
     else:
-        _convert_and_fill(tensors, each, ids, dim)
+        _convert_and_fill(tensors, values if isinstance(values, list) else [values] * len(tensors), ids, dim)
 
 
 def _convert_and_fill(tensors: list[Tensor], values: Sequence[Scalar], ids: Checked | None, dim: int | None) -> None:

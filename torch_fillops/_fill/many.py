@@ -1,6 +1,5 @@
 """``fill_many_`` and ``clear_accumulators``."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -8,16 +7,14 @@ import torch
 from torch import Tensor
 
 from .._compat.autograd import advance_versions
-from .._core.arguments import NUMBER_TYPES, Number, Scalar, Value, as_value
-from .._core.cache import cached
-from .._core.gate import skips_dispatcher
+from .._compat.dispatcher import thread_is_plain
+from .._core.arguments import NUMBER_TYPES, Scalar, Value, as_value
 from .._core.values import check_value, value_dtype
 from .._library.declaration import Batching, Declaration, Linear, Role
 from .._library.declare import declare
 from .fill import fill_by_copies, full
-from .lists import Values, as_list, check_no_mixed_meta, fill_list, ordinary_tables
-
-REDUCTIONS = ("sum", "prod", "max", "min")
+from .identities import check_reduction, identities
+from .lists import Values, as_list, check_each, check_no_mixed_meta, fill_list, ordinary_tables
 
 
 def fill_many_(tensors: Iterable[Tensor], values: Value | Sequence[Value] = 0) -> list[Tensor]:
@@ -29,11 +26,12 @@ def fill_many_(tensors: Iterable[Tensor], values: Value | Sequence[Value] = 0) -
     >>> fill_many_([torch.ones(2), torch.ones(3, dtype=torch.int64)], [0.5, -1])
     [tensor([0.5000, 0.5000]), tensor([-1, -1, -1])]
     """
-    tensors = as_list(tensors)
+    tensors = as_list(tensors, checked=False)
+    if type(values) in NUMBER_TYPES and _fill_directly(tensors, values):  # type: ignore[arg-type]
+        return tensors
+    check_each(tensors)
     each: Values
-    if type(values) in NUMBER_TYPES:  # The usual call, which the next test would slow.
-        op, each = _FILL_MANY, values  # type: ignore[assignment]
-    elif isinstance(values, Sequence) or (isinstance(values, np.ndarray) and values.ndim > 0):
+    if isinstance(values, Sequence) or (isinstance(values, np.ndarray) and values.ndim > 0):
         each = [as_value(value, "values") for value in values]
         _check_count(tensors, each)
         op = _FILL_MANY_SCALARS
@@ -44,9 +42,7 @@ def fill_many_(tensors: Iterable[Tensor], values: Value | Sequence[Value] = 0) -
     else:
         each = as_value(values, "values")
         op = _FILL_MANY_TENSOR if isinstance(each, Tensor) else _FILL_MANY
-    if tensors and not (
-        op in (_FILL_MANY, _FILL_MANY_SCALARS) and skips_dispatcher(tensors[:1]) and _fill_directly(tensors, each)
-    ):
+    if tensors and not (op in (_FILL_MANY, _FILL_MANY_SCALARS) and _fill_directly(tensors, each)):
         op(tensors, each)
     return tensors
 
@@ -60,19 +56,21 @@ def clear_accumulators(tensors: Iterable[Tensor], reduction: str = "sum") -> lis
     >>> clear_accumulators([torch.ones(2), torch.ones(2, dtype=torch.int8)], "max")
     [tensor([-inf, -inf]), tensor([-128, -128], dtype=torch.int8)]
     """
-    tensors = as_list(tensors)
-    _check_reduction(reduction)
-    if tensors and not (skips_dispatcher(tensors[:1]) and _fill_directly(tensors, identities(tensors, reduction))):
+    tensors = as_list(tensors, checked=False)
+    check_reduction(reduction)
+    if tensors and not _fill_directly(tensors, reduction):
+        check_each(tensors)
         _CLEAR(tensors, reduction)
     return tensors
 
 
-def _fill_directly(tensors: list[Tensor], values: Values) -> bool:
-    """Launch without the dispatcher, and return True, if the other tensors of the list are ordinary too."""
-    if (tables := ordinary_tables(tensors, values)) is not None:
-        tables.run()
-        advance_versions(tensors)
-    return tables is not None
+def _fill_directly(tensors: list[Tensor], values: Values | str) -> bool:
+    """Launch without the dispatcher, and return True, if nothing needs to see the call."""
+    if not (tensors and thread_is_plain()) or (tables := ordinary_tables(tensors, values)) is None:
+        return False
+    tables.run()
+    advance_versions(tensors)
+    return True
 
 
 def _as_tensor(value: Scalar, like: Tensor) -> Tensor:
@@ -88,36 +86,11 @@ def _check_count(tensors: Sequence[Tensor], values: Sequence[Scalar]) -> None:
         raise ValueError(f"values must be one value, or one for each of the {len(tensors)} tensors, got {len(values)}")
 
 
-def _check_reduction(reduction: str) -> None:
-    if reduction not in REDUCTIONS:
-        raise ValueError(f"reduction must be one of {', '.join(REDUCTIONS)}, got {reduction!r}")
-
-
 def each_value(tensors: Sequence[Tensor], values: Values) -> list[Scalar]:
     if not isinstance(values, list):
         return [values] * len(tensors)
     _check_count(tensors, values)
     return values
-
-
-def identities(tensors: Sequence[Tensor], reduction: str) -> list[Scalar]:
-    _check_reduction(reduction)
-    if reduction in ("sum", "prod"):
-        return [int(reduction == "prod")] * len(tensors)
-    return [_extremes(value_dtype(t))[reduction == "min"] for t in tensors]
-
-
-@cached()
-def _extremes(dtype: torch.dtype) -> tuple[Number, Number]:
-    if dtype.is_complex:
-        raise TypeError(f"reduction 'max' or 'min' needs tensors whose values are ordered, got {dtype}")
-    if dtype == torch.bool:
-        return False, True
-    if not dtype.is_floating_point:
-        return torch.iinfo(dtype).min, torch.iinfo(dtype).max
-    if dtype.itemsize > 1 or dtype == torch.float8_e5m2:
-        return -math.inf, math.inf
-    return torch.finfo(dtype).min, torch.finfo(dtype).max
 
 
 def _fill_many(tensors: list[Tensor], values: Values = 0) -> None:
@@ -142,7 +115,11 @@ def _clear_by_copies(tensors: list[Tensor], reduction: str = "sum") -> None:
 
 
 def _clear(tensors: list[Tensor], reduction: str = "sum") -> None:
-    _fill_many(tensors, identities(tensors, reduction))
+    check_reduction(reduction)
+    if tensors and (tables := ordinary_tables(tensors, reduction)) is not None:
+        tables.run()
+    else:
+        _fill_many(tensors, identities(tensors, reduction))
 
 
 def _clear_fake(tensors: list[Tensor], reduction: str = "sum") -> None:

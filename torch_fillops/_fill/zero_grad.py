@@ -51,10 +51,10 @@ def zero_grad(params: Parameters) -> None:
 
 def _zero_directly(grads: list[Tensor], owner: int) -> bool:
     """Launch without the dispatcher, and return True, if all are ordinary. The owner's last tables are tried first."""
-    recent = recent_tables(len(grads), owner)
+    recent = recent_tables(len(grads), owner, torch.is_inference_mode_enabled())
     tables = recent.find(grads)
     if tables is None:
-        if any_requires_grad(grads) or not skips_dispatcher(grads[:1]) or (tables := ordinary_tables(grads, 0)) is None:
+        if any_requires_grad(grads) or (tables := ordinary_tables(grads, 0)) is None:
             return False
         recent.add(memory_guard(grads), tables)
     tables.run()

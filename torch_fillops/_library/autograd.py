@@ -4,6 +4,7 @@ One ``autograd.Function`` serves them all. The tangent is the operator itself, r
 are those of its declaration.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from .._compat.autograd import (
     apply_at_this_level,
     autograd_forbids_write,
     may_be_in_forward_mode,
+    plain_apply,
     set_tangents,
     tangents_are_on,
     under_torch_func,
@@ -22,6 +24,7 @@ from .._compat.autograd import (
 )
 from .._compat.compiler import called_by_inductor
 from .._core.arguments import tensors_in
+from .._core.routes import Arguments, Route
 from .declaration import Linear, Operator, Role
 from .gradients import TensorMeta
 
@@ -84,6 +87,20 @@ def differentiate(
         run = _in_present_modes(run)
     result = apply_at_this_level(_Linear, *linear, _record(_Call, (operator, run, described, options, indices)))
     return None if operator.in_place else result
+
+
+def recorded_route(operator: Operator, args: Arguments, route: Route) -> Route:
+    """``differentiate`` for the route of a pure operator without indices. It describes the arguments only once."""
+    count, apply = len(operator.roles), plain_apply(_Linear)
+    described = [_describe(arg, []) for arg in args[:count]]
+    options = {parameter.name: arg for parameter, arg in zip(operator.parameters[count:], args[count:], strict=True)}
+    linear_at = [at for at in operator.linear_at if isinstance(args[at], Tensor)]
+
+    def record(addresses: list[int], args: Arguments) -> object:
+        call = operator, functools.partial(route, addresses, args), described, options, None
+        return apply(args[0], call) if len(linear_at) == 1 else apply(*[args[at] for at in linear_at], call)
+
+    return record
 
 
 def refuse_gradients() -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._compat.dispatcher import OpOverload, parameters_in_schema
+from .._core.routes import Route
 
 Kernel = Callable[..., Any]
 """A function of an operator's arguments. The dispatcher leaves out the last ones if they equal their defaults."""
@@ -80,6 +81,11 @@ class Declaration:
     """The checks that need no data, and an empty result with the real one's strides. A ``Composite`` needs none."""
     by_copies: Kernel | None = None
     """For an in-place operator: the same from pure operators and ``copy_``. ``in_place.py`` says when that runs."""
+    route: Callable[..., Route | None] | None = None
+    """From the arguments of a call on ordinary tensors, to what ``_core/routes.py`` runs for all calls like it.
+
+    It makes the kernel's checks, and may give None. Such calls then take ``kernel``, as do those with a tensor value.
+    """
     parse: Kernel | None = None
     """It makes one record of the arguments, which ``kernel``, ``fake``, ``by_copies`` and a ``Nonlinear`` then take."""
 
@@ -88,7 +94,8 @@ class Operator:
     """A schema and its declaration, checked against each other."""
 
     op: OpOverload
-    """It is set when the operator is registered."""
+    shortcut: Kernel
+    """These two are set when the operator is registered. ``shortcuts.py`` describes the second."""
 
     def __init__(self, schema: str, declaration: Declaration) -> None:
         self.schema, self.declaration, self.name = schema, declaration, schema.partition("(")[0]
@@ -99,6 +106,7 @@ class Operator:
         self.in_place = self.roles[0] is Role.WRITTEN
         self.linear_at = self.places_of(Role.DATA, Role.WRITTEN, Role.VALUE)
         self.indices_at = next(iter(self.places_of(Role.INDICES)), None)
+        self.has_tensor_value = any(positional[at].holds_tensors for at in self.places_of(Role.VALUE))
         self._defaults = tuple(parameter.default for parameter in positional)
         if fault := next(self._faults(), None):
             raise TypeError(f"the declaration of fillops::{self.name} {fault}")

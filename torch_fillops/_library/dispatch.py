@@ -1,5 +1,6 @@
 """What an operator does at each of the dispatcher's keys, before its kernel runs."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,36 +19,40 @@ from .._compat.dispatcher import (
     below_autograd,
     below_in_place,
     only_backend_left,
+    put_in_front,
 )
 from .._core.arguments import tensors_in
 from .._core.storage import check_strided, check_writable
 from .autograd import differentiate, has_tangent
 from .batching import batching_rule
-from .declaration import Composite, Declaration, Kernel, Linear, Nonlinear, Operator, Role
+from .declaration import Composite, Declaration, Kernel, Linear, Nonlinear, Operator
+from .shortcuts import front_door, shortcut_of
 
 LIBRARY = torch.library.Library("fillops", "DEF")
 
-_operators: list[Operator] = []
+_operators: dict[OpOverload, Operator] = {}
 _extensions: list[Callable[[Operator], None]] = []
 
 
 def register(schema: str, declaration: Declaration) -> Operator:
     operator, derivative = Operator(schema, declaration), declaration.derivative
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-    packet, _, overload = operator.name.partition(".")
-    operator.op = getattr(getattr(torch.ops.fillops, packet), overload or "default")
+    name, _, overload = operator.name.partition(".")
+    operator.op = getattr(getattr(torch.ops.fillops, name), overload or "default")
     kernel = operator.on_arguments(declaration.kernel)
+    below = _with_versions(kernel) if operator.in_place else kernel
+    _add_shortcut(operator, name, below)
     if isinstance(derivative, Composite):
         _register_composite(operator, kernel)
     else:
         _register_backend(operator, kernel)
         if isinstance(derivative, Linear):
-            _register_linear(operator, kernel, derivative)
+            _register_linear(operator, below, derivative)
         else:
             _register_nonlinear(operator, kernel, derivative)
     if declaration.fake is not None:
         torch.library.register_fake(operator.op, operator.on_arguments(declaration.fake), lib=LIBRARY)
-    _operators.append(operator)
+    _operators[operator.op] = operator
     for extend in _extensions:
         extend(operator)
     return operator
@@ -56,8 +61,13 @@ def register(schema: str, declaration: Declaration) -> Operator:
 def for_every_operator(extend: Callable[[Operator], None]) -> None:
     """Call ``extend`` with each operator that is declared, now or later. A layer above adds its own keys that way."""
     _extensions.append(extend)
-    for operator in _operators:
+    for operator in _operators.values():
         extend(operator)
+
+
+def shortcut(op: OpOverload) -> Kernel:
+    """The function that ``shortcuts.py`` describes. It saves a public function the frames of ``torch.ops``."""
+    return _operators[op].shortcut
 
 
 def implement(operator: Operator, key: str, kernel: Kernel, *, with_keyset: bool = False) -> None:
@@ -68,6 +78,14 @@ def implement(operator: Operator, key: str, kernel: Kernel, *, with_keyset: bool
 def written_tensors(written: Tensor | list[Tensor]) -> list[Tensor]:
     """The first argument of an in-place operator, as a list."""
     return written if isinstance(written, list) else [written]
+
+
+def _add_shortcut(operator: Operator, name: str, below: Kernel) -> None:
+    """A packet tries the shortcut of its first overload. Each new overload resets the packet, so this is done again."""
+    operator.shortcut = shortcut_of(operator, below)
+    first = next((other for other in _operators.values() if other.name == name), operator)
+    put_in_front(operator.op, functools.partial(front_door, operator.shortcut))
+    put_in_front(getattr(torch.ops.fillops, name), functools.partial(front_door, first.shortcut))
 
 
 def _register_composite(operator: Operator, kernel: Kernel) -> None:
@@ -102,7 +120,9 @@ def _below_autograd(op: OpOverload, kernel: Kernel) -> Callable[[KeySet, Sequenc
 
 
 def _register_linear(operator: Operator, kernel: Kernel, derivative: Linear) -> None:
-    below = _below_autograd(operator.op, _register_in_place(operator, kernel) if operator.in_place else kernel)
+    below = _below_autograd(operator.op, kernel)
+    if operator.in_place:
+        _register_in_place(operator, kernel)
 
     def autograd_kernel(keyset: KeySet, *args: object, **options: object) -> object:
         if (torch.is_grad_enabled() and any_requires_grad(*args)) or has_tangent(args):
@@ -114,21 +134,24 @@ def _register_linear(operator: Operator, kernel: Kernel, derivative: Linear) -> 
         LIBRARY.impl(operator.name, torch.library.fallthrough_kernel, key)
     hide_from_dynamo(vmap_rule := batching_rule(operator, derivative.batching))
     torch.library.register_vmap(operator.op, vmap_rule, lib=LIBRARY)
-    has_tensor_value = any(operator.parameters[at].holds_tensors for at in operator.places_of(Role.VALUE))
-    if operator.in_place and has_tensor_value and derivative.gradients is not None:
+    if operator.in_place and operator.has_tensor_value and derivative.gradients is not None:
         _guard_captured_tensors(operator)
 
 
-def _register_in_place(operator: Operator, kernel: Kernel) -> Kernel:
-    """Advance the versions of what the operator writes. Returns the whole write, for a call with no keys left."""
+def _with_versions(kernel: Kernel) -> Kernel:
+    """The whole of a write that has no keys left: its kernel, and the advance of the versions."""
 
     def write(target: Tensor | list[Tensor], *args: object) -> None:
         written = written_tensors(target)
-        for tensor in written:
+        for tensor in filter(Tensor.is_inference, written):
             check_writable(tensor)
         kernel(target, *args)
         advance_versions(written)
 
+    return write
+
+
+def _register_in_place(operator: Operator, write: Kernel) -> None:
     def in_place_kernel(keyset: KeySet, target: Tensor | list[Tensor], *args: object) -> None:
         if only_backend_left(keyset):
             write(target, *args)
@@ -138,7 +161,6 @@ def _register_in_place(operator: Operator, kernel: Kernel) -> Kernel:
             advance_versions(written_tensors(target))
 
     implement(operator, "ADInplaceOrView", in_place_kernel, with_keyset=True)
-    return write
 
 
 def _register_nonlinear(operator: Operator, kernel: Kernel, derivative: Nonlinear) -> None:

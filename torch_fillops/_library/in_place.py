@@ -10,8 +10,8 @@ Decomposed exported programs name the twins, so their schemas and the encoding b
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from .._compat.compiler import FunctionalTensorMode, inductor_refuses, is_hidden
 from .._compat.dispatcher import OpOverload
 from .._compat.tensors import negated_view
 from .._core.arguments import tensors_in
+from .._core.cache import cached
 from .._core.storage import storage_view
 from .declaration import Declaration, Linear, Operator, Role
 from .dispatch import LIBRARY, register, written_tensors
@@ -37,7 +38,7 @@ def add_twin(operator: Operator) -> None:
     is_list = "[]" in written
 
     def on_bases(bases: list[Tensor], places: list[int], kinds: str, *args: object) -> None:
-        views = list(_rebuild(bases, places, kinds))
+        views = _rebuild(bases, places, kinds)
         kernel(views if is_list else views[0], *args)
 
     roles = {name: role for name, role in declaration.roles.items() if role is not Role.WRITTEN}
@@ -97,19 +98,41 @@ def _describe(views: Sequence[Tensor], bases: Sequence[Tensor]) -> tuple[list[in
     return places, ",".join(kinds)
 
 
-def _rebuild(bases: Sequence[Tensor], places: Sequence[int], kinds: str) -> Iterator[Tensor]:
-    fields = iter(places)
-    for base in bases:
-        traced = tuple(itertools.islice(fields, base.dim()))
-        if base.numel() and any(n > 1 and a != b for n, a, b in zip(base.shape, base.stride(), traced, strict=True)):
-            raise RuntimeError(f"this graph writes to a view of a tensor with strides {traced}, got {base.stride()}")
+def _rebuild(bases: Sequence[Tensor], places: Sequence[int], kinds: str) -> list[Tensor]:
+    strides, views = _decode(tuple(map(Tensor.dim, bases)), tuple(places), kinds)
+    for base, traced in zip(bases, strides, strict=True):
+        steps = base.stride()
+        differ = steps != traced and any(n > 1 and a != b for n, a, b in zip(base.shape, steps, traced, strict=True))
+        if differ and base.numel():
+            raise RuntimeError(f"this graph writes to a view of a tensor with strides {traced}, got {steps}")
+    return [view.of(bases[view.base]) for view in views]
+
+
+class _View(NamedTuple):
+    base: int
+    distance: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    flags: list[str]
+
+    def of(self, base: Tensor) -> Tensor:
+        offset = (int(base.storage_offset()) * base.itemsize + self.distance) // self.dtype.itemsize
+        if self.dtype is base.dtype and not (self.flags or base.is_conj() or base.is_neg()):
+            return base.as_strided(self.shape, self.strides, offset)  # In a third of the time.
+        view = storage_view(base, self.dtype, self.shape, self.strides, offset)
+        view = view.conj() if "conj" in self.flags else view
+        return negated_view(view) if "neg" in self.flags else view
+
+
+@cached()
+def _decode(ranks: tuple[int, ...], places: tuple[int, ...], kinds: str) -> tuple[list[tuple[int, ...]], list[_View]]:
+    """The inverse of ``_describe``: the strides of each base, and the views."""
+    fields, views = iter(places), []
+    of_bases = [tuple(itertools.islice(fields, rank)) for rank in ranks]
     for kind in kinds.split(","):
         dtype_name, *flags = kind.split()
-        dtype = getattr(torch, dtype_name)
         number, rank, distance = itertools.islice(fields, 3)
         shape, strides = tuple(itertools.islice(fields, rank)), tuple(itertools.islice(fields, rank))
-        base = bases[number]
-        offset = (int(base.storage_offset()) * base.itemsize + distance) // dtype.itemsize
-        view = storage_view(base, dtype, shape, strides, offset)
-        view = view.conj() if "conj" in flags else view
-        yield negated_view(view) if "neg" in flags else view
+        views.append(_View(number, distance, shape, strides, getattr(torch, dtype_name), flags))
+    return of_bases, views

@@ -1,22 +1,27 @@
 """A norm's backward pass below autograd: which kernels run, and their launches."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from .._compat.tensors import empty_on
 from .._core.backend import HAS_TRITON, uses_kernels
 from .._core.cache import cached
+from .._core.planning import planned
+from .._core.routes import Arguments, Route, picker
 from .._core.storage import check_storages
 from .._pad.backward import pad_backward
 from ..errors import ArgumentError
 from ..geometry import norm_tiles as tiles
 from ..geometry import norm_views as views
-from ..geometry.integers import ceil_div, fast_divmod
+from ..geometry.integers import fast_divmod
 from ..geometry.modes import CONSTANT, parse_modes
 from ..geometry.norm import CHANNEL_KINDS
 from ..geometry.norm_views import TensorLayout
 from ..geometry.pad import Border, Source, cropped_shape, parse_borders, source_borders
+from ..kernels.common.records import ceil_div
 from ..kernels.norm import records
 from .call import TABLE_ROWS, BackwardCall, CheckedNorm, Norm, NormGradients, Operands, check_call
 from .fallback import gradients_fallback
@@ -51,6 +56,10 @@ class _Plan(NamedTuple):
     reaches: Reaches
     total: int
     eps: int
+    dtypes: tuple[torch.dtype | None, ...]
+    """Those of the gradients of the input, the weight and the bias, or None for one that is not asked for."""
+    of_statistics: bool
+    """Whether the gradients of a given ``inv_std`` and shift take the places of the last two."""
     reduction: Reduction | None = None
     """It computes the statistics again, where the forward pass kept no table."""
     channels: "Launch | None" = None
@@ -63,59 +72,74 @@ class _Plan(NamedTuple):
     stat_sums: int = 0
     """These two count numbers of workspace: the partial sums, and the two sums of each statistic."""
 
+    def run(self, device: int, addresses: Sequence[int], result: Tensor | None = None) -> NormGradients:
+        """``addresses`` are those of the operands, the gradient and the table. Any ``result`` is written over."""
+        x, weight, bias, _, mean, spread, shift, grad, table = addresses
+        checked, _, total, eps, (input_dtype, weight_dtype, bias_dtype), of_statistics, reduction, *_ = self
+        _, _, shape, strides, dtype = checked
+        if input_dtype and result is None:
+            result = empty_on(device, shape, strides, input_dtype)
+        if reduction:
+            computed = empty_on(device, (TABLE_ROWS, total), (total, 1), dtype)
+            table = computed.data_ptr()
+            reduction.run_alone(device, x, *table_addresses(table, total, dtype), eps)
+        if table:
+            mean, spread, shift = table_addresses(table, total, dtype)
+        into, sums, stat_sums = 0 if result is None else result.data_ptr(), 0, 0
+        if self.partials:  # The sums of the statistics come first.
+            scratch = empty_on(device, (self.stat_sums + self.partials,), (1,), dtype)
+            stat_sums = scratch.data_ptr()
+            sums = stat_sums + self.stat_sums * dtype.itemsize
+        weight_grad = empty_on(device, shape[1:2], (1,), weight_dtype) if weight_dtype else None
+        bias_grad = empty_on(device, shape[1:2], (1,), bias_dtype) if bias_dtype else None
+        sources = (x, grad, weight, bias, mean, spread, shift, eps)
+        if self.channels is not None:
+            self.channels[device](into, sums, x, grad, weight, bias, eps)
+        if self.whole is not None:
+            self.whole[device](into, sums, *sources)
+        if self.sums is not None:
+            self.sums[device](sums, *sources)
+        if self.totals is not None:
+            to_weight = 0 if weight_grad is None else weight_grad.data_ptr()
+            self.totals[device](sums, weight, stat_sums, to_weight, 0 if bias_grad is None else bias_grad.data_ptr())
+        if self.write is not None:
+            self.write[device](into, stat_sums, *sources)
+        if of_statistics:  # An operator's results must not share memory.
+            return result, scratch[total : 2 * total].clone(), scratch[:total].clone()
+        return result, weight_grad, bias_grad
+
 
 def gradients(call: BackwardCall) -> NormGradients:
-    grad, table, operands, norm, prefix_size, for_input, for_others = call
-    input, weight, bias, _, _, _, _ = operands
+    grad, _, operands, norm, prefix_size, for_input, _ = call
+    input, result = operands.input, None
     if not (uses_kernels(input) and input.numel() and grad.numel()):
         check_storages(grad, *operands)
         return gradients_fallback(call)
-    result = None
     if norm.pad and _needs_sums(norm.pad, norm.pad_mode):
-        result = grad = pad_backward(grad, norm.pad, norm.pad_mode, 2, prefix_size)
-        norm, prefix_size = norm.unpadded(), 0
-    tensors = (*operands, grad, table)
-    (x, w, b, _, mean, spread, shift, g, _), key = describe(tensors)
-    plan = _plan(key, norm, prefix_size, for_input, for_others)
-    check_reaches(tensors, plan.reaches)
-    device, total, (_, _, shape, strides, dtype) = input.get_device(), plan.total, plan.checked
-
-    if not for_input:
+        result = pad_backward(grad, norm.pad, norm.pad_mode, 2, prefix_size)
+        call = call._replace(grad=result, norm=norm.unpadded(), prefix_size=0)
+    plan, addresses = _prepare(call)
+    if result is not None and not (
+        for_input and result.stride() == plan.checked.strides and result.dtype == input.dtype
+    ):
         result = None
-    elif result is None or result.stride() != strides or result.dtype != input.dtype:
-        result = empty_on(device, shape, strides, input.dtype)
-    if plan.reduction:
-        table = empty_on(device, (TABLE_ROWS, total), (total, 1), dtype)
-        plan.reduction.run_alone(device, x, *table_addresses(table.data_ptr(), total, dtype), plan.eps)
-    if table is not None:
-        mean, spread, shift = table_addresses(table.data_ptr(), total, dtype)
-    into = 0 if result is None else result.data_ptr()
-    weight_grad = bias_grad = None
-    sums = stat_sums = to_weight = to_bias = 0
-    if plan.partials:  # The sums of the statistics come first.
-        scratch = empty_on(device, (plan.stat_sums + plan.partials,), (1,), dtype)
-        stat_sums = scratch.data_ptr()
-        sums = stat_sums + plan.stat_sums * dtype.itemsize
-    if for_others and weight is not None:
-        weight_grad = empty_on(device, shape[1:2], (1,), weight.dtype)
-        to_weight = weight_grad.data_ptr()
-    if for_others and bias is not None:
-        bias_grad = empty_on(device, shape[1:2], (1,), bias.dtype)
-        to_bias = bias_grad.data_ptr()
-    sources = (x, g, w, b, mean, spread, shift, plan.eps)
-    if plan.channels is not None:
-        plan.channels[device](into, sums, x, g, w, b, plan.eps)
-    if plan.whole is not None:
-        plan.whole[device](into, sums, *sources)
-    if plan.sums is not None:
-        plan.sums[device](sums, *sources)
-    if plan.totals is not None:
-        plan.totals[device](sums, w, stat_sums, to_weight, to_bias)
-    if plan.write is not None:
-        plan.write[device](into, stat_sums, *sources)
-    if norm.eps is None and for_others:  # An operator's results must not share memory.
-        return result, scratch[total : 2 * total].clone(), scratch[:total].clone()
-    return result, weight_grad, bias_grad
+    return plan.run(input.get_device(), addresses, result)
+
+
+def gradients_route(call: BackwardCall, args: Arguments) -> Route | None:
+    """``call`` is what ``args`` ask for. The route gives what ``gradients`` does."""
+    grad, table, operands, norm, *_ = call
+    if not (operands.input.numel() and grad.numel()) or (norm.pad and _needs_sums(norm.pad, norm.pad_mode)):
+        return None
+    run, device, pick = _prepare(call)[0].run, grad.get_device(), picker(args, (*operands, grad, table))
+    return pick and (lambda addresses, args: run(device, pick(addresses)))
+
+
+def _prepare(call: BackwardCall) -> tuple[_Plan, list[int]]:
+    addresses, key = describe(tensors := (*call.operands, call.grad, call.table))
+    plan = _plan(key, call.norm, call.prefix_size, call.for_input, call.for_others)
+    check_reaches(tensors, plan.reaches)
+    return plan, addresses
 
 
 @cached()
@@ -124,7 +148,7 @@ def _needs_sums(pad: tuple[int, ...], mode: str) -> bool:
     return min(pad) < 0 or (max(pad) > 0 and set(parse_modes(mode)) != {CONSTANT})
 
 
-@cached()
+@planned
 def _plan(key: Key, norm: Norm, prefix_size: int, for_input: bool, for_others: bool) -> _Plan:
     input, weight, bias, _, *given, grad, table = tensors = layouts_in(key)
     assert input is not None
@@ -137,7 +161,11 @@ def _plan(key: Key, norm: Norm, prefix_size: int, for_input: bool, for_others: b
         raise ArgumentError(f"table must be what the forward pass kept, got one of shape {tuple(table.shape)}")
     result = TensorLayout(input.shape, checked.strides, input.dtype, input.device)
     bits = views.norm_index_bits([*tensors, result], matrices)
-    plan = _Plan(checked, reaches_of(tensors), matrices.total, float_bits(norm.eps))
+    wanted = zip((input, weight, bias), (for_input, for_others, for_others), strict=True)
+    dtypes = tuple(tensor.dtype if tensor and is_wanted else None for tensor, is_wanted in wanted)
+    plan = _Plan(
+        checked, reaches_of(tensors), matrices.total, float_bits(norm.eps), dtypes, norm.eps is None and for_others
+    )
     arithmetic, center = arithmetic_of(norm, checked), norm.kind != "channel_rms"
 
     in_channels = norm.kind in CHANNEL_KINDS and has_own_stats and input.shape[1] <= tiles.MOST_CHANNELS
@@ -254,7 +282,7 @@ def _totals_launch(
     statistics = statistics or channels._replace(totals=0, length=0)
     (terms, totals), (channel_terms, at_once) = tiles.terms_tile(statistics), tiles.terms_tile(channels)
     programs = ceil_div(statistics.totals, totals)
-    return Launch(
+    return Launch.of(
         norm_backward_merge_kernel,
         programs + (ceil_div(channels.totals, at_once) if summed else 0),
         records.Totals(statistics, programs, channels, channel_of, views.with_vector_size(affine, 1, 1)),

@@ -104,7 +104,7 @@ NormGradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 class CheckedNorm(NamedTuple):
     matrices: Matrices
-    borders: list[Border]
+    borders: tuple[Border, ...]
     shape: tuple[int, ...]
     """The shape of the result, which also has these ``strides``."""
     strides: tuple[int, ...]
@@ -172,7 +172,7 @@ def check_call(operands: Operands[Tensor] | Operands[TensorLayout], strides: Seq
     shape = padded_shape(extents, borders)
     wide = any(tensor is not None and tensor.dtype == torch.float64 for tensor in (input, *given))
     result_strides = dense_strides(shape, suggested_order(input.shape, strides))
-    return CheckedNorm(matrices, borders, shape, result_strides, torch.float64 if wide else torch.float32)
+    return CheckedNorm(matrices, tuple(borders), shape, result_strides, torch.float64 if wide else torch.float32)
 
 
 def _check_device(tensor: Described, name: str, input: Described) -> None:

@@ -1,22 +1,22 @@
 """A norm's forward pass below autograd: which kernels run, and their launches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._compat.tensors import empty_on
 from .._core.backend import HAS_TRITON, uses_kernels
-from .._core.cache import cached
+from .._core.planning import planned
 from .._core.storage import check_storages
 from ..geometry import norm_tiles as tiles
 from ..geometry import norm_views as views
-from ..geometry.integers import ceil_div
 from ..geometry.modes import UNPADDED
 from ..geometry.norm import CHANNEL_KINDS
 from ..geometry.norm_views import TensorLayout
 from ..geometry.pad import Border
+from ..kernels.common.records import ceil_div
 from ..kernels.norm import records
 from .call import TABLE_ROWS, Fused, Norm, Operands, Running, check_call, check_running
 from .fallback import norm_fallback, update_running
@@ -43,8 +43,7 @@ if HAS_TRITON:
 _NOT_RUNNING, _NOT_FUSED = (None, None), Fused()
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(NamedTuple):
     """The launches for one layout of the tensors. Either ``channels`` or ``whole`` does all the work, if present."""
 
     shape: tuple[int, ...]
@@ -60,32 +59,30 @@ class Plan:
     write: "Launch | None" = None
     reduction: Reduction | None = None
 
-    def run(self, device: int, addresses: Sequence[int], momentum: float, keep: bool) -> tuple[Tensor, Tensor | None]:
+    def run(self, device: int, addresses: Sequence[int], momentum: int, keep: bool) -> tuple[Tensor, Tensor | None]:
         """The result, and the table if asked to ``keep`` it. ``addresses`` are those of the call's ``tensors_of``."""
+        shape, strides, dtype, sums, _, total, eps, channels, whole, write, reduction = self
         x, weight, bias, prefix, mean, spread, shift, running_mean, running_var, added, scales, shifts = addresses
-        result, table = empty_on(device, self.shape, self.strides, self.dtype), None
-        sources = (result.data_ptr(), x, weight, bias, prefix)
-        if self.channels is not None:
-            self.channels[device](*sources, self.eps, added)
+        result, table, partials = empty_on(device, shape, strides, dtype), None, 0
+        if channels is not None:
+            channels[device](result.data_ptr(), x, weight, bias, prefix, eps, added)
             return result, None
-        total, partials, reduction = self.total, 0, self.reduction
         if keep:
-            table = empty_on(device, (TABLE_ROWS, total), (total, 1), self.sums)
-            mean, spread, shift = table_addresses(table.data_ptr(), total, self.sums)
+            table = empty_on(device, (TABLE_ROWS, total), (total, 1), sums)
+            mean, spread, shift = table_addresses(table.data_ptr(), total, sums)
         if reduction:
             rows = 0 if keep else TABLE_ROWS  # A table that nobody keeps shares the allocation.
-            scratch = empty_on(device, (reduction.partials + rows * total,), (1,), self.sums)
+            scratch = empty_on(device, (reduction.partials + rows * total,), (1,), sums)
             partials = scratch.data_ptr()
             if rows:
-                at = partials + reduction.partials * self.sums.itemsize
-                mean, spread, shift = table_addresses(at, total, self.sums)
-        outputs = (mean, spread, shift, running_mean, running_var, self.eps, running_mean and float_bits(momentum))
-        if self.whole is not None:
-            self.whole[device](*sources, *outputs)
+                mean, spread, shift = table_addresses(partials + reduction.partials * sums.itemsize, total, sums)
+        outputs = (mean, spread, shift, running_mean, running_var, eps, momentum)
+        if whole is not None:
+            whole[device](result.data_ptr(), x, weight, bias, prefix, *outputs, added)
         if reduction:
             reduction.run(device, x, added, partials, outputs)
-        if self.write is not None:
-            self.write[device](*sources, *outputs, partials, added, scales, shifts)
+        if write is not None:
+            write[device](result.data_ptr(), x, weight, bias, prefix, *outputs, partials, added, scales, shifts)
         return result, table
 
 
@@ -96,10 +93,10 @@ def tensors_of(
     return *operands, *((running.mean, running.var) if running else _NOT_RUNNING), *fused
 
 
-def prepare(tensors: Sequence[Tensor | None], norm: Norm) -> tuple[Plan | None, list[int]]:
+def prepare(tensors: Sequence[Tensor | None], norm: Norm, fused: bool = False) -> tuple[Plan | None, list[int]]:
     """Check a call on the kernels, and give its plan and addresses. There is no plan where there is nothing to do."""
     addresses, key = describe(tensors)
-    if plan := _plan(key, norm):
+    if plan := _plan(key, norm, fused):
         check_reaches(tensors, plan.reaches)
     return plan, addresses
 
@@ -112,7 +109,7 @@ def forward(
     if uses_kernels(input):
         plan, addresses = prepare(tensors_of(operands, running), norm)
         if plan:
-            return plan.run(input.get_device(), addresses, running.momentum if running else 0, keep)
+            return plan.run(input.get_device(), addresses, momentum_bits(running), keep)
     check_storages(*tensors_of(operands, running))
     result, table = norm_fallback(operands, norm, keep or running is not None)
     if running:
@@ -120,8 +117,12 @@ def forward(
     return result, table if keep else None
 
 
-@cached()
-def _plan(key: Key, norm: Norm) -> Plan | None:
+def momentum_bits(running: Running | None) -> int:
+    return float_bits(running and running.momentum)
+
+
+@planned
+def _plan(key: Key, norm: Norm, fused: bool) -> Plan | None:
     """Check a call and choose its launches. There are none where the input or the result is empty."""
     input, weight, bias, prefix, *given, running_mean, running_var, added, scales, _ = tensors = layouts_in(key)
     assert input is not None
@@ -131,6 +132,8 @@ def _plan(key: Key, norm: Norm) -> Plan | None:
         check_running([running_mean, running_var], [running_mean.strides, running_var.strides], input)
     if 0 in input.shape or 0 in shape:
         return None
+    if fused and added is None:  # Its address is 0. So both norms of a block share their compiled kernels.
+        added = TensorLayout(input.shape[1:2], (1,), (bias or input).dtype, input.device)
     result = TensorLayout(shape, strides, norm.dtype, input.device)
     bits = views.norm_index_bits([*tensors, result], matrices, borders, prefix)
     plan = Plan(shape, strides, norm.dtype, dtype, reaches_of(tensors), matrices.total, float_bits(norm.eps))
@@ -153,24 +156,31 @@ def _plan(key: Key, norm: Norm) -> Plan | None:
             CENTER=center,
             **arithmetic._asdict(),
         )
-        return replace(plan, channels=launch)
+        return plan._replace(channels=launch)
 
     epilogue = views.epilogue_of(result, input, prefix, matrices, borders, bits)
     is_variance, merge = given[0] is not None and norm.eps is not None, None
     if given[0] is None:
         view = views.view_of(input, matrices, bits)
         outputs = outputs_of(matrices, dtype, running_mean=running_mean, running_var=running_var)
-        # The next two forms need each statistic to appear once in the result. `_fused_norm`, which always has `added`,
-        # does without them, so that a model compiles fewer kernels.
-        is_once = center and moved.isdisjoint([1, *matrices.samples]) and added is None
-        if is_once and (whole := tiles.whole_tile([view], matrices)):
-            affine = views.affine_of(weight, bias, views.run_of(view, matrices))
-            rest = (outputs, epilogue, affine, bits, arithmetic)
-            return replace(plan, whole=one_pass_launch(view, matrices, whole, sizes[1], *rest))
+        # The next two forms need each statistic to appear once in the result. `_fused_norm` takes them only where they
+        # save host time, so that a model compiles fewer kernels.
+        is_once = center and moved.isdisjoint([1, *matrices.samples]) and (not fused or tiles.is_small(matrices))
+        if is_once and not scales and (whole := tiles.whole_tile([view], matrices)):
+            run = views.run_of(view, matrices)
+            rest = (
+                outputs,
+                epilogue,
+                views.affine_of(weight, bias, run),
+                views.vector_of(added, run),
+                bits,
+                arithmetic,
+            )
+            return plan._replace(whole=one_pass_launch(view, matrices, whole, sizes[1], *rest))
         reduction = reduction_of(input, matrices, outputs, dtype, bits, center, added)
-        if is_once and reduction.merge is not None and tiles.merges_again(matrices, reduction.merge.layout.terms):
-            merge, reduction = reduction.merge.layout, reduction._replace(merge=None)
-        plan = replace(plan, reduction=reduction)
+        if is_once and reduction.merge_layout and tiles.merges_again(matrices, reduction.merge_layout.terms):
+            merge, reduction = reduction.merge_layout, reduction._replace(merge=None)
+        plan = plan._replace(reduction=reduction)
         given = [*table_rows(checked, input)]
     tile = tiles.write_tile([epilogue.result, epilogue.source, epilogue.prefix][: 3 if prefix else 2], *sizes[1:])
     tile = tile._replace(pieces=4) if merge else tile
@@ -187,8 +197,7 @@ def _plan(key: Key, norm: Norm) -> Plan | None:
         along = [*borders[:3], *[Border(0, 0, UNPADDED)] * (len(scales.shape) - 3)]
         modulation = views.source_view(scales, prefix, split, along, bits, epilogue.result.inner_dim.value)
     layout = records.Apply(grid, epilogue, origins, statistics, affine, merge, views.vector_of(added, run), modulation)
-    return replace(
-        plan,
+    return plan._replace(
         write=tiled(
             norm_forward_kernel, programs, layout, bits, tile, TERMS=16 if merge else 0, **arithmetic._asdict()
         ),

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from .._compat.tensors import empty_on
 from .._core.backend import HAS_TRITON, uses_kernels
-from .._core.cache import cached
+from .._core.planning import planned
+from .._core.routes import Arguments, Route
 from .._core.storage import in_order
 from .._library.declaration import Declaration, Nonlinear, Role
 from .._library.declare import declare
@@ -55,7 +56,21 @@ def _add(input: Tensor, bias: Tensor, other: Tensor | None = None) -> Tensor:
     return result
 
 
-@cached()
+def _route(input: Tensor, bias: Tensor, other: Tensor | None) -> Route | None:
+    if not input.numel():
+        return None
+    launch, (shape, strides, dtype, _, _), _ = _plan(describe((input, bias, other))[1])
+    run = launch[device := input.get_device()]
+
+    def route(addresses: list[int], args: Arguments) -> Tensor:
+        (x, vector, y, _), result = addresses, empty_on(device, shape, strides, dtype)
+        run(result.data_ptr(), x, y, vector)
+        return result
+
+    return route
+
+
+@planned
 def _plan(key: Key) -> "tuple[Launch, TensorLayout, Reaches]":
     input, bias, other = tensors = layouts_in(key)
     assert input is not None
@@ -94,6 +109,7 @@ fused_add = declare(
     Declaration(
         roles=dict.fromkeys(("input", "bias", "other"), Role.DATA),
         kernel=_add,
+        route=_route,
         fake=_fake,
         derivative=Nonlinear(_composed),
     ),

@@ -6,12 +6,13 @@ kernels have no such form, it is composed from the ordinary norm.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._core.backend import uses_kernels
+from .._core.routes import Arguments, Route, picker
 from .._core.storage import in_order
 from .._library.declaration import Declaration, Nonlinear, Role
 from .._library.declare import declare
@@ -23,7 +24,7 @@ from ..geometry.norm_tiles import MOST_CHANNELS
 from .activations import ACTIVATIONS
 from .call import Fused, Norm, NormCall, Operands, check_call, check_input, check_vector
 from .fallback import along_channels
-from .forward import prepare, tensors_of
+from .forward import Plan, prepare, tensors_of
 from .operators import through_operator
 
 
@@ -87,20 +88,40 @@ def _halves(modulation: Tensor, input: Tensor) -> tuple[Tensor, ...]:
     return modulation.chunk(2, 1)
 
 
-def _fused_norm(call: _Call) -> Tensor:
+def _prepare(call: _Call) -> tuple[Plan | None, list[int]]:
+    """There is no plan where the kernels have no such form."""
     operands, norm, added, modulation = call
     input = operands.input
     if modulation is None:
         has_kernel = norm.kind not in CHANNEL_KINDS or input.shape[1] <= MOST_CHANNELS
     else:
         has_kernel = norm.kind == "group" and not any(norm.pad[: 2 * (input.dim() - 3)])
-    if has_kernel and uses_kernels(input) and input.numel():
-        if added is None:  # So both norms of a block share their compiled kernels.
-            added = (input if operands.bias is None else operands.bias).new_zeros(input.shape[1])
-        halves = (None, None) if modulation is None else _halves(modulation, input)
-        plan, addresses = prepare(tensors_of(operands, None, Fused(added, *halves)), norm)
-        if plan:
-            return plan.run(input.get_device(), addresses, momentum=0, keep=False)[0]
+    if not (has_kernel and uses_kernels(input) and input.numel()):
+        return None, []
+    halves = (None, None) if modulation is None else _halves(modulation, input)
+    return prepare(tensors_of(operands, None, Fused(added, *halves)), norm, fused=True)
+
+
+def _route(*args: Any) -> Route | None:
+    operands, _, added, modulation = call = _parse(*args)
+    plan, first = _prepare(call)
+    pick = picker(args, tensors_of(operands, None, Fused(added, scales=modulation)))
+    if plan is None or pick is None:
+        return None
+    run, device, to_shifts = plan.run, operands.input.get_device(), first[-1] - first[-2]
+
+    def route(addresses: list[int], args: Arguments) -> Tensor:
+        *others, scales, _ = pick(addresses)
+        return run(device, (*others, scales, scales + to_shifts), 0, False)[0]
+
+    return route
+
+
+def _fused_norm(call: _Call) -> Tensor:
+    operands, (plan, addresses) = call.operands, _prepare(call)
+    input = operands.input
+    if plan:
+        return plan.run(input.get_device(), addresses, momentum=0, keep=False)[0]
     wide = input.to(torch.promote_types(input.dtype, torch.float32))  # As the kernels add the bias.
     return in_order(
         _composed(call._replace(operands=operands._replace(input=wide))), suggested_order(input.shape, input.stride())
@@ -135,6 +156,7 @@ fused_norm = declare(
         roles=dict.fromkeys(("input", "weight", "bias", "prefix", "added", "modulation"), Role.DATA),
         parse=_parse,
         kernel=_fused_norm,
+        route=_route,
         fake=_fake,
         derivative=Nonlinear(_composed),
     ),

@@ -49,7 +49,7 @@ def tiled(
 ) -> "Launch":
     """The launch of a kernel whose constants begin with the shape of its tile."""
     layout = views.with_vector_size(layout, tile.vector_size, across)
-    return Launch(
+    return Launch.of(
         kernel,
         programs,
         layout,
@@ -86,12 +86,13 @@ def one_pass_launch(
     outputs: records.Outputs,
     epilogue: records.Epilogue,
     affine: records.Affine,
+    added: records.Vector,
     bits: int,
     arithmetic: Arithmetic,
 ) -> "Launch":
     blocks, rows = tiles.group_blocks(matrices, tile), matrices.size(matrices.rows)
     layout = records.WholeGroups(
-        fast_divmod(blocks, bits), views.groups_of(matrices), rows, result_rows, view, outputs, epilogue, affine
+        fast_divmod(blocks, bits), views.groups_of(matrices), rows, result_rows, view, outputs, epilogue, affine, added
     )
     return in_groups(
         norm_one_pass_kernel, matrices.size(matrices.samples) * blocks, layout, bits, tile, matrices, arithmetic

@@ -1,48 +1,70 @@
 """``_norm`` and ``_norm_backward``: the two private operators that every norm comes down to, and their autograd."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._compat.autograd import advance_versions, any_requires_grad, apply_at_this_level
-from .._compat.dispatcher import has_plain_keys
-from .._core.gate import skips_dispatcher
+from .._compat.autograd import advance_versions, any_requires_grad, apply_at_this_level, plain_apply
+from .._compat.dispatcher import thread_is_plain
+from .._compat.tensors import empty_on
+from .._core.routes import Arguments, Route, picker
 from .._core.storage import check_writable
 from .._library.declaration import Declaration, Kernel, Nonlinear, Role
 from .._library.declare import declare
+from .._library.dispatch import shortcut
 from .._pad.pad import source_gradient
 from ..geometry.norm import CHANNEL_KINDS
-from .backward import gradients
+from .backward import gradients, gradients_route
 from .call import TABLE_ROWS, BackwardCall, Norm, NormCall, Operands, check_call, check_updatable
 from .fallback import gradients_fallback, norm_fallback, update_running
-from .forward import forward
+from .forward import forward, momentum_bits, prepare, tensors_of
 
 Forward = Callable[[bool], tuple[Tensor, Tensor | None]]
 """It runs a forward pass, and returns the result and, if given True, the table of statistics."""
 
+_OPERANDS = len(Operands._fields)
 
-def directly(call: NormCall) -> Tensor:
-    """A norm without the dispatcher. The kernel that finishes a batch norm's statistics updates the running ones."""
+
+def norm_route(call: NormCall, args: Arguments) -> Route | None:
+    """The route of a public norm. The kernel that finishes a batch norm's statistics updates the running ones."""
     operands, norm, running = call
-    if running and norm.kind != "batch":
-        return through_operator(call)
-    updated = (running.mean, running.var) if running else ()
-    return run_recorded(operands, norm, updated, lambda keep: forward(operands, norm, keep, running))
+    tensors = tensors_of(operands, running)
+    pick = None if running and norm.kind != "batch" else picker(args, tensors)
+    if pick is None or not (plan := prepare(tensors, norm)[0]):
+        return None
+    run, device, momentum, apply = (
+        plan.run,
+        operands.input.get_device(),
+        momentum_bits(running),
+        plain_apply(_Normalize),
+    )
+
+    def forward_only(addresses: list[int], args: Arguments) -> Tensor:
+        return run(device, pick(addresses), momentum, False)[0]
+
+    def recorded(addresses: list[int], args: Arguments) -> Tensor:
+        launch = functools.partial(run, device, pick(addresses), momentum)
+        return apply(*pick((*args, None))[:_OPERANDS], (norm, launch, []))
+
+    route = recorded if torch.is_grad_enabled() and any_requires_grad(*operands) else forward_only
+    return _updating(route, pick) if running else route
 
 
-def run_recorded(operands: Sequence[Tensor | None], norm: Norm, updated: Sequence[Tensor], run: Forward) -> Tensor:
-    """``run`` a forward pass, and do what the dispatcher would around it. ``updated`` are any running statistics."""
-    for vector in updated:
-        check_writable(vector)
-    if torch.is_grad_enabled() and any_requires_grad(*operands):
-        result = apply_at_this_level(_Normalize, *operands, (norm, run, []))
-    else:
-        result = run(False)[0]
-    if updated:
+def _updating(route: Route, pick: Callable[[Sequence[Any]], tuple[Any, ...]]) -> Route:
+    """The route, and what the dispatcher does for the running statistics that it writes."""
+
+    def update(addresses: list[int], args: Arguments) -> Tensor:
+        mean, var = updated = pick((*args, None))[_OPERANDS : _OPERANDS + 2]
+        check_writable(mean)
+        check_writable(var)
+        result = route(addresses, args)
         advance_versions(updated)
-    return result
+        return result
+
+    return update
 
 
 def through_operator(call: NormCall) -> Tensor:
@@ -75,26 +97,20 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *saved, table = ctx.saved_tensors
+        *operands, table = ctx.saved_tensors
         for_input, for_weight, for_bias, for_prefix, for_mean, for_spread, for_shift, _ = ctx.needs_input_grad
-        norm, operands, for_given = ctx.norm, Operands._make(saved), for_mean or for_spread or for_shift
-        for_others, present = for_weight or for_bias or for_given, [t for t in (grad, *saved) if t is not None]
-        if not (for_input or for_others):
-            result, scale, offset = None, None, None
-        elif not torch.is_grad_enabled() and skips_dispatcher(present) and has_plain_keys(grad):
-            result, scale, offset = gradients(
-                BackwardCall(grad, table, operands, norm, ctx.prefix_size, for_input, for_others)
-            )
-        else:
-            result, scale, offset = _NORM_BACKWARD(
-                grad, table, *operands, *norm, ctx.prefix_size, for_input, for_others
-            )
+        norm, for_given = ctx.norm, for_mean or for_spread or for_shift
+        for_others, result, scale, offset = for_weight or for_bias or for_given, None, None, None
+        if for_input or for_others:
+            args = grad, table, *operands, *norm, ctx.prefix_size, for_input, for_others
+            found = _backward_shortcut(*args) if thread_is_plain() else NotImplemented
+            result, scale, offset = _NORM_BACKWARD(*args) if found is NotImplemented else found
         result = result if for_input else None
         prefix = (
             source_gradient(grad, norm.pad, norm.pad_mode, 2, ctx.prefix_size, for_prefix=True) if for_prefix else None
         )
-        if for_given and offset is not None and operands.spread is not None:
-            return result, None, None, prefix, -offset * operands.spread, scale, offset if for_shift else None, None
+        if for_given and offset is not None and (spread := Operands._make(operands).spread) is not None:
+            return result, None, None, prefix, -offset * spread, scale, offset if for_shift else None, None
         return result, scale if for_weight else None, offset if for_bias else None, prefix, None, None, None, None
 
 
@@ -123,6 +139,20 @@ def _norm(call: _ForwardCall) -> tuple[Tensor, Tensor]:
     return result, _no_table(call.operands.input) if table is None else table
 
 
+def _norm_route(*args: Any) -> Route | None:
+    operands, norm, keep = _parse_norm(*args)
+    plan, pick = prepare(tensors := tensors_of(operands, None), norm)[0], picker(args, tensors)
+    if plan is None or pick is None:
+        return None
+    run, device, dtype = plan.run, operands.input.get_device(), operands.input.dtype
+
+    def route(addresses: list[int], args: Arguments) -> tuple[Tensor, Tensor]:
+        result, table = run(device, pick(addresses), 0, keep)
+        return result, empty_on(device, (0,), (1,), dtype) if table is None else table
+
+    return route
+
+
 def _no_table(input: Tensor) -> Tensor:
     return input.new_empty(0)
 
@@ -145,6 +175,18 @@ def _norm_recorded(below: Kernel, call: _ForwardCall) -> tuple[Tensor, Tensor]:
 def _as_results(call: BackwardCall, found: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
     """An operator cannot return None, so a gradient that was not asked for is empty."""
     return tuple(call.grad.new_empty(0) if tensor is None else tensor for tensor in found)
+
+
+def _norm_backward_route(*args: Any) -> Route | None:
+    call = _parse_backward(*args)
+    if (run := gradients_route(call, args)) is None:
+        return None
+    nothing = functools.partial(empty_on, call.grad.get_device(), (0,), (1,), call.grad.dtype)
+
+    def route(addresses: list[int], args: Arguments) -> tuple[Tensor, ...]:
+        return tuple([nothing() if tensor is None else tensor for tensor in run(addresses, args)])
+
+    return route
 
 
 def _norm_backward_fake(call: BackwardCall) -> tuple[Tensor, ...]:
@@ -171,6 +213,7 @@ _NORM = declare(
         roles=_ROLES,
         parse=_parse_norm,
         kernel=_norm,
+        route=_norm_route,
         fake=_norm_fake,
         derivative=Nonlinear(composed=lambda call: norm_fallback(*call), recorded=_norm_recorded),
     ),
@@ -182,7 +225,9 @@ _NORM_BACKWARD = declare(
         roles={"grad": Role.DATA, "table": Role.STATE, **_ROLES},
         parse=_parse_backward,
         kernel=lambda call: _as_results(call, gradients(call)),
+        route=_norm_backward_route,
         fake=_norm_backward_fake,
         derivative=Nonlinear(composed=lambda call: _as_results(call, gradients_fallback(call))),
     ),
 )
+_backward_shortcut = shortcut(_NORM_BACKWARD)

@@ -1,15 +1,50 @@
 """The operators of the four norms: their schemas, and the call of ``_norm`` that each comes down to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._compat.dispatcher import parameters_in_schema, thread_is_plain
+from .._core.arguments import check_tensor
 from .._core.backend import autocasts
-from .._library.declaration import Role
+from .._library.declaration import Composite, Declaration, Role
+from .._library.declare import declare
+from .._library.dispatch import shortcut
 from ..errors import ArgumentError
+from ..geometry.integers import check_int64
 from .call import Norm, NormCall, Operands, Running
-from .shortcuts import NormOperator
+from .operators import norm_route, through_operator
+
+
+def _declare(schema: str, roles: Mapping[str, Role], parse: Callable[..., NormCall]) -> Callable[..., Tensor]:
+    """Declare a public norm, and give the function that calls it. That takes all the operator's arguments.
+
+    ``parse`` takes those too, with their defaults, and says what they ask for.
+    """
+    op = declare(
+        schema,
+        Declaration(
+            roles=roles,
+            parse=parse,
+            kernel=through_operator,
+            route=lambda *args: norm_route(parse(*args), args),
+            derivative=Composite(),
+        ),
+    )
+    names, take_shortcut = [parameter.name for parameter in parameters_in_schema(schema)], shortcut(op)
+
+    def call(*args: Any) -> Tensor:
+        if thread_is_plain() and (result := take_shortcut(*args)) is not NotImplemented:
+            return result
+        for name, arg in zip(names, args, strict=True):  # The dispatcher's own errors are hard to read.
+            if name in roles and (arg is not None or name == "input"):
+                check_tensor(arg, name)
+        check_int64(args[names.index("pad")] or (), "pad")
+        return op(*args)
+
+    return call
 
 
 def _parse_group_norm(
@@ -133,25 +168,25 @@ _EPILOGUE = 'str? act=None, SymInt[]? pad=None, str pad_mode="constant", Tensor?
 _ROLES = dict.fromkeys(("input", "weight", "bias", "prefix"), Role.DATA)
 _TRACKED_ROLES = {**_ROLES, "running_mean": Role.STATE, "running_var": Role.STATE}
 
-GROUP_NORM = NormOperator(
+GROUP_NORM = _declare(
     f"group_norm(Tensor input, SymInt num_groups, {_AFFINE}, float eps=1e-05, bool strided=False, "
     f"bool per_frame=False, {_EPILOGUE}) -> Tensor",
     _ROLES,
     _parse_group_norm,
 )
-INSTANCE_NORM = NormOperator(
+INSTANCE_NORM = _declare(
     f"instance_norm(Tensor input, Tensor(a!)? running_mean=None, Tensor(b!)? running_var=None, {_AFFINE}, "
     f"bool use_input_stats=True, float momentum=0.1, float eps=1e-05, {_EPILOGUE}) -> Tensor",
     _TRACKED_ROLES,
     _parse_instance_norm,
 )
-BATCH_NORM = NormOperator(
+BATCH_NORM = _declare(
     f"batch_norm(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, {_AFFINE}, bool training=False, "
     f"float momentum=0.1, float eps=1e-05, {_EPILOGUE}) -> Tensor",
     _TRACKED_ROLES,
     _parse_batch_norm,
 )
-CHANNEL_NORM = NormOperator(
+CHANNEL_NORM = _declare(
     f"channel_norm(Tensor input, {_AFFINE}, float eps=1e-05, bool center=False, {_EPILOGUE}) -> Tensor",
     _ROLES,
     _parse_channel_norm,

@@ -9,10 +9,9 @@ from .._compat.tensors import empty_on
 from .._core.backend import HAS_TRITON
 from ..geometry import norm_tiles as tiles
 from ..geometry import norm_views as views
-from ..geometry.integers import ceil_div
 from ..geometry.norm import Matrices
 from ..geometry.norm_views import TensorLayout
-from ..kernels.common.records import DTYPE_CODES, Constant
+from ..kernels.common.records import DTYPE_CODES, Constant, ceil_div
 from ..kernels.norm import records
 from .launches import Arithmetic, one_pass_launch, tiled
 
@@ -34,11 +33,12 @@ class Reduction(NamedTuple):
     merge: "Launch | None" = None
     partials: int = 0
     """The numbers of workspace that it needs."""
+    merge_layout: records.Merge | None = None
 
     def run(self, device: int, input: int, added: int, partials: int, outputs: Sequence[int]) -> None:
         """``outputs`` are the addresses of mean, inv_std, shift and both running statistics, then eps and momentum."""
         if self.whole is not None:
-            self.whole[device](0, input, 0, 0, 0, *outputs)
+            self.whole[device](0, input, 0, 0, 0, *outputs, 0)
         if self.partial is not None:
             self.partial[device](partials, input, added)
         if self.merge is not None:
@@ -76,7 +76,7 @@ def reduction_of(
     view, arithmetic_dtype = views.view_of(input, matrices, bits), STORED_AS[dtype]
     if center and not added and (tile := tiles.whole_tile([view], matrices)):
         arithmetic = Arithmetic(ACT="", QUICK=False, DTYPE=arithmetic_dtype)
-        rest = (outputs, views.NO_EPILOGUE, views.affine_of(None, None))
+        rest = (outputs, views.NO_EPILOGUE, views.affine_of(None, None), views.vector_of(None))
         return Reduction(dtype, whole=one_pass_launch(view, matrices, tile, 0, *rest, bits, arithmetic))
     sizes = samples, rows, columns = matrices.size(matrices.samples), matrices.size(matrices.rows), matrices.shape[1]
     tile = tiles.sum_tile([view], rows, columns)
@@ -84,11 +84,11 @@ def reduction_of(
     plane, terms = samples * grid.chunks * columns, tiles.statistic_terms(matrices, grid.chunks, bits)
     layout = records.PartialStats(grid, view, plane, views.vector_of(added))
     partial = tiled(norm_stats_partial_kernel, programs, layout, bits, tile, DTYPE=arithmetic_dtype)
-    at_once, totals = tiles.terms_tile(terms)
-    merge = Launch(
+    (at_once, totals), merge_layout = tiles.terms_tile(terms), records.Merge(terms, rows, grid.span, outputs)
+    merge = Launch.of(
         norm_stats_merge_kernel,
         ceil_div(terms.totals, totals),
-        records.Merge(terms, rows, grid.span, outputs),
+        merge_layout,
         bits,
         warps=8,
         TERMS=at_once,
@@ -97,4 +97,4 @@ def reduction_of(
         DTYPE=arithmetic_dtype,
     )
     workspace = ceil_div(3 * plane, 4) * 4  # What follows the partial sums is aligned.
-    return Reduction(dtype, partial=partial, merge=merge, partials=workspace)
+    return Reduction(dtype, partial=partial, merge=merge, partials=workspace, merge_layout=merge_layout)

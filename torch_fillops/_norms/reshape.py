@@ -1,19 +1,18 @@
 """``norm_reshape``, its inverse, and the helpers around them."""
 
+import functools
 import warnings
-from collections.abc import Sequence
-from typing import SupportsIndex
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
 
 from .._core.arguments import as_int, as_ints, check_tensor
-from .._core.cache import cached
-from .._core.gate import skips_dispatcher
 from .._library.declaration import Batching, Declaration, Linear, Role
 from .._library.declare import declare
 from .._library.gradients import TensorMeta
-from .._pad.gather import gather
+from .._pad.gather import gather, gather_route
 from ..geometry.dims import Mapping
 from ..geometry.integers import contiguous_strides, guard_or_false
 from ..geometry.norm import Grouping, norm_mapping, parse_grouping
@@ -35,7 +34,7 @@ def norm_reshape(input: Tensor, kind: str, num_groups: SupportsIndex | None = No
     """
     check_tensor(input)
     groups = None if num_groups is None else as_int(num_groups, "num_groups")
-    return (_reshape if skips_dispatcher((input,)) else _RESHAPE)(input, kind, groups, strided=strided)
+    return _RESHAPE(input, kind, groups, strided=strided)
 
 
 def norm_unreshape(
@@ -53,7 +52,7 @@ def norm_unreshape(
     """
     check_tensor(input)
     sizes, groups = as_ints(shape, "shape"), None if num_groups is None else as_int(num_groups, "num_groups")
-    return (_unreshape if skips_dispatcher((input,)) else _UNRESHAPE)(input, kind, sizes, groups, strided=strided)
+    return _UNRESHAPE(input, kind, sizes, groups, strided=strided)
 
 
 def add_field_dim(input: Tensor) -> Tensor:
@@ -101,7 +100,6 @@ def resolve_partials_dtype(input_dtype: torch.dtype, partials_dtype: torch.dtype
     return resolved
 
 
-@cached()
 def _mapping(
     source: tuple[int, ...],
     strides: tuple[int, ...],
@@ -126,14 +124,23 @@ def _inverse_grouping(
     return grouping
 
 
-def _reshape(input: Tensor, kind: str, num_groups: int | None = None, *, strided: bool = False) -> Tensor:
-    return gather(input, _mapping(input.shape, input.stride(), kind, None, num_groups, strided))
+def _reshape(
+    input: Tensor, kind: str, num_groups: int | None = None, *, strided: bool = False, by: Callable[..., Any] = gather
+) -> Any:
+    """``by`` is ``gather`` for the result, or ``gather_route`` for the route."""
+    return by(input, (_mapping, (input.shape, input.stride(), kind, None, num_groups, strided)))
 
 
 def _unreshape(
-    input: Tensor, kind: str, shape: Sequence[int], num_groups: int | None = None, *, strided: bool = False
-) -> Tensor:
-    return gather(input, _mapping(input.shape, input.stride(), kind, tuple(shape), num_groups, strided))
+    input: Tensor,
+    kind: str,
+    shape: Sequence[int],
+    num_groups: int | None = None,
+    *,
+    strided: bool = False,
+    by: Callable[..., Any] = gather,
+) -> Any:
+    return by(input, (_mapping, (input.shape, input.stride(), kind, tuple(shape), num_groups, strided)))
 
 
 def _reshape_fake(input: Tensor, kind: str, num_groups: int | None = None, *, strided: bool = False) -> Tensor:
@@ -178,6 +185,7 @@ _RESHAPE = declare(
     Declaration(
         roles={"input": Role.DATA},
         kernel=_reshape,
+        route=functools.partial(_reshape, by=gather_route),
         fake=_reshape_fake,
         derivative=Linear(_reshape_gradients, Batching(-1, _reshape_samples, result_dim=-1)),
     ),
@@ -187,6 +195,7 @@ _UNRESHAPE = declare(
     Declaration(
         roles={"input": Role.DATA},
         kernel=_unreshape,
+        route=functools.partial(_unreshape, by=gather_route),
         fake=_unreshape_fake,
         derivative=Linear(_unreshape_gradients, Batching(-1, _unreshape_samples, result_dim=-1)),
     ),

@@ -9,8 +9,8 @@ from .._compat.autograd import apply_at_this_level
 from .._compat.tensors import empty_on
 from .._core.arguments import as_float, as_int, check_tensor
 from .._core.backend import uses_kernels
-from .._core.cache import cached
 from .._core.gate import skips_dispatcher
+from .._core.planning import planned
 from .._core.storage import check_storage, check_storages
 from .._library.declaration import Composite, Declaration, Kernel, Nonlinear, Role
 from .._library.declare import declare
@@ -19,7 +19,7 @@ from ..geometry.norm_views import norm_index_bits
 from .call import Described, Norm, NormCall, Operands, check_input
 from .fallback import moments
 from .layouts import Key, describe, float_bits, layouts_in
-from .operators import directly, through_operator
+from .operators import norm_route, through_operator
 from .reduction import Reduction, outputs_of, reduction_of
 from .reshape import resolve_partials_dtype
 
@@ -69,8 +69,6 @@ def whiten(
     for name, tensor in (("input", input), ("mean", mean), ("inv_std", inv_std)):
         check_tensor(tensor, name)
     groups = None if num_groups is None else as_int(num_groups, "num_groups")
-    if skips_dispatcher((input, mean, inv_std), with_gradient=True):
-        return directly(_parse_whiten(input, mean, inv_std, kind, groups, strided))
     return _WHITEN(input, mean, inv_std, kind, groups, strided=strided)
 
 
@@ -132,7 +130,7 @@ def _stats(call: StatsCall) -> tuple[Tensor, Tensor]:
     return mean, inv_std
 
 
-@cached()
+@planned
 def _plan(
     key: Key, kind: str, num_groups: int | None, strided: bool, unbiased: bool, dtype: torch.dtype | None
 ) -> _Plan:
@@ -201,6 +199,7 @@ _WHITEN = declare(
         roles=dict.fromkeys(("input", "mean", "inv_std"), Role.DATA),
         parse=_parse_whiten,
         kernel=through_operator,
+        route=lambda *args, strided: norm_route(_parse_whiten(*args, strided), args),
         derivative=Composite(),
     ),
 )

@@ -1,19 +1,23 @@
 """Build the result of a ``Mapping``: the one pass behind pads and reshapes."""
 
-import math
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from torch import Tensor
 
 from .._compat.tensors import empty_on
-from .._core.arguments import Number, Scalar
+from .._core.arguments import Scalar
 from .._core.backend import HAS_TRITON, uses_kernels
 from .._core.cache import cached
+from .._core.planning import planned
+from .._core.routes import Arguments, Route
 from .._core.storage import check_aligned, check_storage, empty_like, resolve_like
 from .._core.values import number_pattern, stored_element, value_pattern
 from .._fill.fill import fill_view
 from ..geometry.dims import Mapping
 from ..geometry.gather import gather_layout
-from ..kernels.common.records import VECTOR_BYTES, Pattern
+from ..geometry.integers import alignment
+from ..kernels.common.records import VECTOR_BYTES
 from ..kernels.pad.records import GatherLayout, SeamLayout
 from .fallback import gather_fallback
 
@@ -23,52 +27,93 @@ if HAS_TRITON:
     from ..kernels.pad.gather_rows import gather_rows_launch
     from ..kernels.pad.transpose import transpose_launch
 
-_ZERO = Pattern(0, 0)
+Recipe = tuple[Callable[..., Mapping], tuple[Hashable, ...]]
+"""A function that checks a call and gives its mapping, and its arguments."""
 
 
-def gather(input: Tensor, mapping: Mapping, value: Scalar = 0, prefix: Tensor | None = None) -> Tensor:
-    """A new tensor with the elements of ``input`` where ``mapping`` points, and ``value`` where it points nowhere.
+class GatherPlan(NamedTuple):
+    """The fields of a ``Mapping``, with offsets in bytes. There is no launch if it reads nothing."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    reach: int
+    prefix_offset: int
+    prefix_reach: int
+    launch: "Launch | None"
+
+
+def gather(input: Tensor, recipe: Recipe, value: Scalar = 0, prefix: Tensor | None = None) -> Tensor:
+    """A new tensor with the elements of ``input`` where the mapping points, and ``value`` where it points nowhere.
 
     A ``prefix`` and the input must have been through ``stored_alike``.
     """
-    result = empty_like(input, mapping.shape, mapping.strides)
-    if mapping.reads_nothing:
-        fill_view(result, value)
-        return result
-    if uses_kernels(input):
-        pattern, _keep_alive = value_pattern(value, input)
-        _launch(result, input, prefix, mapping, pattern)
+    if not uses_kernels(input):
+        mapping = _mapping(*recipe)
+        result = empty_like(input, mapping.shape, mapping.strides)
+        if not mapping.reads_nothing:
+            gather_fallback(result, input, prefix, mapping, stored_element(value, input))
+            return resolve_like(result, input)
     else:
-        gather_fallback(result, input, prefix, mapping, stored_element(value, input))
-    return resolve_like(result, input)
-
-
-def gather_ordinary(input: Tensor, mapping: Mapping, value: Number | None, prefix: Tensor | None = None) -> Tensor:
-    """``gather`` in less host time, for tensors that are ordinary and a value that is a number or None."""
-    if mapping.reads_nothing:
-        return gather(input, mapping, 0 if value is None else value)
-    result = empty_on(input.get_device(), mapping.shape, mapping.strides, input.dtype)
-    _launch(result, input, prefix, mapping, _ZERO if value is None else number_pattern(value, input.dtype))
+        plan = _plan_for(input, recipe, prefix)
+        result = empty_like(input, plan.shape, plan.strides)
+        if plan.launch is not None:
+            (pattern, _keep_alive), prefix_address = value_pattern(value, input), 0
+            check_storage(input, plan.reach)
+            if prefix is not None:
+                check_storage(prefix, plan.prefix_reach)
+                prefix_address = prefix.data_ptr() + plan.prefix_offset
+            plan.launch[input.get_device()](result.data_ptr(), input.data_ptr() + plan.offset, prefix_address, *pattern)
+            return resolve_like(result, input)
+    fill_view(result, value)
     return result
 
 
-def _launch(result: Tensor, input: Tensor, prefix: Tensor | None, mapping: Mapping, pattern: Pattern) -> None:
-    check_storage(input, mapping.reach)
-    itemsize = input.itemsize
-    address = input.data_ptr() + mapping.offset * itemsize
-    if prefix is None:
-        launch, prefix_address = _plan(mapping, itemsize, address % VECTOR_BYTES), 0
-    else:
-        check_storage(prefix, mapping.prefix_reach)
-        prefix_address = prefix.data_ptr() + mapping.prefix_offset * itemsize
-        launch = _plan(mapping, itemsize, address % VECTOR_BYTES, prefix_address % VECTOR_BYTES)
-    launch[input.get_device()](result.data_ptr(), address, prefix_address, *pattern)
+def gather_route(
+    input: Tensor, recipe: Recipe, value_at: int | None = None, prefix: Tensor | None = None, prefix_at: int = -1
+) -> Route | None:
+    """The route of an operator whose first argument is the input. Without a place for a value, that is 0."""
+    shape, strides, offset, _, prefix_offset, _, launch = _plan_for(input, recipe, prefix)
+    if launch is None:
+        return None
+    device, dtype = input.get_device(), input.dtype
+    run = launch[device]
+
+    def route(addresses: list[int], args: Arguments) -> Tensor:
+        low, high, _, _ = (0, 0, 0, 0) if value_at is None else number_pattern(args[value_at], dtype)
+        result = empty_on(device, shape, strides, dtype)
+        run(result.data_ptr(), addresses[0] + offset, addresses[prefix_at] + prefix_offset, low, high, 0, 0)
+        return result
+
+    return route
+
+
+def plan_gather(mapping: Mapping, itemsize: int, *starts: int) -> GatherPlan:
+    """The input and any prefix begin ``starts`` bytes into a vector."""
+    offsets, launch = (mapping.offset * itemsize, mapping.prefix_offset * itemsize), None
+    if not mapping.reads_nothing:
+        starts = tuple((start + offset) % VECTOR_BYTES for start, offset in zip(starts, offsets, strict=False))
+        check_aligned(alignment(VECTOR_BYTES, *starts), itemsize)
+        layout = gather_layout(mapping.dims, itemsize, *starts)
+        if isinstance(layout, SeamLayout):
+            launch = gather_rows_launch(layout)
+        else:
+            launch = gather_launch(layout) if isinstance(layout, GatherLayout) else transpose_launch(layout)
+    return GatherPlan(
+        mapping.shape, mapping.strides, offsets[0], mapping.reach, offsets[1], mapping.prefix_reach, launch
+    )
+
+
+def _plan_for(input: Tensor, recipe: Recipe, prefix: Tensor | None) -> GatherPlan:
+    of_prefix = () if prefix is None else (prefix.data_ptr() % VECTOR_BYTES,)
+    return _plan(*recipe, input.itemsize, input.data_ptr() % VECTOR_BYTES, *of_prefix)
+
+
+@planned
+def _plan(mapping_of: Callable[..., Mapping], args: tuple[Hashable, ...], itemsize: int, *starts: int) -> GatherPlan:
+    return plan_gather(mapping_of(*args), itemsize, *starts)
 
 
 @cached()
-def _plan(mapping: Mapping, itemsize: int, *starts: int) -> "Launch":
-    check_aligned(math.gcd(*starts), itemsize)
-    layout = gather_layout(mapping.dims, itemsize, *starts)
-    if isinstance(layout, SeamLayout):
-        return gather_rows_launch(layout)
-    return gather_launch(layout) if isinstance(layout, GatherLayout) else transpose_launch(layout)
+def _mapping(mapping_of: Callable[..., Mapping], args: tuple[Hashable, ...]) -> Mapping:
+    return mapping_of(*args)

@@ -6,8 +6,9 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
-from .._compat.dispatcher import has_plain_keys
+from .._compat.dispatcher import thread_is_plain
 from .._core.arguments import (
+    Number,
     Scalar,
     Value,
     as_int,
@@ -16,12 +17,12 @@ from .._core.arguments import (
     check_tensor,
     dim_from_front,
 )
-from .._core.cache import cached
-from .._core.gate import skips_dispatcher
+from .._core.routes import Route
 from .._core.storage import stored_alike
 from .._core.values import check_value
 from .._library.declaration import Batching, Declaration, Linear, Role
 from .._library.declare import declare
+from .._library.dispatch import shortcut
 from .._library.gradients import TensorMeta, value_gradient
 from ..errors import ArgumentError
 from ..geometry.dims import Mapping
@@ -39,12 +40,13 @@ from ..geometry.pad import (
     source_borders,
     unpadded_shape,
 )
-from .backward import filled_parts, pad_backward
-from .gather import gather, gather_ordinary
+from .backward import filled_parts, pad_backward, pad_backward_route
+from .gather import gather, gather_route
 
 Format = torch.memory_format | None
 Modes = str | Sequence[str]
 
+_VALUE_AT, _PREFIX_AT = 3, 4  # Among the arguments of the operator.
 FLAT_WIDTHS = "list the widths flat and last dim first, or use pad_dims for a lower and an upper width of each dim"
 
 
@@ -82,11 +84,10 @@ def pad(
         if prefix.dtype != input.dtype:
             dtype = torch.promote_types(prefix.dtype, input.dtype)
             prefix, input = prefix.to(dtype), input.to(dtype)
-    sources = (input,) if prefix is None else (input, prefix)
-    if (value is None or modes == "constant") and skips_dispatcher(sources, 0 if value is None else value):
-        joined = None if prefix is None else _as_prefix(prefix, joint, input)
-        mapping = _mapping(input.shape, input.stride(), widths, modes, memory_format, joined)
-        return gather_ordinary(input, mapping, value, prefix)  # type: ignore[arg-type]
+    if thread_is_plain():
+        result = _pad_shortcut(input, widths, modes, value, prefix, joint, memory_format)
+        if result is not NotImplemented:
+            return result
     check_tensor(input)
     check_int64(widths, "pad")
     filler = None if value is None else as_value(value)
@@ -102,7 +103,6 @@ def mode_names(mode: Modes) -> list[str]:
     return list(mode)
 
 
-@cached()
 def _mapping(
     shape: tuple[int, ...],
     strides: tuple[int, ...],
@@ -135,12 +135,25 @@ def _pad(
 ) -> Tensor:
     if prefix is not None and prefix.dtype == input.dtype:
         input, prefix = stored_alike([input, prefix])
-    mapping = _mapping(
-        input.shape, input.stride(), tuple(pad), mode, memory_format, _as_prefix(prefix, prefix_dim, input)
-    )
+    args = input.shape, input.stride(), tuple(pad), mode, memory_format, _as_prefix(prefix, prefix_dim, input)
     if value is not None and mode != "constant":
         _check_value(input, mode, value, readable=True)
-    return gather(input, mapping, 0 if value is None else value, prefix)
+    return gather(input, (_mapping, args), 0 if value is None else value, prefix)
+
+
+def _pad_route(
+    input: Tensor,
+    pad: Sequence[int],
+    mode: str,
+    value: Number | None,
+    prefix: Tensor | None,
+    prefix_dim: int,
+    memory_format: Format,
+) -> Route | None:
+    if value is not None and CONSTANT not in parse_modes(mode):  # Each call must check that its value is 0.
+        return None
+    args = input.shape, input.stride(), tuple(pad), mode, memory_format, _as_prefix(prefix, prefix_dim, input)
+    return gather_route(input, (_mapping, args), None if value is None else _VALUE_AT, prefix, _PREFIX_AT)
 
 
 def _check_value(input: Tensor, mode: str, value: Scalar | None, *, readable: bool) -> None:
@@ -188,8 +201,9 @@ def source_gradient(
     grad: Tensor, pad: Sequence[int], mode: str, prefix_dim: int, prefix_size: int, for_prefix: bool = False
 ) -> Tensor:
     """``pad_backward``, through its operator unless nothing needs to see the call."""
-    run = pad_backward if skips_dispatcher((grad,)) and has_plain_keys(grad) else _PAD_BACKWARD
-    return run(grad, pad, mode, prefix_dim, prefix_size, for_prefix)
+    args = grad, pad, mode, prefix_dim, prefix_size, for_prefix
+    result = _backward_shortcut(*args) if thread_is_plain() else NotImplemented
+    return _PAD_BACKWARD(*args) if result is NotImplemented else result
 
 
 def _pad_gradients(
@@ -248,6 +262,7 @@ def _pad_backward_samples(
 _PADS = Declaration(
     roles={"input": Role.DATA, "value": Role.VALUE, "prefix": Role.DATA},
     kernel=_pad,
+    route=_pad_route,
     fake=_pad_fake,
     derivative=Linear(_pad_gradients, Batching(0, _pad_samples)),
 )
@@ -261,7 +276,9 @@ _PAD_BACKWARD = declare(
     Declaration(
         roles={"grad": Role.DATA},
         kernel=pad_backward,
+        route=pad_backward_route,
         fake=_pad_backward_fake,
         derivative=Linear(_pad_backward_gradients, Batching(0, _pad_backward_samples)),
     ),
 )
+_pad_shortcut, _backward_shortcut = shortcut(_PAD), shortcut(_PAD_BACKWARD)

@@ -7,12 +7,14 @@ from typing import SupportsIndex
 import torch
 from torch import Tensor
 
+from .._compat.dispatcher import thread_is_plain
 from .._core.arguments import Scalar, Value, as_int, as_value, check_tensor
 from .._core.gate import skips_dispatcher
 from .._core.indices import Checked, Numbers, as_argument, as_offsets
 from .._core.values import check_value
 from .._library.declaration import Batching, Declaration, Linear, Role
 from .._library.declare import declare
+from .._library.dispatch import shortcut
 from .._library.gradients import TensorMeta, accumulation_dtype, value_gradient
 from ..errors import ArgumentError
 from ..geometry.integers import check_count, check_int64, guard_or_false
@@ -20,7 +22,7 @@ from ..geometry.pad import is_left
 from ..geometry.ragged import parse_batch, parse_sizes
 from ..kernels.pad.records import Regroup
 from .ragged_backward import padding_sum
-from .regroup import regroup, regroup_ordinary, stack
+from .regroup import regroup, regroup_route, stack
 
 _PADS, _PACKS = Regroup.PAD, Regroup.UNPAD
 
@@ -37,7 +39,7 @@ def pad_packed(
     tensor([[-1, -1,  1],
             [-1,  2,  3]])
     """
-    if (result := _regroup_directly(_PADS, values, offsets, max_len, side, value)) is not None:
+    if thread_is_plain() and (result := _pad_shortcut(values, offsets, max_len, side, value)) is not NotImplemented:
         return result
     check_tensor(values, "values")
     max_len, value = as_int(max_len, "max_len"), as_value(value)
@@ -54,7 +56,7 @@ def unpad(input: Tensor, offsets: Numbers, total: SupportsIndex, *, side: str = 
     >>> unpad(torch.tensor([[1, 9, 9], [2, 3, 9]]), [0, 1, 3], 4)
     tensor([1, 2, 3, 0])
     """
-    if (result := _regroup_directly(_PACKS, input, offsets, total, side, 0)) is not None:
+    if thread_is_plain() and (result := _unpad_shortcut(input, offsets, total, side)) is not NotImplemented:
         return result
     check_tensor(input)
     total = as_int(total, "total")
@@ -93,15 +95,6 @@ def pad_sequence(
     check_int64((multiple,), "multiple")
     op = _PAD_SEQUENCE_TENSOR if isinstance(value, Tensor) else _PAD_SEQUENCE
     return op(listed, bool(batch_first), value, padding_side, multiple)
-
-
-def _regroup_directly(
-    kind: Regroup, source: Tensor, offsets: object, size: object, side: str, value: object
-) -> Tensor | None:
-    """Launch without the dispatcher, if the call is a usual one with offsets on the device."""
-    if skips_dispatcher((source, offsets), value) and type(size) is int and type(side) is str:
-        return regroup_ordinary(kind, source, offsets, size, side, value)  # type: ignore[arg-type]
-    return None
 
 
 def _checked_offsets(kind: Regroup, source: Tensor, offsets: Numbers, size: int, side: str) -> Checked:
@@ -229,6 +222,7 @@ def _pad_sequence_gradients(
 _PACKED_PADS = Declaration(
     roles={"values": Role.DATA, "offsets": Role.INDICES, "value": Role.VALUE},
     kernel=_pad_packed,
+    route=functools.partial(regroup_route, _PADS),
     fake=_pad_packed_fake,
     derivative=Linear(_pad_packed_gradients, Batching(1, result_dim=2)),
 )
@@ -241,10 +235,12 @@ _UNPAD = declare(
     Declaration(
         roles={"input": Role.DATA, "offsets": Role.INDICES},
         kernel=_unpad,
+        route=functools.partial(regroup_route, _PACKS),
         fake=_unpad_fake,
         derivative=Linear(_unpad_gradients, Batching(2, result_dim=1)),
     ),
 )
+_pad_shortcut, _unpad_shortcut = shortcut(_PAD_PACKED), shortcut(_UNPAD)
 _PADDING_SUM = declare(
     "_padding_sum(Tensor input, Tensor offsets, SymInt total, str side) -> Tensor",
     Declaration(

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from .._compat.tensors import empty_on, negated_view
 from .._core.backend import HAS_TRITON, uses_kernels
-from .._core.cache import cached
 from .._core.indices import Checked, in_memory
+from .._core.planning import planned
 from .._core.storage import check_aligned, check_storages
 from .._core.transfer import send
 from .._library.gradients import accumulation_dtype
@@ -39,6 +39,6 @@ def padding_sum(input: Tensor, offsets: Checked, total: int, side: str) -> Tenso
     return partials.sum()
 
 
-@cached()
+@planned
 def _launch(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, batch: Batch) -> "Launch":
     return padding_sum_launch(*padding_layout(shape, strides, batch), dtype)

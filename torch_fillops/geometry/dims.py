@@ -1,14 +1,12 @@
 """A pad or a reshape as a list of dims, each mapping positions of the result to elements of the input."""
 
-import functools
-import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..kernels.common.records import Axis, Rule
 from .integers import fast_divmod
 from .modes import UNPADDED, PadMode
+from .symbols import gcd
 
 
 class Dim(NamedTuple):
@@ -61,9 +59,8 @@ class Dim(NamedTuple):
         return Axis(fast_divmod(self.size, bits), self.stride, rule, shift, limit, period, prefix_stride, self.split)
 
 
-@dataclass(frozen=True, eq=False)
-class Mapping:
-    """A whole result. It hashes by identity, which makes it a quick cache key."""
+class Mapping(NamedTuple):
+    """A whole result."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -77,7 +74,7 @@ class Mapping:
     """The same for the prefix. The dims count elements from the prefix's first, so ``offset`` may be negative."""
     prefix_reach: int = 0
 
-    @functools.cached_property
+    @property
     def reads_nothing(self) -> bool:
         """Whether the result is empty, or all border."""
         return any(dim.size == 0 or dim.extent == 0 for dim in self.dims)
@@ -103,11 +100,11 @@ def merge(dims: Iterable[Dim]) -> tuple[Dim, ...]:
 def grain(dims: Sequence[Dim]) -> int:
     """The most adjacent elements that can count as one, without splitting or reordering anything."""
     inner, *outer = dims
-    if set(inner.strides) != {1} or inner.target != 1 or not inner.mode.keeps_order:
+    if any(stride != 1 for stride in inner.strides) or inner.target != 1 or not inner.mode.keeps_order:
         return 1
     strides = (stride for dim in outer if dim.extent > 1 for stride in dim.strides)
     targets = (dim.target for dim in outer if dim.size > 1)
-    return math.gcd(inner.size, inner.extent, inner.lower, inner.split or 0, *strides, *targets)
+    return gcd(inner.size, inner.extent, inner.lower, inner.split or 0, *strides, *targets)
 
 
 def coarsen(dims: Sequence[Dim], n: int) -> tuple[Dim, ...]:

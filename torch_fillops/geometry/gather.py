@@ -28,7 +28,7 @@ def gather_layout(dims: Sequence[Dim], itemsize: int, *starts: int) -> Layout:
     source = reach(extents, [max(dim.strides) for dim in dims])
     halves = 2 if word == VECTOR_BYTES else 1
     # Finding the seams of a block rounds an index up to a whole row, and parts round up the result.
-    bits = index_bits(count * 2, source * halves, *(max(dim.largest_index, *dim.strides) for dim in dims))
+    bits = index_bits(count * 2, source * halves, *(n for dim in dims for n in (dim.largest_index, *dim.strides)))
     turned = [
         stride >= _MIN_TILED_STRIDE and any(_distance(dim, source) < stride for dim in dims)
         for source, stride in enumerate(dims[0].strides)

@@ -9,15 +9,16 @@ import torch
 
 from ..errors import ArgumentError
 from ..kernels.common.records import VECTOR_BYTES, FastDivmod
+from .symbols import KNOWN_INTEGERS, gcd, largest
 
 # Room for a block past the last index, and for the sum of two indices.
 _NARROW_LIMIT = 2**31 - 2**16
 _MOST_ELEMENTS = 2**59  # Those of the widest dtype then take 2^63 bytes.
 
 
-def index_bits(*largest: int) -> int:
+def index_bits(*bounds: int) -> int:
     """The width of a kernel's indices, from the largest offsets and counts that it computes."""
-    return 32 if max(largest) < _NARROW_LIMIT else 64
+    return 32 if largest(0, *bounds) < _NARROW_LIMIT else 64
 
 
 def fast_divmod(value: int, bits: int) -> FastDivmod:
@@ -28,22 +29,18 @@ def fast_divmod(value: int, bits: int) -> FastDivmod:
     top bit of ``n`` keeps ``umulhi(n, magic) + n`` from overflowing.
     """
     shift = (value - 1).bit_length()
-    magic = ((2**shift - value) << bits) // value + 1
-    return FastDivmod(value, magic - 2**bits if magic >> (bits - 1) else magic, shift)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    magic, half = (((1 << shift) - value) << bits) // value + 1, 1 << (bits - 1)
+    return FastDivmod(value, (magic + half) % (2 * half) - half, shift)  # The kernels take it as a signed integer.
 
 
 def power_above(n: int) -> int:
     """The least power of two that is ``n`` or more."""
-    return 1 << (n - 1).bit_length()
+    return 1 << operator.index((n - 1).bit_length())
 
 
 def alignment(limit: int, *numbers: int) -> int:
     """The largest power of two, up to the power of two ``limit``, that divides all the numbers."""
-    return math.gcd(limit, *numbers)
+    return operator.index(gcd(limit, *numbers))
 
 
 def word_size(itemsize: int, *lengths: int) -> int:
@@ -128,7 +125,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
     strides, stride = [0] * len(shape), 1
     for dim in order:
         strides[dim] = stride
-        stride = stride * (shape[dim] or 1 if type(shape[dim]) is int else torch.sym_max(shape[dim], 1))
+        stride = stride * (shape[dim] or 1 if type(shape[dim]) in KNOWN_INTEGERS else torch.sym_max(shape[dim], 1))
     return tuple(strides)
 
 
@@ -140,13 +137,14 @@ def check_int64(numbers: Iterable[int | None], name: str) -> None:
     """Refuse integers that neither a kernel nor the dispatcher could take. Symbolic ones are left unguarded."""
     if not torch.compiler.is_dynamo_compiling():
         for number in numbers:
-            if type(number) is int and not -(2**63) <= number < 2**63:
+            if type(number) in KNOWN_INTEGERS and not -(2**63) <= number < 2**63:
                 raise ArgumentError(f"{name} must fit in 64 bits, got {number}")
 
 
 def check_count(shape: Sequence[int], name: str) -> None:
     """Refuse a result that no storage could hold, and blame the argument ``name``."""
-    if all(type(size) is int for size in shape) and math.prod(size or 1 for size in shape) >= _MOST_ELEMENTS:
+    is_known = all(type(size) in KNOWN_INTEGERS for size in shape)
+    if is_known and math.prod(size or 1 for size in shape) >= _MOST_ELEMENTS:
         raise ArgumentError(f"{name} asks for a result of shape {tuple(shape)}, whose size overflows")
 
 

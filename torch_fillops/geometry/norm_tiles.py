@@ -6,9 +6,9 @@ Where ``views`` are given, the first is the one whose vectors the tile follows. 
 import math
 from collections.abc import Sequence
 
-from ..kernels.common.records import Step
+from ..kernels.common.records import Step, ceil_div
 from ..kernels.norm.records import Grid, Terms, Tile, View
-from .integers import alignment, ceil_div, fast_divmod, power_above
+from .integers import alignment, fast_divmod, power_above
 from .norm import Matrices
 
 MOST_CHANNELS = 16384
@@ -26,6 +26,10 @@ _CACHED_ELEMENTS = 2**17
 _FULL_GPU = 256
 _ONE_WAVE = 528
 """Programs of 4 warps that all run at once, whatever their registers."""
+
+
+def is_small(matrices: Matrices) -> bool:
+    return math.prod(matrices.shape) <= _SMALL_ELEMENTS
 
 
 def sum_tile(views: Sequence[View], rows: int, columns: int) -> Tile:
@@ -60,9 +64,9 @@ def whole_tile(views: Sequence[View], matrices: Matrices) -> Tile | None:
         return None
     columns, is_short = matrices.groups * members, rows < LEAST_SPAN
     width = max(members, _width(columns, 64 if is_short else 16) if across else 1)
-    is_small, elements = math.prod(matrices.shape) <= _SMALL_ELEMENTS, rows * width
+    elements = rows * width
     is_many = matrices.total >= _FULL_GPU and len(views) == 1 and not across and len(views[0].rows) == 1
-    if not (is_short or (elements <= _CACHED_ELEMENTS and (is_small or is_many))):
+    if not (is_short or (elements <= _CACHED_ELEMENTS and (is_small(matrices) or is_many))):
         return None
     vector_size = min(views[0].vector_size.value, groups_run(matrices) if across else 8)
     warps = 16 if elements > 2**15 else 8 if elements > 2**13 else 2 if across else 4
@@ -73,7 +77,7 @@ def whole_tile(views: Sequence[View], matrices: Matrices) -> Tile | None:
 
 def merges_again(matrices: Matrices, terms: Terms) -> bool:
     """Whether every program that writes should merge its own statistics, in place of a launch that merges them once."""
-    return math.prod(matrices.shape) <= _SMALL_ELEMENTS and terms.length <= _FEW_TERMS
+    return is_small(matrices) and terms.length <= _FEW_TERMS
 
 
 def channel_tile(views: Sequence[View], columns: int, backward: bool = False) -> Tile:

@@ -14,6 +14,7 @@ from .modes import CIRCULAR, CONSTANT, UNPADDED
 from .norm import Matrices
 from .norm_tiles import LEAST_SPAN
 from .pad import Border, padded_dims, split_at
+from .symbols import largest
 
 ABSENT = View(Constant(0))
 NO_EPILOGUE = Epilogue(ABSENT, ABSENT, ABSENT, None, None, Constant(0))
@@ -44,15 +45,15 @@ def norm_index_bits(
 ) -> int:
     """The first of ``tensors`` is the input."""
     input, *_ = present = [tensor for tensor in tensors if tensor is not None]
-    largest = max(max(math.prod(tensor.shape), tensor.reach, *tensor.strides) for tensor in present)
+    most = largest(*(n for tensor in present for n in (math.prod(tensor.shape), tensor.reach, *tensor.strides)))
     if prefix is not None:  # Both sources count elements from the prefix's first.
-        largest += prefix.shape[2] * input.strides[2]
+        most += prefix.shape[2] * input.strides[2]
     # A period is up to twice a dim, and a circular dim merges with those inside it.
     is_circular = any(border.mode is CIRCULAR for border in borders)
-    longest = largest if is_circular else max(size for tensor in present for size in tensor.shape)
+    longest = most if is_circular else largest(*(size for tensor in present for size in tensor.shape))
     widths = sum(abs(lower) + abs(upper) for lower, upper, _ in borders)
     # With one or two rows, the three planes of partial sums outgrow the input.
-    return index_bits(largest, 4 * longest + widths, 3 * matrices.size(matrices.samples) * matrices.shape[1])
+    return index_bits(most, 4 * longest + widths, 3 * matrices.size(matrices.samples) * matrices.shape[1])
 
 
 def view_of(

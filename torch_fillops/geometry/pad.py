@@ -20,6 +20,7 @@ from .integers import (
     suggested_order,
 )
 from .modes import CONSTANT, UNPADDED, PadMode, parse_modes
+from .symbols import KNOWN_INTEGERS
 
 
 class Border(NamedTuple):
@@ -105,7 +106,7 @@ def padded_shape(shape: Sequence[int], borders: Sequence[Border]) -> tuple[int, 
     sizes = []
     for dim, (extent, (lower, upper, mode)) in enumerate(zip(shape, borders, strict=True)):
         size = extent + lower + upper
-        kept = extent + torch.sym_min(lower, 0) + torch.sym_min(upper, 0) if mode.keeps_order else extent
+        kept = extent + _crop(lower) + _crop(upper) if mode.keeps_order else extent
         if guard_or_false(size < 0) or guard_or_false(kept < 0):
             raise ArgumentError(f"pad ({lower}, {upper}) crops more than the {extent} elements of dim {dim}")
         if mode.rereads and guard_or_false(kept == 0) and guard_or_false(size > 0):
@@ -116,6 +117,10 @@ def padded_shape(shape: Sequence[int], borders: Sequence[Border]) -> tuple[int, 
         sizes.append(size)
     check_count(sizes, "pad")
     return tuple(sizes)
+
+
+def _crop(width: int) -> int:
+    return min(width, 0) if type(width) in KNOWN_INTEGERS else torch.sym_min(width, 0)
 
 
 def check_pad(

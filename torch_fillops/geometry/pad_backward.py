@@ -20,19 +20,33 @@ _SMALL_ELEMENTS = 2**21
 """Up to here, further launches cost more than they can save."""
 
 
+class Run(NamedTuple):
+    """Adjacent elements. A ``range`` would fix both ends in a traced plan."""
+
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return max(self.stop - self.start, 0)
+
+
+_NO_ELEMENTS = Run(0, 0)
+
+
 class _Side(NamedTuple):
     """The elements that a slab takes along a dim, in two runs."""
 
     dim: Dim
-    low: range
-    high: range = range(0)
+    low: Run
+    high: Run = _NO_ELEMENTS
 
     @property
     def elements(self) -> int:
-        return len(self.low) + len(self.high)
+        return self.low.length + self.high.length
 
 
-def read_once(dim: Dim) -> range:
+def read_once(dim: Dim) -> Run:
     """The elements that no border reads."""
     mode, lower, upper = dim.mode, max(dim.lower, 0), max(dim.upper, 0)
     if not mode.rereads:
@@ -43,7 +57,7 @@ def read_once(dim: Dim) -> range:
         before, after = (width and width + (not mode.repeats_edge) for width in (lower, upper))
     else:
         before, after = upper, lower
-    return range(before, dim.extent - after) if before + after < dim.extent else range(0)
+    return Run(before, dim.extent - after) if before + after < dim.extent else _NO_ELEMENTS
 
 
 def fan_in(dim: Dim) -> int:
@@ -55,11 +69,11 @@ def fan_in(dim: Dim) -> int:
     return -(-dim.size // dim.period) * (2 if dim.mode.mirrors else 1)
 
 
-def wanted_elements(dim: Dim, for_prefix: bool) -> range:
+def wanted_elements(dim: Dim, for_prefix: bool) -> Run:
     """The elements whose gradient is asked for."""
     if dim.split is None:
-        return range(dim.extent)
-    return range(dim.split) if for_prefix else range(dim.split, dim.extent)
+        return Run(0, dim.extent)
+    return Run(0, dim.split) if for_prefix else Run(dim.split, dim.extent)
 
 
 def pad_backward_layouts(
@@ -76,7 +90,7 @@ def pad_backward_layouts(
         vector_size * math.prod(max(dim.size, dim.extent) for dim in dims),
         vector_size * reach([dim.size for dim in dims], [dim.target for dim in dims]),
         vector_size * reach([dim.extent for dim in dims], [dim.stride for dim in dims]),
-        *(max(dim.largest_index, vector_size * dim.stride, vector_size * dim.target) for dim in dims),
+        *(n for dim in dims for n in (dim.largest_index, vector_size * dim.stride, vector_size * dim.target)),
     )
     copies = cropped or _copy_pays(dims, itemsize, vector_size)
     sides = [_Side(dim, wanted_elements(dim, for_prefix)) for dim in dims]
@@ -89,7 +103,7 @@ def _is_uneven(dim: Dim) -> bool:
 
 
 def _copy_pays(dims: Sequence[Dim], itemsize: int, vector_size: int) -> bool:
-    if not all(map(read_once, dims)):
+    if not all(read_once(dim).length for dim in dims):
         return False
     if any(map(_is_uneven, dims)):
         return True
@@ -98,7 +112,7 @@ def _copy_pays(dims: Sequence[Dim], itemsize: int, vector_size: int) -> bool:
     # Redoing the end of a row takes a few sectors, however few its elements.
     least = 4 * SECTOR_BYTES / (itemsize * vector_size)
     redone = sum(
-        max(dim.extent - len(read_once(dim)), least / dim.stride) / dim.extent
+        max(dim.extent - read_once(dim).length, least / dim.stride) / dim.extent
         for dim in dims
         if dim.mode is not UNPADDED
     )
@@ -127,8 +141,8 @@ def _slabs(sides: Sequence[_Side], *, summed: bool) -> Iterator[list[_Side]]:
             yield from ([*slab, part] for slab in _slabs(inner, summed=part_summed))
 
 
-def _common(elements: range, start: int, stop: int) -> range:
-    return range(max(elements.start, start), min(elements.stop, stop))
+def _common(elements: Run, start: int, stop: int) -> Run:
+    return Run(max(elements.start, start), min(elements.stop, stop))
 
 
 def _layout(sides: Sequence[_Side], vector_size: int, bits: int) -> PadBackwardLayout:
@@ -152,7 +166,9 @@ def _border_axis(side: _Side, bits: int) -> BorderAxis:
     elements, padded = fast_divmod(side.elements, bits), dim._replace(stride=dim.target, split=None).axis(bits)
     if dim.mode is UNPADDED:
         return BorderAxis(elements, dim.stride, padded)
-    return BorderAxis(elements, dim.stride, padded, low.start, len(low), high.start - low.start - len(low), dim.extent)
+    return BorderAxis(
+        elements, dim.stride, padded, low.start, low.length, high.start - low.start - low.length, dim.extent
+    )
 
 
 def _tile(dims: Sequence[Dim], elements: int, copies: int, vector_size: int) -> PadBackwardTile:

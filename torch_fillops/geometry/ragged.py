@@ -8,6 +8,7 @@ from ..kernels.common.records import Step
 from ..kernels.pad.records import Padding, Ragged, Regroup
 from .integers import check_count, check_int64, fast_divmod, guard_or_false, index_bits, merged, reach, word_size
 from .pad import is_left
+from .symbols import gcd, largest
 
 
 class Batch(NamedTuple):
@@ -75,8 +76,8 @@ def item_layout(shape: Sequence[int], strides: Sequence[Sequence[int]], itemsize
             columns.append(column)
 
     elements, word = math.prod(shape), itemsize
-    if set(columns[0]) == {1}:
-        run = math.gcd(elements, sizes[0], *(stride for column in columns[1:] for stride in column))
+    if all(stride == 1 for stride in columns[0]):
+        run = gcd(elements, sizes[0], *(stride for column in columns[1:] for stride in column))
         word = word_size(itemsize, run * itemsize, alignment)
     n = word // itemsize
     sizes[0] //= n
@@ -88,11 +89,11 @@ def ragged_layout(kind: Regroup, items: Items, sizes: Batch, strides: tuple[int,
     """The layout, and its index width. ``strides`` are the source's between items and between sequences, in words."""
     batch, max_len, packed, left = sizes
     total = (packed if kind == Regroup.UNPAD else batch * max_len) * items.words
-    longest = max(max_len, packed)
+    longest = largest(max_len, packed)
     shape = (*items.sizes, longest * items.words // math.prod(items.sizes))
-    source = max(reach(shape, steps) + max(steps) for steps in items.strides) + batch * strides[1]
+    source = max(reach(shape, steps) + largest(0, *steps) for steps in items.strides) + batch * strides[1]
     # A word that the kernel addresses as a pair doubles its index.
-    bits = index_bits(2 * max(total, longest * items.words, source), batch, *strides)
+    bits = index_bits(2 * largest(total, longest * items.words, source), batch, *strides)
     item = fast_divmod(items.words, bits)
     slot = fast_divmod(max_len * items.words, bits) if kind in (Regroup.PAD, Regroup.STACK) else item
     steps = tuple(

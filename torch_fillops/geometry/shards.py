@@ -1,6 +1,6 @@
 """The positions of a dim that one rank holds."""
 
-from .integers import ceil_div
+from ..kernels.common.records import ceil_div
 
 Ranges = tuple[tuple[int, int], ...]
 """Half-open, in rising order."""

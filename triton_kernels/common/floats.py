@@ -61,11 +61,11 @@ def narrow(number: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """``a * b + c`` with one rounding. A GPU fuses the two by itself, but the interpreter does not."""
+    """``a * b + c`` with one rounding. The interpreter's ``fma`` rounds twice."""
     if _UNFUSED:
         return (a.to(tl.float64) * b + c).to(c.dtype)
     else:
-        return a * b + c
+        return tl.fma(a, b, c)
 
 
 @triton.jit

@@ -5,16 +5,13 @@
 
 import contextlib
 import dataclasses
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
+import triton
 
-from ..._compat.tensors import stream_readers
-
-DIRECT_TRITON = "3.6."
-"""The releases whose C launcher we have run on a GPU."""
+DIRECT_TRITON = ("3.6.", "3.7.", "3.8.", "3.9.")
+"""The releases whose kernels we have launched through the driver. Another may lay out their parameters differently."""
 
 
 @contextlib.contextmanager
@@ -57,35 +54,26 @@ def default_thread_dim(triton_version: str) -> int:
     return 0 if triton_version.startswith("3.6.") else 1
 
 
-def _plain_tuples(field: Any) -> Any:
-    """The C launcher reads the items of a named tuple through a method call each."""
-    return tuple(map(_plain_tuples, field)) if isinstance(field, tuple) else field
+def gpu_backend() -> str:
+    """The name of Triton's backend for the current GPU. The first call builds Triton's driver."""
+    return triton.runtime.driver.active.get_current_target().backend
 
 
-def direct_launcher(
-    compiled: Any, device: int, trailing: tuple[Any, ...], public: Callable[..., None]
-) -> Callable[..., None]:
-    """``public``, but through Triton's C launcher where it can be, which saves the Python layers of ``compiled[grid]``.
+def why_not_direct(backend: str) -> str | None:
+    """Why kernels for this backend of Triton's take its public launcher, or None if they go straight to the driver."""
+    if backend != "cuda":
+        return f"the direct one is for NVIDIA's driver, and Triton's backend is {backend}"
+    if not triton.__version__.startswith(DIRECT_TRITON):
+        return f"the direct one has not been tested with Triton {triton.__version__}"
+    return None
 
-    The C launcher's arguments change between releases, so only the release and backend where it has run use it.
-    """
-    triton = sys.modules["triton"]
-    if not triton.__version__.startswith(DIRECT_TRITON) or compiled.metadata.target.backend != "cuda":
-        return public
-    if compiled.run.global_scratch_size or compiled.run.profile_scratch_size:
-        return public
-    c_launch, runtime = compiled.run.launch, triton.knobs.runtime
-    current_device, current_stream = stream_readers()
-    trailing = _plain_tuples(trailing)
-    several_devices = torch.cuda.device_count() > 1
-    # Function, cooperative, PDL, two scratch buffers, kernel metadata, launch metadata, two hooks.
-    fixed = (compiled.function, False, False, None, None, compiled.packed_metadata, None, None, None)
 
-    def run(programs: int, *leading: int) -> None:
-        hook = runtime.launch_enter_hook  # Set while Triton's own profiler listens.
-        if getattr(hook, "calls", hook) or (several_devices and current_device() != device):
-            public(programs, *leading)
-        else:
-            c_launch(programs, 1, 1, current_stream(device), *fixed, *leading, *trailing)
+def is_simple(compiled: Any) -> bool:
+    """Whether a kernel needs no scratch memory. None of ours does, unless one of Triton's tools has instrumented it."""
+    return not (compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size)
 
-    return run
+
+def load_function(compiled: Any, device: int) -> int:
+    """Load a kernel, and give its handle. Triton 3.6's public way would also build a launcher for it with ``gcc``."""
+    load = triton.runtime.driver.active.utils.load_binary
+    return load(compiled.name, compiled.kernel, compiled.metadata.shared, device)[1]

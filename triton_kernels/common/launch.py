@@ -1,44 +1,38 @@
-"""The one launch path, and the cache of compiled kernels.
-
-``kernel[grid]`` inspects every argument at every call, and compiles anew when an integer becomes 1 or a multiple of
-16. Here the signature is stated instead, so a new size or value never compiles.
-"""
+"""The one launch path: to the interpreter, to NVIDIA's driver, or to Triton's public launcher."""
 
 import functools
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton.compiler import ASTSource
 
 from . import internals
-from .records import Constant, Rule
+from .driver import LoadedKernel, Runner
+from .variant import Variant, split_layout
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
 
-_COMPILED_IN = (Rule, Constant)
-_compiled: dict[tuple[Any, ...], Any] = {}
-"""An entry for each variant, whatever the sizes. None is ever dropped, since a CUDA graph may hold its kernel."""
 
-
+@dataclass(slots=True)
 class Launch(dict[int, Callable[..., None]]):
     """A kernel with everything fixed but its leading arguments, which are int64 addresses and patterns.
 
     ``launch[device](*leading)`` runs it on the current stream of that GPU, or on the CPU under the interpreter.
-    Where ``programs`` is None, each call passes the number of programs first. Where sizes seldom come twice, ``layout``
-    can be a ``sample``: each call then passes one of the same form last.
-
-    Given a budget of ``registers``, NVIDIA's assembler spends it on loads in flight. Left alone it aims at the fewest.
-
-    The kernel's parameters are the leading ones, then ``layout``, then ``constants`` in their order, then ``INDEX``:
-    the integer type of the layout's fields.
+    Where ``programs`` is None, each call passes the number of programs first.
     """
 
-    def __init__(
-        self,
+    variant: Variant
+    programs: int | None
+    numbers: tuple[int, ...]
+
+    @classmethod
+    def of(
+        cls,
         kernel: Any,
         programs: int | None,
         layout: Any,
@@ -46,86 +40,66 @@ class Launch(dict[int, Callable[..., None]]):
         *,
         warps: int = 4,
         registers: int | None = None,
-        sample: bool = False,
         **constants: Any,
-    ) -> None:
-        self.kernel = kernel
-        self.programs = programs
-        self.layout = layout
-        self.fixed = () if sample else (layout,)
-        self.index_bits = index_bits
-        self.warps = warps
-        self.registers = registers
-        self.constants = {**constants, "INDEX": tl.int64 if index_bits == 64 else tl.int32}
+    ) -> "Launch":
+        """Given a budget of ``registers``, NVIDIA's assembler spends it on loads in flight. Else it uses few."""
+        variant, numbers = split_layout(kernel, layout, index_bits, warps, registers, constants)
+        return cls(variant, programs, numbers)
 
     def __missing__(self, device: int) -> Callable[..., None]:
-        runner = self._interpreted() if INTERPRETING else self._compiled_for(device)
-        return self.setdefault(device, runner if self.programs is None else functools.partial(runner, self.programs))
-
-    def variant(self) -> tuple[Any, ...]:
-        """Launches of the same variant share one compiled kernel."""
-        return (
-            self.kernel.__name__,
-            self.warps,
-            self.registers,
-            _map_fields(self.layout, _kind),
-            *self.constants.values(),
-        )
-
-    def compile(self, target: Any = None) -> Any:
-        """Compile for the current GPU, or for a ``GPUTarget``, which needs no GPU."""
-        names, index = self.kernel.arg_names, f"i{self.index_bits}"
-        layout_at = len(names) - len(self.constants) - 1
-        signature = {
-            **dict.fromkeys(names[:layout_at], "i64"),
-            names[layout_at]: _map_fields(self.layout, lambda f: index if isinstance(f, int) else "constexpr"),
-            **dict.fromkeys(self.constants, "constexpr"),
-        }
-        constants = dict([*_compiled_in(self.layout, (layout_at,)), *self.constants.items()])
-        target = target or triton.runtime.driver.active.get_current_target()
-        options = {"num_warps": max(self.warps * 32 // target.warp_size, 1)}  # Ours count 32 threads, and AMD's 64.
-        if self.registers and target.backend == "cuda":
-            options["maxnreg"] = self.registers
-        return triton.compile(ASTSource(self.kernel, signature, constants), target, options)
-
-    def _interpreted(self) -> Callable[..., None]:
-        fixed = _map_fields(self.fixed, lambda f: tl.constexpr(f.value) if isinstance(f, _COMPILED_IN) else f)
-        kernel, constants = self.kernel, self.constants
-
-        def run(programs: int, *leading: int) -> None:
-            with internals.quick_interpreter(), np.errstate(all="ignore"):  # Masked elements may divide by 0.
-                kernel[(programs,)](*leading, *fixed, **constants)
-
-        return run
-
-    def _compiled_for(self, device: int) -> Callable[..., None]:
-        key, trailing = (device, self.variant()), (*self.fixed, *self.constants.values())
-        with torch.cuda.device(device):
-            if key not in _compiled:
-                _compiled[key] = self.compile()
-            compiled = _compiled[key]
-
-            def run(programs: int, *leading: int) -> None:
-                with torch.cuda.device(device):
-                    compiled[programs, 1, 1](*leading, *trailing)
-
-            return internals.direct_launcher(compiled, device, trailing, run)  # It loads the kernel onto this GPU.
+        run, layout = _interpreted(self) if INTERPRETING else _on_gpu(self.variant, device).runner(self.numbers)
+        fixed = (layout,) if self.programs is None else (layout, self.programs)
+        return self.setdefault(device, functools.partial(run, *fixed))
 
 
-def _map_fields(record: Any, function: Callable[[Any], Any]) -> Any:
-    if not isinstance(record, tuple):
-        return function(record)
-    fields = [_map_fields(field, function) for field in record]
-    return tuple(fields) if type(record) is tuple else type(record)(*fields)
+def _interpreted(launch: Launch) -> tuple[Runner, Any]:
+    variant = launch.variant
+
+    def run(layout: Any, programs: int, *leading: int) -> None:
+        with internals.quick_interpreter(), np.errstate(all="ignore"):  # Masked elements may divide by 0.
+            variant.kernel[(programs,)](*leading, layout, **variant.constants)
+
+    return run, variant.layout(launch.numbers, lambda field: tl.constexpr(field.value))
 
 
-def _kind(field: Any) -> Any:
-    return int if isinstance(field, int) else field
+class _OnGpu:
+    """A variant on one GPU. The first thread that needs it compiles and loads it, while any others wait."""
+
+    def __init__(self, variant: Variant, device: int) -> None:
+        self._variant, self._device, self._lock = variant, device, threading.RLock()
+        self._compiled: Any = None
+        self._direct: Runner | None = None
+
+    def runner(self, numbers: tuple[int, ...]) -> tuple[Runner, Any]:
+        """A runner, and the layout in the form that it takes."""
+        with self._lock:
+            if self._compiled is None:
+                self._load()
+        if self._direct is None:
+            return self._public, self._variant.layout(numbers)
+        return self._direct, self._variant.trailing.pack(*numbers)
+
+    def _load(self) -> None:
+        variant = self._variant
+        with torch.cuda.device(self._device):
+            compiled = variant.compile()
+        if internals.why_not_direct(compiled.metadata.target.backend) is None and internals.is_simple(compiled):
+            loaded = LoadedKernel(compiled, self._device, variant.leading)
+            self._direct = loaded.runner(variant.trailing.size, self._public_from_bytes)
+        self._compiled = compiled
+
+    def _public(self, layout: Any, programs: int, *leading: int) -> None:
+        with torch.cuda.device(self._device):
+            with self._lock:  # Triton loads the kernel at the first use, and lets other threads see it half loaded.
+                launch = self._compiled[programs, 1, 1]
+            launch(*leading, layout, *self._variant.constants.values())
+
+    def _public_from_bytes(self, trailing: bytes, *arguments: int) -> None:
+        self._public(self._variant.layout(self._variant.trailing.unpack(trailing)), *arguments)
 
 
-def _compiled_in(field: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:
-    if isinstance(field, tuple):
-        for position, item in enumerate(field):
-            yield from _compiled_in(item, (*path, position))
-    elif not isinstance(field, int):
-        yield path, field.value if isinstance(field, _COMPILED_IN) else 0  # A tuple can compile in numbers only.
+_on_gpus: dict[tuple[Variant, int], _OnGpu] = {}
+
+
+def _on_gpu(variant: Variant, device: int) -> _OnGpu:
+    return _on_gpus.get((variant, device)) or _on_gpus.setdefault((variant, device), _OnGpu(variant, device))

@@ -20,7 +20,12 @@ LINE_BYTES = 128
 """A cache line. A layout depends on the address only through its place in a line."""
 
 
-@dataclass(frozen=True)
+def ceil_div(a: int, b: int) -> int:
+    """``triton.cdiv`` takes the host ten times as long."""
+    return -(-a // b)
+
+
+@dataclass(frozen=True, slots=True)
 class Constant:
     """A number that is compiled in."""
 

@@ -146,4 +146,4 @@ def fill_entry_kernel(
 
 def fill_entry_launch(entry: Entry, select: Select) -> Launch:
     """The leading arguments are ``(programs, address, *pattern, *indices)``."""
-    return Launch(fill_entry_kernel, None, entry, 64, SELECT=int(select))
+    return Launch.of(fill_entry_kernel, None, entry, 64, SELECT=int(select))

@@ -73,7 +73,7 @@ def fill_weigh_regions_kernel(
     tl.store(pointer(work, 8) + (group + 1), weights, group * _GROUP < items)
 
 
-WEIGH = Launch(fill_weigh_regions_kernel, None, (), 64, GROUPS=_GROUPS_WEIGHED)
+WEIGH = Launch.of(fill_weigh_regions_kernel, None, (), 64, GROUPS=_GROUPS_WEIGHED)
 
 
 def weigh(device: int, indices: Indices, limit: int, unit: int) -> None:

@@ -118,7 +118,7 @@ def fill_table_launch(rank: int, select: Select) -> Launch:
 
     The last five are for blocks alone: the sum of the entries' work, and the ids.
     """
-    return Launch(fill_table_kernel, None, (), 64, RANK=rank, SELECT=int(select))
+    return Launch.of(fill_table_kernel, None, (), 64, RANK=rank, SELECT=int(select))
 
 
 def pack(rows: Sequence[Row], rank: int, select: Select) -> list[int]:

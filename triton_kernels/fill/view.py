@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..common.indexing import divide, offset_of, step_back
 from ..common.launch import Launch
-from ..common.records import SECTOR_BYTES
+from ..common.records import SECTOR_BYTES, ceil_div
 from ..common.words import pointer, read_pattern, store_ends, store_word
 from .records import FillLayout, Rows
 
@@ -98,7 +98,7 @@ def fill_kernel(
 def fill_launch(layout: FillLayout) -> Launch:
     """The leading arguments are ``(base, *pattern)``."""
     rows, word, ragged, (slots, warps, preload), index_bits = layout
-    programs = triton.cdiv(rows.total, slots)
-    return Launch(
+    programs = ceil_div(rows.total, slots)
+    return Launch.of(
         fill_kernel, programs, rows, index_bits, warps=warps, WORD=word, RAGGED=ragged, PRELOAD=preload, BLOCK=slots
     )

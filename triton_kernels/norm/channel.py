@@ -9,7 +9,17 @@ import triton.language as tl
 from ..common.floats import from_bits, inverse_root, over, scratch
 from .activations import activate, before_activation
 from .records import Channels, ChannelsBackward
-from .tiles import columns_from, load_sources, load_tile, load_vector, rows_from, store_result, store_tile, sum_rows
+from .tiles import (
+    columns_from,
+    load_added,
+    load_sources,
+    load_tile,
+    load_vector,
+    rows_from,
+    store_result,
+    store_tile,
+    sum_rows,
+)
 
 Pieces = tuple[tl.tensor, ...]
 
@@ -77,7 +87,7 @@ def channel_norm_kernel(
         columns = columns_from(zero + p * COLUMNS, layout.columns, COLUMNS)
         x, inside, border = load_sources(input, prefix, layout.epilogue, zero, first, rows, columns)
         if layout.added.dtype_code != 0:
-            x += load_vector(added, layout.added, columns, 0, DTYPE)
+            x += load_added(added, layout.added, columns, DTYPE)
         pieces, others = pieces + (x,), others + ((columns, inside, border),)
     pieces, _ = _whiten(pieces, layout.columns, from_bits(eps, DTYPE), CENTER, QUICK)
     for p in tl.static_range(PIECES):

@@ -8,7 +8,17 @@ from ..common.indexing import divide, locate
 from .activations import activate
 from .records import Affine, Apply, Origins, WholeGroups
 from .stats import centred_sums, conclude, load_statistics, merge, record, statistic_of
-from .tiles import Span, load_sources, load_tile, load_vector, rows_from, share_of, store_result, whole_groups
+from .tiles import (
+    Span,
+    load_added,
+    load_sources,
+    load_tile,
+    load_vector,
+    rows_from,
+    share_of,
+    store_result,
+    whole_groups,
+)
 
 
 @triton.jit
@@ -83,7 +93,7 @@ def norm_forward_kernel(
                 record(addresses, momentum, layout.merge.outputs, (at[0], at[1] & (first == 0)), found)
             line = coefficients(found, weight, bias, layout.affine, channels)
             if layout.added.dtype_code != 0:
-                line = (line[0] - load_vector(added, layout.added, channels, 0, DTYPE), line[1], line[2])
+                line = (line[0] - load_added(added, layout.added, channels, DTYPE), line[1], line[2])
         z = _normalized(x, line)
         if layout.modulation.dtype_code != 0:
             scale = load_tile(scales, layout.modulation, sample, rows, columns)[0]
@@ -105,6 +115,7 @@ def norm_one_pass_kernel(
     running_var: tl.tensor,
     eps: tl.tensor,
     momentum: tl.tensor,
+    added: tl.tensor,
     layout: WholeGroups,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -120,14 +131,20 @@ def norm_one_pass_kernel(
     sample, block = divide(tl.program_id(0).to(INDEX), layout.blocks)
     columns, group = whole_groups(block, layout.groups, COLUMNS, MEMBERS)
     first, members = tl.cast(0, INDEX), layout.groups.members
+    if layout.added.dtype_code != 0:
+        offsets = load_added(added, layout.added, columns, DTYPE)
+    else:
+        offsets = None
     moments = centred_sums(
-        input, layout.input, sample, first, layout.rows, columns, members, ROWS, PIECES, MEMBERS, DTYPE
+        input, layout.input, sample, first, layout.rows, columns, members, offsets, ROWS, PIECES, MEMBERS, DTYPE
     )
     found = conclude(moments, layout.outputs, eps, DTYPE, QUICK)
     at = (sample * layout.groups.groups + group[0], group[1])
     record((mean, inv_std, shift, running_mean, running_var), momentum, layout.outputs, at, found)
     if layout.epilogue.result.dtype_code != 0:
         line = coefficients(found, weight, bias, layout.affine, columns)
+        if layout.added.dtype_code != 0:
+            line = (line[0] - offsets, line[1], line[2])
         while first < layout.result_rows:
             rows = rows_from(first, layout.result_rows, RESULT_ROWS)
             x, inside, border = load_sources(input, prefix, layout.epilogue, sample, first, rows, columns)

@@ -185,6 +185,7 @@ class WholeGroups(NamedTuple):
     outputs: Outputs
     epilogue: Epilogue
     affine: Affine
+    added: Vector
     seal: None = None
 
 

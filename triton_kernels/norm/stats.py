@@ -10,7 +10,18 @@ import triton.language as tl
 from ..common.floats import from_bits, inverse_root, over, scratch
 from ..common.indexing import divide, offset_of
 from .records import Merge, Outputs, PartialStats, Statistics, Terms, Vector, View
-from .tiles import Span, columns_from, load_tile, load_vector, rows_from, share_of, store_vector, sum_members, sum_rows
+from .tiles import (
+    Span,
+    columns_from,
+    load_added,
+    load_tile,
+    load_vector,
+    rows_from,
+    share_of,
+    store_vector,
+    sum_members,
+    sum_rows,
+)
 
 
 @triton.jit
@@ -49,24 +60,33 @@ def centred_sums(
     end: tl.tensor,
     columns: "Span",
     members: tl.tensor,
+    added: tl.tensor | None,
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
     MEMBERS: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For the group of each column: a pivot, and the sums of ``x - pivot`` and of its square over these rows."""
+    """For the group of each column: a pivot, and the sums of ``x - pivot`` and of its square over these rows.
+
+    Any ``added`` is a number for each column, which counts as part of ``x``.
+    """
     TILE: tl.constexpr = (ROWS, PIECES)
     head = _load_pieces(input, view, sample, first, end, columns, TILE)
     zeros = tl.full(head[0][0].shape, 0, DTYPE)
     total = zeros
     for p in tl.static_range(PIECES):
         total += head[p][0].to(DTYPE)
-    count = tl.minimum(end - first, ROWS * PIECES) * members
-    pivot = over(sum_members(tl.sum(total, 0, keep_dims=True), MEMBERS), count, True)
-    sums, squares = _accumulate(zeros, zeros, head, pivot)
+    total, rows = tl.sum(total, 0, keep_dims=True), tl.minimum(end - first, ROWS * PIECES)
+    if added is not None:
+        total += rows * added
+    pivot = over(sum_members(total, MEMBERS), rows * members, True)
+    centre = pivot
+    if added is not None:
+        centre -= added
+    sums, squares = _accumulate(zeros, zeros, head, centre)
     first += ROWS * PIECES
     while first < end:
-        sums, squares = _accumulate(sums, squares, _load_pieces(input, view, sample, first, end, columns, TILE), pivot)
+        sums, squares = _accumulate(sums, squares, _load_pieces(input, view, sample, first, end, columns, TILE), centre)
         first += ROWS * PIECES
     sums, squares = sum_rows(sums, view), sum_rows(squares, view)
     return pivot.to(sums.dtype), sum_members(sums, MEMBERS), sum_members(squares, MEMBERS)
@@ -188,9 +208,9 @@ def norm_stats_partial_kernel(
 ) -> None:
     """One program sums a block of columns in a chunk of rows."""
     sample, first, end, columns, slots = share_of(tl.program_id(0).to(INDEX), layout.grid, COLUMNS)
-    moments = centred_sums(input, layout.input, sample, first, end, columns, 1, ROWS, PIECES, 1, DTYPE)
+    moments = centred_sums(input, layout.input, sample, first, end, columns, 1, None, ROWS, PIECES, 1, DTYPE)
     if layout.added.dtype_code != 0:  # It moves the pivot, and leaves the sums around that as they are.
-        moments = (moments[0] + load_vector(added, layout.added, columns, 0, DTYPE), moments[1], moments[2])
+        moments = (moments[0] + load_added(added, layout.added, columns, DTYPE), moments[1], moments[2])
     for m in tl.static_range(3):
         tl.store(scratch(partials, DTYPE) + slots, moments[m].to(DTYPE), columns[1])
         slots += layout.plane

@@ -190,6 +190,12 @@ def load_vector(address: tl.tensor, vector: Vector, at: "Span", ABSENT: tl.const
 
 
 @triton.jit
+def load_added(address: tl.tensor, vector: Vector, at: "Span", DTYPE: tl.constexpr) -> tl.tensor:
+    """What is added to each channel of the input first. An address of 0 adds nothing, with the same kernel."""
+    return load_vector(address, vector, (at[0], at[1] & (address != 0)), 0, DTYPE)
+
+
+@triton.jit
 def store_vector(address: tl.tensor, DTYPE_CODE: tl.constexpr, at: "Span", numbers: tl.tensor) -> None:
     pointers = numbers_at(address, DTYPE_CODE)
     tl.store(pointers + at[0], narrow(numbers, pointers.dtype.element_ty), at[1])

@@ -15,7 +15,7 @@ from ..common.floats import STORED_AS, narrow, widen
 from ..common.indexing import KEEP, divide, nth_reader, readers, step_back_at
 from ..common.language import accumulator
 from ..common.launch import Launch
-from ..common.records import Rule
+from ..common.records import Rule, ceil_div
 from .records import BorderAxis, PadBackwardLayout, Slab
 
 
@@ -155,9 +155,9 @@ def pad_backward_kernel(
 def pad_backward_launch(layout: PadBackwardLayout, dtype: torch.dtype) -> Launch:
     """The leading arguments are ``(result address, gradient address)``, each with the layout's offset added."""
     slab, tile = layout.slab, layout.tile
-    return Launch(
+    return Launch.of(
         pad_backward_kernel,
-        triton.cdiv(slab.total, tile.elements),
+        ceil_div(slab.total, tile.elements),
         slab,
         layout.index_bits,
         warps=tile.warps,

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ..common.indexing import CONSTANT, divide, locate, step_back
 from ..common.launch import Launch
+from ..common.records import ceil_div
 from ..common.words import pattern_words, pointer, read_pattern, spread
 from .records import Elements, Gather, GatherLayout
 
@@ -135,9 +136,9 @@ def gather_launch(layout: GatherLayout) -> Launch:
     """The leading arguments are ``(result address, input address, prefix address, *pattern)``."""
     gather, word, vector_size, repeats, joined, index_bits = layout
     words, block = (gather.elements.total, _VECTORS) if repeats == 1 else (gather.repeat.result, _REPEATED_VECTORS)
-    return Launch(
+    return Launch.of(
         pad_gather_kernel,
-        triton.cdiv(words // vector_size, block),
+        ceil_div(words // vector_size, block),
         gather,
         index_bits,
         WORD=word,

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from ..common.indexing import divide, locate, step_back
 from ..common.launch import Launch
+from ..common.records import ceil_div
 from ..common.words import pointer, read_pattern
 from .gather import move, source_pointers
 from .records import SeamLayout, Seams
@@ -103,9 +104,9 @@ def pad_gather_rows_kernel(
 def gather_rows_launch(layout: SeamLayout) -> Launch:
     """The leading arguments are ``(result address, input address, prefix address, *pattern)``."""
     seams, word, vector_size, joined, index_bits = layout
-    programs = triton.cdiv(seams.elements.total // vector_size, _VECTORS)
+    programs = ceil_div(seams.elements.total // vector_size, _VECTORS)
     step = 128 if seams.span.value <= 512 else 1024
-    return Launch(
+    return Launch.of(
         pad_gather_rows_kernel,
         programs,
         seams,

@@ -6,13 +6,14 @@ import triton.language as tl
 from ..common.indexing import as_unsigned, divide, offset_of
 from ..common.indices import read_index, read_regions
 from ..common.launch import Launch
-from ..common.records import VECTOR_BYTES, FastDivmod, Indices, Step
+from ..common.records import VECTOR_BYTES, Indices, ceil_div
 from ..common.words import pattern_words, pointer, read_pattern, spread
 from .records import Ragged, Regroup
 
 PAD, UNPAD, STACK, INTERLEAVE = (tl.constexpr(int(kind)) for kind in Regroup)
 
-BLOCK_VECTORS = 256
+_FEW_SEQUENCES = 1024
+_BLOCK_VECTORS = 256
 _MIXED_WORDS = tl.constexpr(256)
 _PROBES = tl.constexpr(32)
 
@@ -140,13 +141,20 @@ def pad_ragged_kernel(
             first += _MIXED_WORDS
 
 
-def ragged_launch(kind: Regroup, word: int, rank: int, index_bits: int, long_search: bool) -> Launch:
-    """A call passes ``(programs, result address, source address, *pattern, *offsets, layout)``.
+def ragged_launch(kind: Regroup, layout: Ragged, word: int, index_bits: int) -> Launch:
+    """The leading arguments are ``(result address, source address, *pattern, *offsets)``.
 
-    The offsets are their address, the bytes from one to the next, and the bytes in one. The layout has ``rank`` steps.
+    The offsets are their address, the bytes from one to the next, and the bytes in one.
     """
-    one = FastDivmod(1, 1, 0)
-    sample = Ragged(0, one, one, one, 0, 0, 0, 0, 0, (Step(one, 0),) * rank)
-    constants = {"KIND": int(kind), "WORD": word, "VECTOR_SIZE": VECTOR_BYTES // word, "BLOCK": BLOCK_VECTORS}
-    # Each warp of a program makes the search for its sequences.
-    return Launch(pad_ragged_kernel, None, sample, index_bits, warps=1 if long_search else 4, sample=True, **constants)
+    long_search = kind == Regroup.UNPAD and layout.batch.value > _FEW_SEQUENCES  # Each warp makes the search.
+    return Launch.of(
+        pad_ragged_kernel,
+        ceil_div(layout.total * word, _BLOCK_VECTORS * VECTOR_BYTES),
+        layout,
+        index_bits,
+        warps=1 if long_search else 4,
+        KIND=int(kind),
+        WORD=word,
+        VECTOR_SIZE=VECTOR_BYTES // word,
+        BLOCK=_BLOCK_VECTORS,
+    )

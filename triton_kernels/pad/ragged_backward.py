@@ -8,7 +8,7 @@ from ..common.floats import STORED_AS, numbers_at, scratch, widen
 from ..common.indexing import divide, offset_of
 from ..common.indices import read_regions
 from ..common.launch import Launch
-from ..common.records import DTYPE_CODES, Indices
+from ..common.records import DTYPE_CODES, Indices, ceil_div
 from .records import Padding
 
 _BLOCK = 1024
@@ -68,9 +68,9 @@ def padding_sum_launch(layout: Padding, index_bits: int, dtype: torch.dtype) -> 
 
     Those are their address, the bytes from one to the next, and the bytes in one.
     """
-    return Launch(
+    return Launch.of(
         pad_ragged_value_backward_kernel,
-        min(triton.cdiv(layout.total, _BLOCK), _MOST_PROGRAMS),
+        min(ceil_div(layout.total, _BLOCK), _MOST_PROGRAMS),
         layout,
         index_bits,
         BLOCK=_BLOCK,

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ..common.indexing import divide, locate, offset_of
 from ..common.launch import Launch
+from ..common.records import ceil_div
 from ..common.words import pointer, read_pattern
 from .records import Matrix, TransposeLayout
 
@@ -106,9 +107,9 @@ def transpose_launch(layout: TransposeLayout) -> Launch:
     """The leading arguments are ``(result address, input address, prefix address, *pattern)``."""
     matrix, (rows, columns) = layout.matrix, layout.tile
     input_vector_size, prefix_vector_size, *_ = *layout.load_vector_sizes, 0
-    return Launch(
+    return Launch.of(
         pad_transpose_kernel,
-        triton.cdiv(matrix.row_vectors * max(layout.load_vector_sizes), rows) * matrix.column_tiles.value,
+        ceil_div(matrix.row_vectors * max(layout.load_vector_sizes), rows) * matrix.column_tiles.value,
         matrix,
         layout.index_bits,
         warps=4 if layout.word <= 2 and rows * columns <= 4096 * layout.store_vector_size else 8,

@@ -1,0 +1,147 @@
+"""Each operator's way past the dispatcher, which its function and ``torch.ops`` both take.
+
+A shortcut has the parameters of its operator. It does all that the dispatcher would for ordinary tensors, and returns
+``NotImplemented`` for any other call. Its caller must have made sure that ``thread_is_plain``.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from .._compat.autograd import advance_versions, any_requires_grad, may_be_in_forward_mode
+from .._compat.compiler import hide_from_dynamo
+from .._compat.dispatcher import SchemaParameter, autograd_is_excluded, thread_is_plain, thread_keys_are_plain
+from .._core.arguments import NUMBER_TYPES
+from .._core.cache import cached
+from .._core.gate import skips_dispatcher
+from .._core.routes import Arguments, Route, routed
+from .._core.storage import check_writable
+from .autograd import recorded_route
+from .declaration import Kernel, Linear, Nonlinear, Operator
+
+_SHORT_LIST = 16
+"""The dispatcher unpacks a longer list of tensors in less time than Python checks it."""
+_OPTION_TYPES: dict[str, tuple[type, ...]] = {
+    "int": (int,),
+    "float": (float, int),
+    "bool": (bool,),
+    "str": (str,),
+    "number": NUMBER_TYPES,
+    "List[int]": (list, tuple),
+    "ScalarType": (torch.dtype,),
+    "MemoryFormat": (torch.memory_format,),
+    "Device": (torch.device,),
+}
+"""What a kernel can take as it is, for each type of a schema. The dispatcher converts or refuses all else."""
+
+
+def shortcut_of(operator: Operator, below: Kernel) -> Kernel:
+    """``below`` is the operator below autograd, with the advance of any versions."""
+    positional, names = len(operator.roles), [parameter.name for parameter in operator.parameters]
+
+    def call(function: Kernel, args: Arguments) -> Any:
+        if len(args) == positional:
+            return function(*args)
+        return function(*args[:positional], **dict(zip(names[positional:], args[positional:], strict=True)))
+
+    if operator.parameters[0].type != "Tensor":
+        return _with_parameters(operator, _gated(operator, lambda args: call(below, args)))
+
+    def build(args: Arguments) -> Route | None:
+        derivative = operator.declaration.derivative
+        route_for = None if operator.has_tensor_value else operator.declaration.route
+        records = torch.is_grad_enabled() and any_requires_grad(*args)
+        if not _has_plain_options(operator, args) or (records and not _can_record(operator, args)):
+            return None
+        if not (route := route_for and call(route_for, args)):
+            route = lambda addresses, args: call(below, args)  # noqa: E731
+        elif operator.in_place:
+            route = _writing(route)
+        return recorded_route(operator, args, route) if records and isinstance(derivative, Linear) else route
+
+    tensors_at = [at for at, parameter in enumerate(operator.parameters) if parameter.holds_tensors]
+    return _with_parameters(operator, routed(tensors_at, build))
+
+
+def front_door(shortcut: Kernel, dispatcher: Kernel) -> Kernel:
+    """What ``torch.ops`` calls in place of the ``dispatcher``, which alone takes as long as a small fill."""
+
+    def call(*args: object, **options: object) -> object:
+        if thread_is_plain() and not may_be_in_forward_mode():
+            try:
+                if (result := shortcut(*args, **options)) is not NotImplemented:
+                    return result
+            except TypeError:  # The arguments may be for another overload. If not, the dispatcher raises too.
+                pass
+        return dispatcher(*args, **options)
+
+    hide_from_dynamo(call)
+    return call
+
+
+def _with_parameters(operator: Operator, follow: Callable[[Arguments, Hashable], Any]) -> Kernel:
+    """A function with the schema's parameters, which hands ``follow`` the arguments and their key.
+
+    It is generated, so that Python itself binds keywords and defaults. For ``fill_`` it is
+    ``lambda input, value: follow((input, value), (type(value),))``.
+    """
+    declared, key = [], []
+    for parameter in operator.parameters:
+        name = parameter.name
+        declared += ["*"] * (parameter.is_keyword_only and "*" not in declared)
+        declared.append(f"{name}={parameter.default!r}" if parameter.has_default else name)
+        if parameter.holds_scalars:
+            key.append(f"type({name}),")
+        elif parameter.type == "List[int]":
+            key.append(f"None if {name} is None else tuple({name}),")
+        elif not parameter.holds_tensors:
+            key.append(f"{name},")
+    args = "".join(f"{parameter.name}," for parameter in operator.parameters)
+    return eval(f"lambda {', '.join(declared)}: follow(({args}), ({''.join(key)}))", {"follow": follow})
+
+
+def _gated(operator: Operator, run: Callable[[Arguments], Any]) -> Callable[[Arguments, Hashable], Any]:
+    """For an operator that begins with a list, or has no tensor. Its kernel has caches of its own."""
+    is_list = operator.parameters[0].holds_tensors
+    others_at = [at for at, parameter in enumerate(operator.parameters) if at and parameter.holds_tensors]
+    verdicts: Callable[[Hashable], list[bool]] = cached()(lambda options: [])
+
+    def follow(args: Arguments, options: Hashable) -> Any:
+        if not (verdict := verdicts(options)):
+            verdict.append(_has_plain_options(operator, args))
+        listed = args[0] if is_list else []
+        if not verdict[0] or type(listed) is not list or len(listed) > _SHORT_LIST:
+            return NotImplemented
+        tensors = [*listed, *(args[at] for at in others_at)]
+        return run(args) if thread_keys_are_plain() and skips_dispatcher(tensors, dispatched=True) else NotImplemented
+
+    return follow
+
+
+def _has_plain_options(operator: Operator, args: Arguments) -> bool:
+    return all(map(_is_plain, operator.parameters, args))
+
+
+def _is_plain(parameter: SchemaParameter, arg: Any) -> bool:
+    if arg is None or parameter.holds_tensors:
+        return arg is not None or parameter.is_optional
+    if type(arg) not in _OPTION_TYPES.get(parameter.type, ()):
+        return False
+    return parameter.type != "List[int]" or all(type(item) is int for item in arg)
+
+
+def _can_record(operator: Operator, args: Arguments) -> bool:
+    """Writes, saved indices and the autograd of a ``Nonlinear`` operator are left to the dispatcher."""
+    is_simple = not (operator.in_place or isinstance(operator.declaration.derivative, Nonlinear))
+    return is_simple and operator.indices_at is None and not autograd_is_excluded()
+
+
+def _writing(route: Route) -> Route:
+    def write(addresses: list[int], args: Arguments) -> None:
+        if args[0].is_inference():  # A guard takes such a tensor for an ordinary one in inference mode.
+            check_writable(args[0])
+        route(addresses, args)
+        advance_versions(args[:1])
+
+    return write
