@@ -35,7 +35,7 @@ def check(case: HostCase) -> None:
         with torch.set_grad_enabled(door == "training"):
             actual, expected = case.calls[door](), case.calls["unfused" if door == "fused" else BASELINES[door]]()
         if actual is not None and expected is not None:
-            torch.testing.assert_close(actual, expected, rtol=0.05, atol=0.1 if door == "fused" else 1e-3)
+            torch.testing.assert_close(actual, expected, rtol=0.05, atol=0.05)  # torch rounds bf16 at each step.
 
 
 def wall_times(case: HostCase) -> dict[str, float]:

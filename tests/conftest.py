@@ -80,3 +80,9 @@ _in_a_large_frame.__code__ = _in_a_large_frame.__code__.replace(co_stacksize=2**
 @pytest.fixture
 def fresh_compiler():
     torch.compiler.reset()
+
+
+@pytest.fixture
+def front_doors(monkeypatch):
+    """``torch.ops`` takes no shortcut once forward mode has been compiled, which an earlier test may have done."""
+    monkeypatch.setattr("torch_fillops._compat.autograd._forward_mode_was_compiled", False)

@@ -100,13 +100,13 @@ def recorded_launches():
 
 @contextlib.contextmanager
 def without_kernels():
-    """``recorded_launches``, but nothing is compiled or run. The caches are empty before and after."""
+    """Each ``Launch`` that the block makes, of which none is compiled or run. Caches are emptied around it."""
     from torch_fillops.kernels.common.launch import Launch
 
     seen = []
     clear_caches()
     try:
-        with mock.patch.object(Launch, "__missing__", lambda launch, device: lambda *_: seen.append(launch.variant)):
+        with mock.patch.object(Launch, "__missing__", lambda launch, device: lambda *_: seen.append(launch)):
             yield seen
     finally:
         clear_caches()
@@ -199,10 +199,13 @@ def shapes(min_rank=0, max_rank=5, max_elements=3000):
     return drawn.filter(lambda shape: math.prod(max(n, 1) for n in shape) <= max_elements)
 
 
-def run_python(*args, interpret=None, cwd=ROOT):
-    """The output of a new Python process, whose TRITON_INTERPRET is ``interpret`` or unset."""
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    env["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [env.get("PYTHONPATH")])])
+def run_python(*args, interpret=None, cwd=ROOT, first=(), **variables):
+    """The output of a new Python process, whose TRITON_INTERPRET is ``interpret`` or unset.
+
+    It looks for modules in the folders ``first``, and then in the checkout.
+    """
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
+    env["PYTHONPATH"] = os.pathsep.join([*map(str, first), str(ROOT), *filter(None, [env.get("PYTHONPATH")])])
     if interpret is not None:
         env["TRITON_INTERPRET"] = interpret
     done = subprocess.run([sys.executable, *map(str, args)], env=env, cwd=cwd, capture_output=True, text=True)

@@ -216,6 +216,20 @@ def test_plain_calls_skip_the_dispatcher(row):
     assert (len(seen), dispatched) == (row.launches, [])
 
 
+@pytest.mark.kernels
+@pytest.mark.usefixtures("front_doors")
+@every_row
+def test_a_repeated_call_of_the_operator_skips_the_dispatcher(row):
+    first, sample = Sample(row), Sample(row)
+    first.ours(*first.tensors)
+    with recorded_launches() as seen, python_calls(*DISPATCHED) as dispatched:
+        actual = sample.ours(*sample.tensors)
+    assert len(seen) == row.launches
+    assert_results(actual, sample.torchs(*sample.tensors))
+    assert not dispatched or "List" in row.operator.name  # Only the dispatcher takes a list of values.
+    assert not row.operator.in_place or actual[0]._version == 1
+
+
 @pytest.mark.usefixtures("fresh_compiler")
 @public_rows
 def test_dynamo_stays_out_of_a_call_that_it_runs_eagerly(row):

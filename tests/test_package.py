@@ -1,6 +1,7 @@
 """The package as a user meets it."""
 
 import doctest
+import importlib.util
 import os
 import re
 
@@ -35,12 +36,14 @@ def test_the_examples_in_the_docs_run():
 
 def test_the_backend_is_the_one_that_the_environment_asks_for():
     expected = "interpreter" if os.environ.get("TRITON_INTERPRET") == "1" else "triton" if DEVICE == "cuda" else "torch"
-    assert expected == BACKEND
+    assert (expected if importlib.util.find_spec("triton") else "torch") == BACKEND
 
 
+@pytest.mark.kernels
 def test_the_demo_picks_its_backend_and_passes(tmp_path):
     output = run_python("-m", "torch_fillops", cwd=tmp_path)
     assert f"backend: {'triton' if torch.cuda.is_available() else 'interpreter'}" in output
+    assert f"launcher: {'direct' if torch.cuda.is_available() else 'Triton'}" in output
     assert (output.count(" ok"), output.count(" us, torch")) == (7, 5 * torch.cuda.is_available())
 
 
@@ -55,7 +58,8 @@ def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):
 
 def test_it_works_without_triton():
     program = "import sys, runpy; sys.modules['triton'] = None; runpy.run_module('torch_fillops', run_name='__main__')"
-    assert "backend: torch" in run_python("-c", program)
+    assert "backend: torch" in (output := run_python("-c", program))
+    assert "launcher: none, because Triton is not installed" in output
 
 
 def test_importing_loads_no_compiler_and_owns_no_other_name():

@@ -3,8 +3,9 @@
 import ast
 
 import pytest
+import torch
 
-from torch_fillops._core.cache import Recent, cached, clear_caches
+from torch_fillops._core.cache import Recent, Table, _size_guard, cached, clear_caches
 from torch_fillops._norms import fused_norm
 from torch_fillops.geometry import norm_tiles, norm_views
 from torch_fillops.kernels.common import records
@@ -50,3 +51,22 @@ def test_a_patch_reaches_the_modules_that_imported_a_constant():
 def test_a_constant_that_an_import_has_already_used_cannot_be_patched():
     with pytest.raises(AssertionError, match="has used LINE_BYTES before"), patched(records, LINE_BYTES=1):
         pass
+
+
+def test_a_table_drops_its_oldest_entry():
+    table = Table()
+    for number in range(1025):
+        table.add(number, -number)
+    assert (len(table), table.get(0), table.get(1)) == (1024, None, -1)
+    clear_caches()
+    assert not table
+
+
+@pytest.mark.parametrize("same_storage", [True, False])
+def test_a_size_guard_sees_a_storage_that_is_smaller(same_storage):
+    x = torch.ones(4)
+    guard = _size_guard([x])
+    x = x if same_storage else torch.ones(4)
+    assert guard([x])
+    x.untyped_storage().resize_(8)
+    assert not guard([x])

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_fillops as fo
+from torch_fillops._core import cache
 
 from ..helpers import (
     ALL_DTYPES,
@@ -23,6 +24,7 @@ from ..helpers import (
     tensor,
     views,
 )
+from ..sources import patched
 
 entries = st.tuples(
     views(shapes(max_rank=4), overlap=True),
@@ -165,3 +167,24 @@ def test_a_bad_entry_leaves_all_unwritten(call, error, message):
     with pytest.raises(error, match=message):
         call(x)
     assert x.tolist() == [1, 2]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("change", ["moved", "shorter", "shrunk", "requires grad", "no tensor"])
+def test_a_long_list_sees_a_change_to_any_tensor(change):
+    """Only some addresses are in the key, and the guard takes the list in parts."""
+    with patched(cache, _TESTED_AT_ONCE=8):
+        tensors, at = [torch.ones(6, device=DEVICE) for _ in range(37)], 34
+        old = fo.clear_accumulators(tensors)[at].fill_(1)
+        if change in ("moved", "shorter"):
+            tensors[at] = old.clone() if change == "moved" else old[:2]
+            assert not torch.cat(fo.clear_accumulators(tensors)).any()
+            assert old.sum() == (6 if change == "moved" else 4)
+            return
+        if change == "shrunk":
+            old.untyped_storage().resize_(0).resize_(8)
+        tensors[at] = 3 if change == "no tensor" else old.requires_grad_(change == "requires grad")
+        tensors[0].fill_(1)
+        with pytest.raises((RuntimeError, TypeError), match=r"bytes of storage|require grad|must be a tensor"):
+            fo.clear_accumulators(tensors)
+        assert tensors[0].all()

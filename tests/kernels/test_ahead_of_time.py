@@ -1,6 +1,8 @@
 """Every kernel compiles for each GPU target, with 128-bit stores on its fast paths. This needs no GPU."""
 
 import re
+import struct
+import warnings
 
 import pytest
 import torch
@@ -207,15 +209,31 @@ VARIANTS = {
 }
 
 
+def parameters_of(ptx, launch):
+    """The bytes after the leading parameters, laid out as the kernel declares them, with null scratch pointers."""
+    declared = re.findall(r"\.param \.[ubs](\d+)", re.search(r"\.entry \w+\((.*?)\)", ptx, re.DOTALL).group(1))
+    leading = launch.variant.leading
+    assert declared[:leading] == ["64"] * leading
+    return struct.pack(
+        "@" + "".join({"32": "i", "64": "q"}[bits] for bits in declared[leading:]), *launch.numbers, 0, 0
+    )
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_compiles_with_wide_accesses(variant, target):
     from triton.backends.compiler import GPUTarget
 
     make_launch, wide_stores, wide_loads = VARIANTS[variant]
-    assembly = make_launch().variant.compile(GPUTarget(*TARGETS[target])).asm
+    launch = make_launch()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*fp_fusion")
+        compiled = launch.variant.compile(GPUTarget(*TARGETS[target]))
+    assembly = compiled.asm
     language, binary = ("amdgcn", "hsaco") if target == "gfx942" else ("ptx", "cubin")
     assert assembly[binary]
+    assert compiled.metadata.enable_fp_fusion
+    assert language != "ptx" or parameters_of(assembly["ptx"], launch) == launch.variant.trailing.pack(*launch.numbers)
     assert not re.search(LOAD_OVER_ITS_ADDRESS, assembly[language])
     assert bool(re.search(WIDE_STORE[language], assembly[language])) == wide_stores
     assert not wide_loads or re.search(WIDE_LOAD[language], assembly[language])
@@ -234,6 +252,15 @@ def test_threads_lie_along_the_closest_dim_where_no_elements_are_adjacent(channe
     *shape, layout = re.search(r"tt\.load .* : tensor<(\d+)x(\d+)x!tt\.ptr<bf16>, (#blocked\d*)>", ir).groups()
     fastest = int(re.search(rf"{layout} = .* order = \[(\d)", ir).group(1))
     assert int(shape[fastest]) == tile[channels_last]
+
+
+def test_a_norm_rounds_once_whatever_tritons_default(monkeypatch):
+    from triton.backends.compiler import GPUTarget
+
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    compiled = norm(meta(2, 64, 512, 512), "group").write.variant.compile(GPUTarget(*TARGETS["sm_90"]))
+    assert "math.fma" in compiled.asm["ttir"]
+    assert compiled.metadata.enable_fp_fusion
 
 
 def forgets_constants(record):

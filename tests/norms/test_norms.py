@@ -63,7 +63,9 @@ def test_small_statistics_take_one_kernel(kind, layout):
     if kind in ("rms", "layer"):
         expected = ["channel_norm", "channel_norm_backward", "norm_backward_merge"]
     elif kind == "eval":
-        expected = ["norm_forward", *two_passes]
+        expected = ["norm_forward", "norm_backward_one_pass"]
+    elif kind == "batch":
+        expected = ["norm_one_pass", "norm_backward_one_pass"]
     elif kind == "strided" and layout is channels_last:
         expected = ["norm_one_pass", "norm_forward", *two_passes]
     else:

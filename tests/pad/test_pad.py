@@ -312,4 +312,4 @@ def test_200_lengths_compile_at_most_8_kernels(dtype, rows, pad, mode):
             for length in lengths:
                 fo.pad(torch.empty(*rows, length, dtype=dtype, device=DEVICE), pad, mode)
         assert len(seen) == 200
-        assert len(set(seen)) <= 8
+        assert len({launch.variant for launch in seen}) <= 8

@@ -86,18 +86,22 @@ def autograd_is_excluded() -> bool:
     return _C._dispatch_tls_is_dispatch_key_excluded(_Key.AutogradFunctionality)
 
 
-def thread_is_plain() -> bool:
-    """Whether no compiler, mode, transform, tracer or profiler is watching this thread's operators."""
-    return not (
-        _is_compiling()
-        or _dynamo_callback()
-        or _dispatch_modes()
+def is_watched() -> bool:
+    """Whether a mode, the profiler or forward mode watches this thread's operators.
+
+    Transforms and tracers are not asked for. They add dispatch keys to the thread, which a ``layout_guard`` sees.
+    """
+    return (
+        _dispatch_modes() > 0
         or _function_mode_enabled()
-        or under_torch_func()
-        or _jit_tracing()
         or profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
     )
+
+
+def thread_is_plain() -> bool:
+    """Whether no compiler, mode, transform, tracer or profiler is watching this thread's operators."""
+    return not (_is_compiling() or _dynamo_callback() or is_watched() or under_torch_func() or _jit_tracing())
 
 
 def put_in_front(op: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:

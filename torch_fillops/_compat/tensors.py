@@ -1,5 +1,6 @@
 """Private ways to allocate and compare tensors, and to find the stream, in less host time than the public ones."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 _C: Any = torch._C
 
 _current_gpu: Any = getattr(_C, "_cuda_getDevice", None)  # A CPU build of torch lacks it.
-_empty_on_current_gpu = _C._dynamo.guards._empty_strided_cuda
+_empty_on_cpu, _empty_on_current_gpu = _C._dynamo.guards._empty_strided_cpu, _C._dynamo.guards._empty_strided_cuda
 
 is_deterministic: Callable[[], bool] = _C._get_deterministic_algorithms
 """``torch.are_deterministic_algorithms_enabled`` without its Python frame."""
@@ -24,14 +25,23 @@ def negated_view(tensor: Tensor) -> Tensor:
 def empty_on(device: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """A dense tensor for the kernels to write, on a GPU or else on the CPU, which is -1.
 
-    On a GPU it is ``torch.empty_strided`` as Inductor calls it: quicker, and not filled in deterministic mode.
+    It is ``torch.empty_strided`` as Inductor calls it: quicker, and not filled in deterministic mode.
     """
     if device < 0:
-        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+        return _empty_on_cpu(tuple(shape), strides, dtype)
     if device == _current_gpu():
         return _empty_on_current_gpu(tuple(shape), strides, dtype)  # It refuses a torch.Size.
     with torch.cuda.device(device):
         return empty_on(device, shape, strides, dtype)
+
+
+def allocator(
+    device: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Callable[[], Tensor]:
+    """``empty_on`` with these arguments. Where there is only one GPU, no Python runs in it."""
+    if device >= 0 and torch.cuda.device_count() == 1:
+        return functools.partial(_empty_on_current_gpu, tuple(shape), strides, dtype)
+    return functools.partial(empty_on, device, shape, strides, dtype)
 
 
 def empty_quantized(shape: Sequence[int], like: Tensor) -> Tensor:

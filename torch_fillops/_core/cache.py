@@ -4,11 +4,12 @@
 launch, so ``Recent`` instead tests the tensors themselves against a few guards, which run in C++.
 """
 
+import collections
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-import torch
 from torch import Tensor
 
 from .._compat.tensors import address_guard, layout_guard
@@ -16,13 +17,14 @@ from .._compat.tensors import address_guard, layout_guard
 Built = TypeVar("Built")
 Guard = Callable[[list[Tensor]], bool]
 
+_ENTRIES = 1024
 _KEPT_BUILDS = 4
-_TESTED_AT_ONCE = 128
-_storage, _size = Tensor.untyped_storage, torch.UntypedStorage.nbytes
+_TESTED_AT_ONCE = 512
+_storage = Tensor.untyped_storage
 _clears: list[Callable[[], None]] = []
 
 
-def cached(size: int = 1024) -> Callable[[Callable[..., Built]], Callable[..., Built]]:
+def cached(size: int = _ENTRIES) -> Callable[[Callable[..., Built]], Callable[..., Built]]:
     """``functools.lru_cache``, in a form that ``clear_caches`` reaches."""
 
     def decorate(function: Callable[..., Built]) -> Callable[..., Built]:
@@ -31,6 +33,18 @@ def cached(size: int = 1024) -> Callable[[Callable[..., Built]], Callable[..., B
         return cache
 
     return decorate
+
+
+class Table(collections.OrderedDict[Hashable, Built]):
+    """A cache that is read as a plain dict is, in half the time of ``cached``. Its oldest entry goes first."""
+
+    def __init__(self) -> None:
+        _clears.append(self.clear)
+
+    def add(self, key: Hashable, built: Built) -> None:
+        self[key] = built
+        if len(self) > _ENTRIES:
+            self.popitem(last=False)
 
 
 def clear_caches() -> None:
@@ -62,16 +76,30 @@ def memory_guard(tensors: list[Tensor]) -> Guard:
     It takes a long list in parts, so that the processor's cache still holds each tensor for its second and third test.
     """
     parts = [slice(start, start + _TESTED_AT_ONCE) for start in range(0, len(tensors), _TESTED_AT_ONCE)]
-    tests = [
-        (part, layout_guard(some := tensors[part]), address_guard(some), [*map(_size, map(_storage, some))])
-        for part in parts
-    ]
+    tests = [(part, layout_guard(some := tensors[part]), address_guard(some), _size_guard(some)) for part in parts]
 
     def guard(given: list[Tensor]) -> bool:
-        for part, same_layouts, same_addresses, held in tests:
+        for part, same_layouts, same_addresses, same_sizes in tests:
             some = given[part]
-            if not (same_layouts(*some) and same_addresses(some) and held == [*map(_size, map(_storage, some))]):
+            if not (same_layouts(*some) and same_addresses(some) and same_sizes(some)):
                 return False
         return True
+
+    return guard
+
+
+def _size_guard(tensors: list[Tensor]) -> Guard:
+    """For tensors at the same addresses: a test that no storage has been freed and made again there, but smaller.
+
+    While the first tensors' storages live, they hold those addresses, and it is quicker to ask them.
+    """
+    storages = [weakref.proxy(_storage(tensor)) for tensor in tensors]
+    held = [*map(len, storages)]
+
+    def guard(given: list[Tensor]) -> bool:
+        try:
+            return held == [*map(len, storages)]
+        except ReferenceError:
+            return held == [*map(len, map(_storage, given))]
 
     return guard

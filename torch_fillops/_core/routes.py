@@ -12,56 +12,69 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.dispatcher import thread_keys_are_plain
+from .._compat.dispatcher import is_watched, thread_keys_are_plain
 from .._compat.tensors import layout_guard
 from ..geometry.integers import reach
 from ..kernels.common.records import LINE_BYTES, VECTOR_BYTES
-from .cache import cached
+from .cache import Table
 from .gate import PLAIN_TYPES, is_ordinary
 
 Arguments = tuple[Any, ...]
-Route = Callable[[list[int], Arguments], Any]
-"""It takes the address of each argument and then a 0, and the arguments. What is no tensor has the address 0."""
-Locator = Callable[[Arguments], list[int] | None]
-"""It gives those addresses, or None unless the tensors are like those of the first call, and lie in their storages."""
+Route = Callable[[Sequence[int], Arguments], Any]
+"""It takes the addresses and the arguments. Each tensor's address is at its place, and the last address is 0."""
+Follower = Callable[[Arguments, Hashable], Any]
+"""It runs a call, or returns ``NotImplemented`` if the call needs the dispatcher.
+
+It takes the arguments, and a key for all that a route depends on besides grad mode and what a guard tests. That
+includes which tensors are None.
+"""
+
+_Place = tuple[int, int, int, int]
+"""A tensor's place among the arguments, its start in a vector, the elements that it spans, and their size."""
+_Entry = tuple[Callable[..., bool], Callable[[Arguments], Arguments] | None, tuple[_Place, ...], Route]
+"""A guard, what picks its tensors from the arguments unless there is only one, their places, and the route."""
 
 _KEPT_ROUTES = 8
 """For each key. They differ in what only a guard sees, such as strides and dtypes."""
 _is_grad_enabled = torch.is_grad_enabled
 
 
-def routed(
-    tensors_at: Sequence[int], build: Callable[[Arguments], Route | None]
-) -> Callable[[Arguments, Hashable], Any]:
-    """A function that runs a call by its route, or returns ``NotImplemented`` if the call needs the dispatcher.
+def routed(tensors_at: Sequence[int], build: Callable[[Arguments], Route | None]) -> Follower:
+    """For calls whose first argument is a tensor, and whose others at ``tensors_at`` are tensors or None.
 
-    It takes the arguments, and a key for all that a route depends on besides the tensors and grad mode. Those at
-    ``tensors_at`` are tensors or None, and the first argument is a tensor. ``build`` sees ordinary tensors only, and
-    must keep none of them.
+    ``build`` sees ordinary tensors only, and must keep none of them.
     """
-    table: Callable[..., list[tuple[Locator, Route]]] = cached()(lambda *key: [])
+    table = Table[tuple[_Entry, ...]]()
+    find = table.get
 
     def follow(args: Arguments, options: Hashable) -> Any:
         first = args[0]
-        if type(first) not in PLAIN_TYPES:
+        if type(first) not in PLAIN_TYPES or is_watched():
             return NotImplemented
         try:
-            routes = table(first.shape, first.data_ptr() % LINE_BYTES, _is_grad_enabled(), options)
+            address = first.data_ptr()
+            entries = find(key := (first.shape, address % LINE_BYTES, _is_grad_enabled(), options), ())
         except (RuntimeError, TypeError):  # A sparse tensor has no address, and a symbolic size no hash.
             return NotImplemented
-        for locate, route in routes:
-            if addresses := locate(args):
+        for fits, tensors_in, places, route in entries:
+            if tensors_in is None:  # `_addresses`, written out for the shortest calls.
+                ((_, _, span, itemsize),) = places
+                if fits(first) and (first.storage_offset() + span) * itemsize <= len(first.untyped_storage()):
+                    return route((address, 0), args)
+            elif fits(*tensors_in(args)) and (addresses := _addresses(places, args)):
                 return route(addresses, args)
-        return add_route(routes, args)
+        return add_route(key, args)
 
-    def add_route(routes: list[tuple[Locator, Route]], args: Arguments) -> Any:
+    def add_route(key: Hashable, args: Arguments) -> Any:
         present = [at for at in tensors_at if args[at] is not None]
         if not (thread_keys_are_plain() and all(is_ordinary(args[at]) for at in present)):
             return NotImplemented
-        locate = _locator(args, present, [at for at in tensors_at if args[at] is None])
-        if not (addresses := locate(args)) or not (route := build(args)):
+        places = tuple([_place(at, args[at]) for at in present])
+        if not (addresses := _addresses(places, args)) or not (route := build(args)):
             return NotImplemented
-        routes[:] = (locate, route), *routes[: _KEPT_ROUTES - 1]
+        tensors_in = operator.itemgetter(*present) if len(present) > 1 else None
+        entry = layout_guard([args[at] for at in present]), tensors_in, places, route
+        table.add(key, (entry, *find(key, ())[: _KEPT_ROUTES - 1]))
         return route(addresses, args)
 
     return follow
@@ -74,27 +87,16 @@ def picker(args: Arguments, tensors: Sequence[Tensor | None]) -> Callable[[Seque
     return None if None in found else operator.itemgetter(*found)
 
 
-def _locator(args: Arguments, present: list[int], absent: list[int]) -> Locator:
-    tensors, blank = [args[at] for at in present], [0] * (len(args) + 1)
-    fits, given = layout_guard(tensors), operator.itemgetter(*present if len(present) > 1 else [slice(1)])
-    places = [
-        (at, tensor.data_ptr() % VECTOR_BYTES, reach(tensor.shape, tensor.stride()), tensor.itemsize)
-        for at, tensor in zip(present, tensors, strict=True)
-    ]
+def _place(at: int, tensor: Tensor) -> _Place:
+    return at, tensor.data_ptr() % VECTOR_BYTES, reach(tensor.shape, tensor.stride()), tensor.itemsize
 
-    def locate(args: Arguments) -> list[int] | None:
-        if not fits(*given(args)):
+
+def _addresses(places: Sequence[_Place], args: Arguments) -> list[int] | None:
+    addresses = [0] * (len(args) + 1)
+    for at, start, span, itemsize in places:
+        tensor = args[at]
+        addresses[at] = address = tensor.data_ptr()
+        needed = (tensor.storage_offset() + span) * itemsize
+        if address % VECTOR_BYTES != start or needed > len(tensor.untyped_storage()):
             return None
-        for at in absent:
-            if args[at] is not None:
-                return None
-        addresses = blank.copy()
-        for at, start, span, itemsize in places:
-            tensor = args[at]
-            addresses[at] = address = tensor.data_ptr()
-            held = tensor.untyped_storage().nbytes()
-            if address % VECTOR_BYTES != start or (tensor.storage_offset() + span) * itemsize > held:
-                return None
-        return addresses
-
-    return locate
+    return addresses

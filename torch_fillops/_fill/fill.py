@@ -6,13 +6,12 @@ from typing import SupportsIndex
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._compat.dispatcher import thread_is_plain
-from .._compat.tensors import is_deterministic
-from .._core.arguments import NUMBER_TYPES, Number, Scalar, Value, as_ints, as_value, check_tensor
+from .._compat.autograd import advance_versions
+from .._compat.tensors import empty_on, is_deterministic, stream_readers
+from .._core.arguments import Number, Scalar, Value, as_ints, as_value, check_tensor
 from .._core.backend import HAS_TRITON, uses_kernels
-from .._core.cache import cached
-from .._core.gate import skips_dispatcher
 from .._core.planning import planned
 from .._core.routes import Arguments, Route
 from .._core.storage import Device, check_aligned, check_storage, empty_unfilled
@@ -43,7 +42,7 @@ def fill_(input: Tensor, value: Value) -> Tensor:
     >>> x
     tensor([0, 9, 2, 9, 4, 9])
     """
-    if not thread_is_plain() or _fill_shortcut(input, value) is NotImplemented:
+    if is_dynamo_compiling() or _fill_shortcut(input, value) is NotImplemented:
         check_tensor(input)
         value = as_value(value)
         (_FILL_TENSOR if isinstance(value, Tensor) else _FILL)(input, value)
@@ -56,7 +55,7 @@ def zero_(input: Tensor) -> Tensor:
     >>> zero_(torch.tensor([float("nan"), 1.0]))
     tensor([0., 0.])
     """
-    if not thread_is_plain() or _zero_shortcut(input) is NotImplemented:
+    if is_dynamo_compiling() or _zero_shortcut(input) is NotImplemented:
         check_tensor(input)
         _ZERO(input)
     return input
@@ -76,8 +75,10 @@ def full(
             [1.5000, 1.5000]])
     """
     shape = as_ints(size, "size")
-    if skips_dispatcher((), fill_value):
-        return _full(shape, fill_value, dtype=dtype, device=device)  # type: ignore[arg-type]
+    if not is_dynamo_compiling():
+        result = _full_shortcut(shape, fill_value, dtype=dtype, device=device)
+        if result is not NotImplemented:
+            return result
     check_int64(shape, "size")
     value = as_value(fill_value, "fill_value")
     # `torch.set_default_device` acts on torch's own factories only, so ask one.
@@ -112,11 +113,16 @@ def _fill_route(input: Tensor, value: Number | None = None) -> Route | None:
     launch, _ = _plan(input.shape, input.stride(), input.itemsize, start)
     if launch is None:
         return None
-    run, zero = launch[input.get_device()], number_pattern(0, dtype) if value is None else None
+    run, has_value, number = launch[input.get_device()], value is not None, 0 if value is None else value
+    last = number, *number_pattern(number, dtype)[:2]
 
-    def route(addresses: list[int], args: Arguments) -> None:
-        low, high, _, _ = zero or number_pattern(args[1], dtype)
+    def route(addresses: Sequence[int], args: Arguments) -> None:
+        nonlocal last
+        number, low, high = last
+        if has_value and args[1] is not number:  # A constant in the caller's code is the same object each time.
+            _, low, high = last = args[1], *number_pattern(args[1], dtype)[:2]
         run(addresses[0] - start, low, high, 0, 0)
+        advance_versions(args[:1])
 
     return route
 
@@ -156,26 +162,43 @@ def _full_fake(
 
 def _full(size: Sequence[int], value: Scalar, *, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
     shape, dtype = tuple(size), dtype or _inferred_dtype(value)
-    strides, launch = _plan_full(shape, dtype)
+    strides = _full_strides(shape, dtype)
     allocate = empty_unfilled if is_deterministic() else torch.empty_strided  # Half the host time of `torch.empty`.
     result = allocate(shape, strides, dtype=dtype, device=device)
-    if launch is not None and type(value) in NUMBER_TYPES and uses_kernels(result):
-        launch[result.get_device()](result.data_ptr(), *number_pattern(value, dtype))  # type: ignore[arg-type]
-    else:
-        fill_view(result, value)
+    fill_view(result, value)
     return result
 
 
-@cached()
-def _plan_full(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[tuple[int, ...], "Launch | None"]:
-    """Every allocator aligns to a vector, which is all that the kernel needs of its base."""
+def _full_route(size: Sequence[int], value: Number, *, dtype: torch.dtype | None, device: Device) -> Route | None:
+    """The default dtype, and the GPU that a device without an index means, may differ at each call."""
+    if device is None:
+        return None
+    probe = torch.empty(0, device=device)
+    shape, default, chosen = tuple(size), torch.get_default_dtype(), dtype or _inferred_dtype(value)
+    strides = _full_strides(shape, chosen)
+    if not uses_kernels(probe) or (launch := _plan(shape, strides, chosen.itemsize, 0)[0]) is None:
+        return None
+    index, is_current = probe.get_device(), probe.is_cuda and torch.device(device).index is None
+    current = stream_readers()[0] if is_current else None
+
+    def route(addresses: Sequence[int], args: Arguments) -> Tensor:
+        if dtype is None and torch.get_default_dtype() is not default:
+            return _full(shape, args[1], device=device)
+        (low, high, _, _), on = number_pattern(args[1], chosen), current() if current else index
+        result = empty_on(on, shape, strides, chosen)
+        launch[on](result.data_ptr(), low, high, 0, 0)  # Every allocator aligns to a vector, which is all it needs.
+        return result
+
+    return route
+
+
+def _full_strides(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[int, ...]:
     if any(size < 0 for size in shape):
         raise ArgumentError(f"size must not be negative, got {shape}")
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, got {type(dtype).__name__}")
     check_count(shape, "size")
-    strides = contiguous_strides(shape)
-    return strides, _plan(shape, strides, dtype.itemsize, 0)[0] if HAS_TRITON else None
+    return contiguous_strides(shape)
 
 
 def _inferred_dtype(value: Scalar) -> torch.dtype:
@@ -212,8 +235,13 @@ _ZERO = declare("zero_(Tensor(a!) input) -> ()", replace(_FILLS, roles={"input":
 _fill_shortcut, _zero_shortcut = shortcut(_FILL), shortcut(_ZERO)
 
 _FULLS = Declaration(
-    roles={"fill_value": Role.VALUE}, kernel=_full, fake=_full_fake, derivative=Linear(_full_gradients, batching=None)
+    roles={"fill_value": Role.VALUE},
+    kernel=_full,
+    route=_full_route,
+    fake=_full_fake,
+    derivative=Linear(_full_gradients, batching=None),
 )
 _PLACE = "ScalarType? dtype=None, Device? device=None"
 _FULL = declare(f"full(SymInt[] size, Scalar fill_value, *, {_PLACE}) -> Tensor", _FULLS)
 _FULL_TENSOR = declare(f"full.Tensor(SymInt[] size, Tensor fill_value, *, {_PLACE}) -> Tensor", _FULLS)
+_full_shortcut = shortcut(_FULL)

@@ -4,7 +4,6 @@ One ``autograd.Function`` serves them all. The tangent is the operator itself, r
 are those of its declaration.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -91,16 +90,33 @@ def differentiate(
 
 def recorded_route(operator: Operator, args: Arguments, route: Route) -> Route:
     """``differentiate`` for the route of a pure operator without indices. It describes the arguments only once."""
-    count, apply = len(operator.roles), plain_apply(_Linear)
+    count, apply, derivative = len(operator.roles), plain_apply(_Routed), operator.declaration.derivative
+    assert isinstance(derivative, Linear)
+    assert derivative.gradients is not None
     described = [_describe(arg, []) for arg in args[:count]]
     options = {parameter.name: arg for parameter, arg in zip(operator.parameters[count:], args[count:], strict=True)}
-    linear_at = [at for at in operator.linear_at if isinstance(args[at], Tensor)]
+    gradients, linear_at = derivative.gradients, [at for at in operator.linear_at if isinstance(args[at], Tensor)]
 
-    def record(addresses: list[int], args: Arguments) -> object:
-        call = operator, functools.partial(route, addresses, args), described, options, None
-        return apply(args[0], call) if len(linear_at) == 1 else apply(*[args[at] for at in linear_at], call)
+    def backward(grad: Tensor) -> Sequence[Tensor | None]:
+        return gradients(grad, *described, **options)
 
-    return record
+    if linear_at == [0]:
+        return lambda addresses, args: apply((route, addresses, args, backward), args[0])
+    return lambda addresses, args: apply((route, addresses, args, backward), *[args[at] for at in linear_at])
+
+
+class _Routed(torch.autograd.Function):
+    """``_Linear`` without forward mode, which takes no route. Each Python step shows in the time of a small call."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Tensor:
+        route, addresses, args, ctx.gradients = call
+        ctx.set_materialize_grads(False)
+        return route(addresses, args)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return (None,) * len(ctx.needs_input_grad) if grad is None else (None, *ctx.gradients(grad))
 
 
 def refuse_gradients() -> None:

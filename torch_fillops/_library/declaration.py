@@ -85,6 +85,7 @@ class Declaration:
     """From the arguments of a call on ordinary tensors, to what ``_core/routes.py`` runs for all calls like it.
 
     It makes the kernel's checks, and may give None. Such calls then take ``kernel``, as do those with a tensor value.
+    The route of an in-place operator advances the version itself.
     """
     parse: Kernel | None = None
     """It makes one record of the arguments, which ``kernel``, ``fake``, ``by_copies`` and a ``Nonlinear`` then take."""

@@ -70,6 +70,17 @@ def shortcut(op: OpOverload) -> Kernel:
     return _operators[op].shortcut
 
 
+def caller(op: OpOverload) -> Kernel:
+    """A function that takes the operator's ``shortcut`` where it can, and else calls the operator."""
+    take_shortcut = shortcut(op)
+
+    def call(*args: object, **options: object) -> object:
+        result = NotImplemented if torch.compiler.is_dynamo_compiling() else take_shortcut(*args, **options)
+        return op(*args, **options) if result is NotImplemented else result
+
+    return call
+
+
 def implement(operator: Operator, key: str, kernel: Kernel, *, with_keyset: bool = False) -> None:
     hide_from_dynamo(kernel)
     LIBRARY.impl(operator.name, kernel, key, with_keyset=with_keyset)

@@ -1,21 +1,21 @@
 """Each operator's way past the dispatcher, which its function and ``torch.ops`` both take.
 
 A shortcut has the parameters of its operator. It does all that the dispatcher would for ordinary tensors, and returns
-``NotImplemented`` for any other call. Its caller must have made sure that ``thread_is_plain``.
+``NotImplemented`` for any other call. Dynamo cannot trace one, so a function asks ``is_dynamo_compiling`` first.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
-from .._compat.autograd import advance_versions, any_requires_grad, may_be_in_forward_mode
+from .._compat.autograd import any_requires_grad, may_be_in_forward_mode
 from .._compat.compiler import hide_from_dynamo
-from .._compat.dispatcher import SchemaParameter, autograd_is_excluded, thread_is_plain, thread_keys_are_plain
+from .._compat.dispatcher import SchemaParameter, autograd_is_excluded
 from .._core.arguments import NUMBER_TYPES
-from .._core.cache import cached
+from .._core.cache import Table
 from .._core.gate import skips_dispatcher
-from .._core.routes import Arguments, Route, routed
+from .._core.routes import Arguments, Follower, Route, routed
 from .._core.storage import check_writable
 from .autograd import recorded_route
 from .declaration import Kernel, Linear, Nonlinear, Operator
@@ -31,7 +31,7 @@ _OPTION_TYPES: dict[str, tuple[type, ...]] = {
     "List[int]": (list, tuple),
     "ScalarType": (torch.dtype,),
     "MemoryFormat": (torch.memory_format,),
-    "Device": (torch.device,),
+    "Device": (torch.device, str),
 }
 """What a kernel can take as it is, for each type of a schema. The dispatcher converts or refuses all else."""
 
@@ -45,9 +45,6 @@ def shortcut_of(operator: Operator, below: Kernel) -> Kernel:
             return function(*args)
         return function(*args[:positional], **dict(zip(names[positional:], args[positional:], strict=True)))
 
-    if operator.parameters[0].type != "Tensor":
-        return _with_parameters(operator, _gated(operator, lambda args: call(below, args)))
-
     def build(args: Arguments) -> Route | None:
         derivative = operator.declaration.derivative
         route_for = None if operator.has_tensor_value else operator.declaration.route
@@ -56,19 +53,20 @@ def shortcut_of(operator: Operator, below: Kernel) -> Kernel:
             return None
         if not (route := route_for and call(route_for, args)):
             route = lambda addresses, args: call(below, args)  # noqa: E731
-        elif operator.in_place:
-            route = _writing(route)
+        elif operator.in_place and (args[0].is_inference() or autograd_is_excluded()):
+            route = _checked_write(route)
         return recorded_route(operator, args, route) if records and isinstance(derivative, Linear) else route
 
     tensors_at = [at for at, parameter in enumerate(operator.parameters) if parameter.holds_tensors]
-    return _with_parameters(operator, routed(tensors_at, build))
+    follower = routed if operator.parameters[0].type == "Tensor" else _gated
+    return _with_parameters(operator, follower(tensors_at, build))
 
 
 def front_door(shortcut: Kernel, dispatcher: Kernel) -> Kernel:
     """What ``torch.ops`` calls in place of the ``dispatcher``, which alone takes as long as a small fill."""
 
     def call(*args: object, **options: object) -> object:
-        if thread_is_plain() and not may_be_in_forward_mode():
+        if not may_be_in_forward_mode():
             try:
                 if (result := shortcut(*args, **options)) is not NotImplemented:
                     return result
@@ -80,7 +78,7 @@ def front_door(shortcut: Kernel, dispatcher: Kernel) -> Kernel:
     return call
 
 
-def _with_parameters(operator: Operator, follow: Callable[[Arguments, Hashable], Any]) -> Kernel:
+def _with_parameters(operator: Operator, follow: Follower) -> Kernel:
     """A function with the schema's parameters, which hands ``follow`` the arguments and their key.
 
     It is generated, so that Python itself binds keywords and defaults. For ``fill_`` it is
@@ -97,24 +95,31 @@ def _with_parameters(operator: Operator, follow: Callable[[Arguments, Hashable],
             key.append(f"None if {name} is None else tuple({name}),")
         elif not parameter.holds_tensors:
             key.append(f"{name},")
+        elif parameter.is_optional:
+            key.append(f"{name} is None,")
     args = "".join(f"{parameter.name}," for parameter in operator.parameters)
-    return eval(f"lambda {', '.join(declared)}: follow(({args}), ({''.join(key)}))", {"follow": follow})
+    shortcut = eval(f"lambda {', '.join(declared)}: follow(({args}), ({''.join(key)}))", {"follow": follow})
+    hide_from_dynamo(shortcut)
+    return shortcut
 
 
-def _gated(operator: Operator, run: Callable[[Arguments], Any]) -> Callable[[Arguments, Hashable], Any]:
-    """For an operator that begins with a list, or has no tensor. Its kernel has caches of its own."""
-    is_list = operator.parameters[0].holds_tensors
-    others_at = [at for at, parameter in enumerate(operator.parameters) if at and parameter.holds_tensors]
-    verdicts: Callable[[Hashable], list[bool]] = cached()(lambda options: [])
+def _gated(tensors_at: Sequence[int], build: Callable[[Arguments], Route | None]) -> Follower:
+    """``routed`` for an operator that begins with a list, or has no tensor. Its routes get no addresses."""
+    routes = Table[Route]()
 
     def follow(args: Arguments, options: Hashable) -> Any:
-        if not (verdict := verdicts(options)):
-            verdict.append(_has_plain_options(operator, args))
-        listed = args[0] if is_list else []
-        if not verdict[0] or type(listed) is not list or len(listed) > _SHORT_LIST:
+        tensors = [args[at] for at in tensors_at] if tensors_at else ()
+        if 0 in tensors_at:
+            if type(args[0]) is not list or len(args[0]) > _SHORT_LIST:
+                return NotImplemented
+            tensors = [*args[0], *tensors[1:]]
+        if not skips_dispatcher(tensors):
             return NotImplemented
-        tensors = [*listed, *(args[at] for at in others_at)]
-        return run(args) if thread_keys_are_plain() and skips_dispatcher(tensors, dispatched=True) else NotImplemented
+        if (route := routes.get(options)) is None:
+            if (route := build(args)) is None:
+                return NotImplemented
+            routes.add(options, route)
+        return route((), args)
 
     return follow
 
@@ -137,11 +142,11 @@ def _can_record(operator: Operator, args: Arguments) -> bool:
     return is_simple and operator.indices_at is None and not autograd_is_excluded()
 
 
-def _writing(route: Route) -> Route:
-    def write(addresses: list[int], args: Arguments) -> None:
-        if args[0].is_inference():  # A guard takes such a tensor for an ordinary one in inference mode.
-            check_writable(args[0])
+def _checked_write(route: Route) -> Route:
+    """Without autograd's keys, a guard cannot tell an inference tensor from another, nor one mode from the other."""
+
+    def write(addresses: Sequence[int], args: Arguments) -> None:
+        check_writable(args[0])
         route(addresses, args)
-        advance_versions(args[:1])
 
     return write

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat.tensors import empty_on
+from .._compat.tensors import allocator, empty_on
 from .._core.backend import HAS_TRITON, uses_kernels
 from .._core.cache import cached
 from .._core.planning import planned
@@ -75,8 +75,8 @@ class _Plan(NamedTuple):
     def run(self, device: int, addresses: Sequence[int], result: Tensor | None = None) -> NormGradients:
         """``addresses`` are those of the operands, the gradient and the table. Any ``result`` is written over."""
         x, weight, bias, _, mean, spread, shift, grad, table = addresses
-        checked, _, total, eps, (input_dtype, weight_dtype, bias_dtype), of_statistics, reduction, *_ = self
-        _, _, shape, strides, dtype = checked
+        checked, _, total, eps, dtypes, of_statistics, reduction, channels, whole, sums, totals, write = self[:-2]
+        (_, _, shape, strides, dtype), (input_dtype, weight_dtype, bias_dtype) = checked, dtypes
         if input_dtype and result is None:
             result = empty_on(device, shape, strides, input_dtype)
         if reduction:
@@ -85,25 +85,26 @@ class _Plan(NamedTuple):
             reduction.run_alone(device, x, *table_addresses(table, total, dtype), eps)
         if table:
             mean, spread, shift = table_addresses(table, total, dtype)
-        into, sums, stat_sums = 0 if result is None else result.data_ptr(), 0, 0
+        weight_grad = bias_grad = None
+        to_partials = to_stat_sums = to_weight = to_bias = 0
         if self.partials:  # The sums of the statistics come first.
-            scratch = empty_on(device, (self.stat_sums + self.partials,), (1,), dtype)
-            stat_sums = scratch.data_ptr()
-            sums = stat_sums + self.stat_sums * dtype.itemsize
-        weight_grad = empty_on(device, shape[1:2], (1,), weight_dtype) if weight_dtype else None
-        bias_grad = empty_on(device, shape[1:2], (1,), bias_dtype) if bias_dtype else None
-        sources = (x, grad, weight, bias, mean, spread, shift, eps)
-        if self.channels is not None:
-            self.channels[device](into, sums, x, grad, weight, bias, eps)
-        if self.whole is not None:
-            self.whole[device](into, sums, *sources)
-        if self.sums is not None:
-            self.sums[device](sums, *sources)
-        if self.totals is not None:
-            to_weight = 0 if weight_grad is None else weight_grad.data_ptr()
-            self.totals[device](sums, weight, stat_sums, to_weight, 0 if bias_grad is None else bias_grad.data_ptr())
-        if self.write is not None:
-            self.write[device](into, stat_sums, *sources)
+            to_stat_sums = (scratch := empty_on(device, (self.stat_sums + self.partials,), (1,), dtype)).data_ptr()
+            to_partials = to_stat_sums + self.stat_sums * dtype.itemsize
+        if weight_dtype:
+            to_weight = (weight_grad := empty_on(device, shape[1:2], (1,), weight_dtype)).data_ptr()
+        if bias_dtype:
+            to_bias = (bias_grad := empty_on(device, shape[1:2], (1,), bias_dtype)).data_ptr()
+        into, sources = 0 if result is None else result.data_ptr(), (x, grad, weight, bias, mean, spread, shift, eps)
+        if channels is not None:
+            channels[device](into, to_partials, x, grad, weight, bias, eps)
+        if whole is not None:
+            whole[device](into, to_partials, to_weight, to_bias, *sources)
+        if sums is not None:
+            sums[device](to_partials, *sources)
+        if totals is not None:
+            totals[device](to_partials, weight, to_stat_sums, to_weight, to_bias)
+        if write is not None:
+            write[device](into, to_stat_sums, *sources)
         if of_statistics:  # An operator's results must not share memory.
             return result, scratch[total : 2 * total].clone(), scratch[:total].clone()
         return result, weight_grad, bias_grad
@@ -127,12 +128,17 @@ def gradients(call: BackwardCall) -> NormGradients:
 
 
 def gradients_route(call: BackwardCall, args: Arguments) -> Route | None:
-    """``call`` is what ``args`` ask for. The route gives what ``gradients`` does."""
+    """The route of ``_norm_backward``. ``call`` is what ``args`` ask for."""
     grad, table, operands, norm, *_ = call
     if not (operands.input.numel() and grad.numel()) or (norm.pad and _needs_sums(norm.pad, norm.pad_mode)):
         return None
-    run, device, pick = _prepare(call)[0].run, grad.get_device(), picker(args, (*operands, grad, table))
-    return pick and (lambda addresses, args: run(device, pick(addresses)))
+    (plan, _), device, pick = _prepare(call), grad.get_device(), picker(args, (*operands, grad, table))
+    if pick is None:
+        return None
+    if all(plan.dtypes):
+        return lambda addresses, args: plan.run(device, pick(addresses))
+    nothing = allocator(device, (0,), (1,), grad.dtype)  # An operator cannot return None.
+    return lambda addresses, args: tuple([nothing() if t is None else t for t in plan.run(device, pick(addresses))])
 
 
 def _prepare(call: BackwardCall) -> tuple[_Plan, list[int]]:
@@ -185,7 +191,9 @@ def _plan(key: Key, norm: Norm, prefix_size: int, for_input: bool, for_others: b
     vectors = table_rows(checked, input) if has_own_stats else given
     statistics = views.statistics_of(vectors, not has_own_stats and norm.eps is not None, matrices, bits, run)
     stat_sums = statistics.mean if has_own_stats else views.vector_of(None)
-    if has_own_stats and center and (tile := tiles.whole_tile([flow.input, flow.grad], matrices)):
+    # With running statistics, only the sums for weight and bias take a second pass, and only the host gains by one.
+    saves_launches = statistics.is_variance.value and for_others and tiles.is_small(matrices)
+    if center and (has_own_stats or saves_launches) and (tile := tiles.whole_tile([flow.input, flow.grad], matrices)):
         return _in_whole_groups(plan, flow, statistics, tile, for_others, bits, arithmetic)
 
     sizes = samples, rows, columns = matrices.size(matrices.samples), matrices.size(matrices.rows), input.shape[1]
@@ -257,7 +265,7 @@ def _in_whole_groups(
     groups, plane = views.groups_of(matrices), parts * matrices.shape[1]
     layout = records.WholeBackward(fast_divmod(blocks, bits), groups, rows, samples, span, plane, flow, statistics)
     launch = in_groups(norm_backward_one_pass_kernel, parts * blocks, layout, bits, tile, matrices, arithmetic)
-    return _with_totals(plan._replace(whole=launch), parts if summed else 0, flow.affine, bits)
+    return _with_totals(plan._replace(whole=launch), parts if summed and parts > 1 else 0, flow.affine, bits)
 
 
 def _with_totals(plan: _Plan, parts: int, affine: records.Affine, bits: int) -> _Plan:

@@ -1,9 +1,11 @@
 """``_fused_add``, the private operator that ends a rewritten model's convolution: its bias, and a residual."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from .._compat.tensors import empty_on
+from .._compat.tensors import allocator, empty_on
 from .._core.backend import HAS_TRITON, uses_kernels
 from .._core.planning import planned
 from .._core.routes import Arguments, Route
@@ -60,10 +62,10 @@ def _route(input: Tensor, bias: Tensor, other: Tensor | None) -> Route | None:
     if not input.numel():
         return None
     launch, (shape, strides, dtype, _, _), _ = _plan(describe((input, bias, other))[1])
-    run = launch[device := input.get_device()]
+    run, allocate = launch[input.get_device()], allocator(input.get_device(), shape, strides, dtype)
 
-    def route(addresses: list[int], args: Arguments) -> Tensor:
-        (x, vector, y, _), result = addresses, empty_on(device, shape, strides, dtype)
+    def route(addresses: Sequence[int], args: Arguments) -> Tensor:
+        (x, vector, y, _), result = addresses, allocate()
         run(result.data_ptr(), x, y, vector)
         return result
 

@@ -110,7 +110,7 @@ def _route(*args: Any) -> Route | None:
         return None
     run, device, to_shifts = plan.run, operands.input.get_device(), first[-1] - first[-2]
 
-    def route(addresses: list[int], args: Arguments) -> Tensor:
+    def route(addresses: Sequence[int], args: Arguments) -> Tensor:
         *others, scales, _ = pick(addresses)
         return run(device, (*others, scales, scales + to_shifts), 0, False)[0]
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._compat.autograd import advance_versions, any_requires_grad, apply_at_this_level, plain_apply
-from .._compat.dispatcher import thread_is_plain
-from .._compat.tensors import empty_on
+from .._compat.tensors import allocator
 from .._core.routes import Arguments, Route, picker
 from .._core.storage import check_writable
 from .._library.declaration import Declaration, Kernel, Nonlinear, Role
@@ -25,8 +25,6 @@ from .forward import forward, momentum_bits, prepare, tensors_of
 Forward = Callable[[bool], tuple[Tensor, Tensor | None]]
 """It runs a forward pass, and returns the result and, if given True, the table of statistics."""
 
-_OPERANDS = len(Operands._fields)
-
 
 def norm_route(call: NormCall, args: Arguments) -> Route | None:
     """The route of a public norm. The kernel that finishes a batch norm's statistics updates the running ones."""
@@ -35,31 +33,29 @@ def norm_route(call: NormCall, args: Arguments) -> Route | None:
     pick = None if running and norm.kind != "batch" else picker(args, tensors)
     if pick is None or not (plan := prepare(tensors, norm)[0]):
         return None
-    run, device, momentum, apply = (
-        plan.run,
-        operands.input.get_device(),
-        momentum_bits(running),
-        plain_apply(_Normalize),
-    )
+    run, device, momentum = plan.run, operands.input.get_device(), momentum_bits(running)
+    apply, pick_operands = plain_apply(_Normalize), picker(args, operands)
+    assert pick_operands is not None
 
-    def forward_only(addresses: list[int], args: Arguments) -> Tensor:
+    def forward_only(addresses: Sequence[int], args: Arguments) -> Tensor:
         return run(device, pick(addresses), momentum, False)[0]
 
-    def recorded(addresses: list[int], args: Arguments) -> Tensor:
+    def recorded(addresses: Sequence[int], args: Arguments) -> Tensor:
         launch = functools.partial(run, device, pick(addresses), momentum)
-        return apply(*pick((*args, None))[:_OPERANDS], (norm, launch, []))
+        return apply(*pick_operands((*args, None)), (norm, launch, []))
 
     route = recorded if torch.is_grad_enabled() and any_requires_grad(*operands) else forward_only
-    return _updating(route, pick) if running else route
+    return _updating(route, picker(args, running[:2])) if running else route
 
 
-def _updating(route: Route, pick: Callable[[Sequence[Any]], tuple[Any, ...]]) -> Route:
+def _updating(route: Route, pick_running: Any) -> Route:
     """The route, and what the dispatcher does for the running statistics that it writes."""
 
-    def update(addresses: list[int], args: Arguments) -> Tensor:
-        mean, var = updated = pick((*args, None))[_OPERANDS : _OPERANDS + 2]
-        check_writable(mean)
-        check_writable(var)
+    def update(addresses: Sequence[int], args: Arguments) -> Tensor:
+        mean, var = updated = pick_running(args)
+        if mean.is_inference() or var.is_inference():
+            check_writable(mean)
+            check_writable(var)
         result = route(addresses, args)
         advance_versions(updated)
         return result
@@ -103,7 +99,7 @@ class _Normalize(torch.autograd.Function):
         for_others, result, scale, offset = for_weight or for_bias or for_given, None, None, None
         if for_input or for_others:
             args = grad, table, *operands, *norm, ctx.prefix_size, for_input, for_others
-            found = _backward_shortcut(*args) if thread_is_plain() else NotImplemented
+            found = NotImplemented if is_dynamo_compiling() else _backward_shortcut(*args)
             result, scale, offset = _NORM_BACKWARD(*args) if found is NotImplemented else found
         result = result if for_input else None
         prefix = (
@@ -144,11 +140,12 @@ def _norm_route(*args: Any) -> Route | None:
     plan, pick = prepare(tensors := tensors_of(operands, None), norm)[0], picker(args, tensors)
     if plan is None or pick is None:
         return None
-    run, device, dtype = plan.run, operands.input.get_device(), operands.input.dtype
+    run, device = plan.run, operands.input.get_device()
+    no_table = allocator(device, (0,), (1,), operands.input.dtype)
 
-    def route(addresses: list[int], args: Arguments) -> tuple[Tensor, Tensor]:
+    def route(addresses: Sequence[int], args: Arguments) -> tuple[Tensor, Tensor]:
         result, table = run(device, pick(addresses), 0, keep)
-        return result, empty_on(device, (0,), (1,), dtype) if table is None else table
+        return result, no_table() if table is None else table
 
     return route
 
@@ -175,18 +172,6 @@ def _norm_recorded(below: Kernel, call: _ForwardCall) -> tuple[Tensor, Tensor]:
 def _as_results(call: BackwardCall, found: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
     """An operator cannot return None, so a gradient that was not asked for is empty."""
     return tuple(call.grad.new_empty(0) if tensor is None else tensor for tensor in found)
-
-
-def _norm_backward_route(*args: Any) -> Route | None:
-    call = _parse_backward(*args)
-    if (run := gradients_route(call, args)) is None:
-        return None
-    nothing = functools.partial(empty_on, call.grad.get_device(), (0,), (1,), call.grad.dtype)
-
-    def route(addresses: list[int], args: Arguments) -> tuple[Tensor, ...]:
-        return tuple([nothing() if tensor is None else tensor for tensor in run(addresses, args)])
-
-    return route
 
 
 def _norm_backward_fake(call: BackwardCall) -> tuple[Tensor, ...]:
@@ -225,7 +210,7 @@ _NORM_BACKWARD = declare(
         roles={"grad": Role.DATA, "table": Role.STATE, **_ROLES},
         parse=_parse_backward,
         kernel=lambda call: _as_results(call, gradients(call)),
-        route=_norm_backward_route,
+        route=lambda *args: gradients_route(_parse_backward(*args), args),
         fake=_norm_backward_fake,
         derivative=Nonlinear(composed=lambda call: _as_results(call, gradients_fallback(call))),
     ),

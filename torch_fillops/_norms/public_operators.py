@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._compat.dispatcher import parameters_in_schema, thread_is_plain
+from .._compat.dispatcher import parameters_in_schema
 from .._core.arguments import check_tensor
 from .._core.backend import autocasts
 from .._library.declaration import Composite, Declaration, Role
@@ -36,7 +37,7 @@ def _declare(schema: str, roles: Mapping[str, Role], parse: Callable[..., NormCa
     names, take_shortcut = [parameter.name for parameter in parameters_in_schema(schema)], shortcut(op)
 
     def call(*args: Any) -> Tensor:
-        if thread_is_plain() and (result := take_shortcut(*args)) is not NotImplemented:
+        if not is_dynamo_compiling() and (result := take_shortcut(*args)) is not NotImplemented:
             return result
         for name, arg in zip(names, args, strict=True):  # The dispatcher's own errors are hard to read.
             if name in roles and (arg is not None or name == "input"):

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._core.arguments import as_int, as_ints, check_tensor
 from .._library.declaration import Batching, Declaration, Linear, Role
 from .._library.declare import declare
+from .._library.dispatch import caller
 from .._library.gradients import TensorMeta
 from .._pad.gather import gather, gather_route
 from ..geometry.dims import Mapping
@@ -34,7 +35,7 @@ def norm_reshape(input: Tensor, kind: str, num_groups: SupportsIndex | None = No
     """
     check_tensor(input)
     groups = None if num_groups is None else as_int(num_groups, "num_groups")
-    return _RESHAPE(input, kind, groups, strided=strided)
+    return _call_reshape(input, kind, groups, strided=strided)
 
 
 def norm_unreshape(
@@ -52,7 +53,7 @@ def norm_unreshape(
     """
     check_tensor(input)
     sizes, groups = as_ints(shape, "shape"), None if num_groups is None else as_int(num_groups, "num_groups")
-    return _UNRESHAPE(input, kind, sizes, groups, strided=strided)
+    return _call_unreshape(input, kind, sizes, groups, strided=strided)
 
 
 def add_field_dim(input: Tensor) -> Tensor:
@@ -200,3 +201,4 @@ _UNRESHAPE = declare(
         derivative=Linear(_unreshape_gradients, Batching(-1, _unreshape_samples, result_dim=-1)),
     ),
 )
+_call_reshape, _call_unreshape = caller(_RESHAPE), caller(_UNRESHAPE)

@@ -14,6 +14,7 @@ from .._core.planning import planned
 from .._core.storage import check_storage, check_storages
 from .._library.declaration import Composite, Declaration, Kernel, Nonlinear, Role
 from .._library.declare import declare
+from .._library.dispatch import caller
 from ..geometry.norm import Matrices, parse_grouping, parse_matrices
 from ..geometry.norm_views import norm_index_bits
 from .call import Described, Norm, NormCall, Operands, check_input
@@ -69,7 +70,7 @@ def whiten(
     for name, tensor in (("input", input), ("mean", mean), ("inv_std", inv_std)):
         check_tensor(tensor, name)
     groups = None if num_groups is None else as_int(num_groups, "num_groups")
-    return _WHITEN(input, mean, inv_std, kind, groups, strided=strided)
+    return _call_whiten(input, mean, inv_std, kind, groups, strided=strided)
 
 
 class StatsCall(NamedTuple):
@@ -203,3 +204,4 @@ _WHITEN = declare(
         derivative=Composite(),
     ),
 )
+_call_whiten = caller(_WHITEN)

@@ -88,9 +88,9 @@ def pad_backward(
 def pad_backward_route(grad: Tensor, pad: Sequence[int], mode: str, *source: Any) -> Route | None:
     if grad.itemsize == 1:
         return None
-    device, dtype = grad.get_device(), grad.dtype
-    run = _plan(grad.data_ptr() % VECTOR_BYTES, grad.shape, grad.stride(), dtype, tuple(pad), mode, Source(*source)).run
-    return lambda addresses, args: run(device, addresses[0], dtype)
+    device, dtype, start = grad.get_device(), grad.dtype, grad.data_ptr() % VECTOR_BYTES
+    plan = _plan(start, grad.shape, grad.stride(), dtype, tuple(pad), mode, Source(*source))
+    return lambda addresses, args: plan.run(device, addresses[0], dtype)
 
 
 def filled_parts(grad: Tensor, borders: Sequence[Border]) -> list[Tensor]:

@@ -1,11 +1,11 @@
 """Build the result of a ``Mapping``: the one pass behind pads and reshapes."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from .._compat.tensors import empty_on
+from .._compat.tensors import allocator
 from .._core.arguments import Scalar
 from .._core.backend import HAS_TRITON, uses_kernels
 from .._core.cache import cached
@@ -76,12 +76,12 @@ def gather_route(
     shape, strides, offset, _, prefix_offset, _, launch = _plan_for(input, recipe, prefix)
     if launch is None:
         return None
-    device, dtype = input.get_device(), input.dtype
-    run = launch[device]
+    device, dtype, prefix_at = input.get_device(), input.dtype, -1 if prefix is None else prefix_at
+    run, allocate = launch[device], allocator(device, shape, strides, dtype)
 
-    def route(addresses: list[int], args: Arguments) -> Tensor:
+    def route(addresses: Sequence[int], args: Arguments) -> Tensor:
         low, high, _, _ = (0, 0, 0, 0) if value_at is None else number_pattern(args[value_at], dtype)
-        result = empty_on(device, shape, strides, dtype)
+        result = allocate()
         run(result.data_ptr(), addresses[0] + offset, addresses[prefix_at] + prefix_offset, low, high, 0, 0)
         return result
 

@@ -5,8 +5,8 @@ from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._compat.dispatcher import thread_is_plain
 from .._core.arguments import (
     Number,
     Scalar,
@@ -84,7 +84,7 @@ def pad(
         if prefix.dtype != input.dtype:
             dtype = torch.promote_types(prefix.dtype, input.dtype)
             prefix, input = prefix.to(dtype), input.to(dtype)
-    if thread_is_plain():
+    if not is_dynamo_compiling():
         result = _pad_shortcut(input, widths, modes, value, prefix, joint, memory_format)
         if result is not NotImplemented:
             return result
@@ -202,7 +202,7 @@ def source_gradient(
 ) -> Tensor:
     """``pad_backward``, through its operator unless nothing needs to see the call."""
     args = grad, pad, mode, prefix_dim, prefix_size, for_prefix
-    result = _backward_shortcut(*args) if thread_is_plain() else NotImplemented
+    result = NotImplemented if is_dynamo_compiling() else _backward_shortcut(*args)
     return _PAD_BACKWARD(*args) if result is NotImplemented else result
 
 
@@ -216,6 +216,8 @@ def _pad_gradients(
     prefix_dim: int,
     _: Format,
 ) -> list[Tensor | None]:
+    if prefix is None and not isinstance(value, TensorMeta):
+        return [source_gradient(grad, pad, mode, 0, 0)]
     joint = (0, 0) if prefix is None else (prefix_dim % grad.dim(), prefix.shape[prefix_dim])
     gradients = [source_gradient(grad, pad, mode, *joint) if input.requires_grad else None]
     gradients += value_gradient(value, lambda: filled_parts(grad, parse_borders(grad.dim(), pad, mode)))

@@ -6,8 +6,8 @@ from typing import SupportsIndex
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._compat.dispatcher import thread_is_plain
 from .._core.arguments import Scalar, Value, as_int, as_value, check_tensor
 from .._core.gate import skips_dispatcher
 from .._core.indices import Checked, Numbers, as_argument, as_offsets
@@ -39,7 +39,10 @@ def pad_packed(
     tensor([[-1, -1,  1],
             [-1,  2,  3]])
     """
-    if thread_is_plain() and (result := _pad_shortcut(values, offsets, max_len, side, value)) is not NotImplemented:
+    if (
+        not is_dynamo_compiling()
+        and (result := _pad_shortcut(values, offsets, max_len, side, value)) is not NotImplemented
+    ):
         return result
     check_tensor(values, "values")
     max_len, value = as_int(max_len, "max_len"), as_value(value)
@@ -56,7 +59,7 @@ def unpad(input: Tensor, offsets: Numbers, total: SupportsIndex, *, side: str = 
     >>> unpad(torch.tensor([[1, 9, 9], [2, 3, 9]]), [0, 1, 3], 4)
     tensor([1, 2, 3, 0])
     """
-    if thread_is_plain() and (result := _unpad_shortcut(input, offsets, total, side)) is not NotImplemented:
+    if not is_dynamo_compiling() and (result := _unpad_shortcut(input, offsets, total, side)) is not NotImplemented:
         return result
     check_tensor(input)
     total = as_int(total, "total")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._compat.tensors import empty_on
+from .._compat.tensors import allocator
 from .._core.arguments import Number, Scalar
 from .._core.backend import HAS_TRITON, uses_kernels
 from .._core.cache import cached
@@ -72,10 +72,11 @@ def regroup_route(kind: Regroup, source: Tensor, offsets: Tensor, size: int, sid
     plan = count and _plan(kind, source.shape, source.stride(), source.itemsize, start, count, size, side)
     if not plan or plan.launch is None:
         return None
-    shape, strides, run, zero = plan.shape, plan.strides, plan.launch[device], None if value else Pattern(0, 0)
+    run, allocate = plan.launch[device], allocator(device, plan.shape, plan.strides, dtype)
+    zero = None if value else Pattern(0, 0)
 
-    def route(addresses: list[int], args: Arguments) -> Tensor:
-        pattern, result = zero or number_pattern(args[-1], dtype), empty_on(device, shape, strides, dtype)
+    def route(addresses: Sequence[int], args: Arguments) -> Tensor:
+        pattern, result = zero or number_pattern(args[-1], dtype), allocate()
         run(result.data_ptr(), addresses[0], *pattern, addresses[1], width, width)
         return result
 

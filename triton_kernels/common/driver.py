@@ -7,9 +7,11 @@ layout's numbers are packed once, so a kernel with a hundred parameters costs th
 import contextlib
 import ctypes
 import struct
+import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 import triton
 
 from ..._compat.tensors import stream_readers
@@ -17,6 +19,9 @@ from . import internals
 
 Runner = Callable[..., None]
 """It takes a layout in some form, the number of programs and the leading arguments, and queues the kernel."""
+
+_Frame = tuple[memoryview, Any, Any]
+"""The memory that a launch hands to the driver, and the arguments ``config`` and ``extra``, which point to it."""
 
 # A frame begins with a CUlaunchConfig, and has the size of the parameters before the parameters themselves.
 _GRID_X = "I"
@@ -27,31 +32,26 @@ _SIZE_AT, _PARAMETERS_AT, _MOST_PARAMETER_BYTES = 56, 64, 4096
 _END, _BUFFER_POINTER, _BUFFER_SIZE = range(3)  # The driver's CU_LAUNCH_PARAM_* markers.
 
 
-class _Frame(NamedTuple):
-    """The memory that one launch hands to the driver, which has copied it when it returns."""
-
-    memory: memoryview
-    config: Any
-    extra: Any
-    context: memoryview
-    """One word, which the driver sets through ``context_pointer``."""
-    context_pointer: Any
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.frames: list[_Frame] = []
+        """A launch takes one out while it uses it, since a signal handler or a finalizer may launch in between."""
+        self.context = ctypes.c_void_p()
 
 
-_idle_frames: list[_Frame] = []
-"""A launch takes one out while it uses it, so that no thread or signal handler can write to it meanwhile."""
+_thread = _Thread()
 
 
 class LoadedKernel:
     """A compiled kernel on one GPU, in the primary context that torch uses too."""
 
     def __init__(self, compiled: Any, device: int, leading: int) -> None:
-        self._cuda = ctypes.CDLL("libcuda.so.1")
+        self._cuda, self._is_only_gpu = ctypes.CDLL("libcuda.so.1"), torch.cuda.device_count() == 1
         self._device, self._leading, self._context, handle = device, leading, ctypes.c_void_p(), ctypes.c_int()
         self._check(self._cuda.cuDeviceGet(ctypes.byref(handle), device))
         self._check(self._cuda.cuDevicePrimaryCtxRetain(ctypes.byref(self._context), handle))
         with self._in_context():
-            self._function = ctypes.c_void_p(internals.load_function(compiled, device))
+            self._function = ctypes.c_void_p.from_param(internals.load_function(compiled, device))
         self._shape = _REST_OF_SHAPE.pack(1, 1, 32 * compiled.metadata.num_warps, 1, 1, compiled.metadata.shared)
 
     def runner(self, trailing_size: int, public: Runner) -> Runner:
@@ -59,32 +59,47 @@ class LoadedKernel:
 
         This one leaves a launch to ``public`` while Triton has launch hooks, which only its own launcher calls.
         """
-        launch, read_context, runtime = self._cuda.cuLaunchKernelEx, self._cuda.cuCtxGetCurrent, triton.knobs.runtime
-        device, function, own_context, shape = self._device, self._function, self._context.value, self._shape
+        launch = self._cuda.cuLaunchKernelEx if self._is_only_gpu else self._launch_in_context
+        runtime, device, function, shape = triton.knobs.runtime, self._device, self._function, self._shape
         current_stream, size = stream_readers()[1], _NO_ATTRIBUTES_AND_SIZE.pack(8 * self._leading + trailing_size)
         pack = struct.Struct(f"={_GRID_X}{len(shape)}s{_STREAM}{len(size)}s{self._leading}q{trailing_size}s").pack_into
 
         def run(trailing: bytes, programs: int, *leading: int) -> None:
-            enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook  # Chains, functions or None.
-            if getattr(enter, "calls", enter) or getattr(leave, "calls", leave) or not programs:
-                return public(trailing, programs, *leading)
             try:
-                frame = _idle_frames.pop()
-            except IndexError:
-                frame = _new_frame()
-            memory, config, extra, context, context_pointer = frame
+                is_hooked = runtime.launch_enter_hook.calls or runtime.launch_exit_hook.calls
+            except AttributeError:  # A function or None has been put in place of a chain of hooks.
+                is_hooked = any(getattr(h, "calls", h) for h in (runtime.launch_enter_hook, runtime.launch_exit_hook))
+            if is_hooked or not programs:
+                return public(trailing, programs, *leading)
+            frames = _thread.frames
+            memory, config, extra = frame = frames.pop() if frames else self._new_frame()
             pack(memory, 0, programs, shape, current_stream(device), size, *leading, trailing)
-            read_context(context_pointer)
-            if context[0] == own_context:
-                status = launch(config, function, None, extra)
-            else:  # Another GPU is current, or this thread has not used one yet.
-                with self._in_context():
-                    status = launch(config, function, None, extra)
-            _idle_frames.append(frame)
+            status = launch(config, function, None, extra)
+            frames.append(frame)
             if status:
                 self._check(status)
 
         return run
+
+    def _new_frame(self) -> _Frame:
+        """A thread needs one for its first launch, before which it may have no context."""
+        if self._is_only_gpu and self._current_context() is None:
+            self._check(self._cuda.cuCtxSetCurrent(self._context))
+        memory = (ctypes.c_uint64 * ((_PARAMETERS_AT + _MOST_PARAMETER_BYTES) // 8))()
+        start = ctypes.addressof(memory)
+        extra = (ctypes.c_uint64 * 5)(_BUFFER_POINTER, start + _PARAMETERS_AT, _BUFFER_SIZE, start + _SIZE_AT, _END)
+        return memoryview(memory), ctypes.byref(memory), ctypes.byref(extra)
+
+    def _launch_in_context(self, *arguments: Any) -> int:
+        """Where there are several GPUs, another may be the current one, and must stay so."""
+        if self._current_context() == self._context.value:
+            return self._cuda.cuLaunchKernelEx(*arguments)
+        with self._in_context():
+            return self._cuda.cuLaunchKernelEx(*arguments)
+
+    def _current_context(self) -> int | None:
+        self._cuda.cuCtxGetCurrent(ctypes.byref(context := _thread.context))
+        return context.value
 
     @contextlib.contextmanager
     def _in_context(self) -> Iterator[None]:
@@ -99,11 +114,3 @@ class LoadedKernel:
             text = ctypes.c_char_p()
             self._cuda.cuGetErrorString(status, ctypes.byref(text))
             raise RuntimeError(f"CUDA error {status}: {(text.value or b'unknown').decode()}")
-
-
-def _new_frame() -> _Frame:
-    memory, context = (ctypes.c_uint64 * ((_PARAMETERS_AT + _MOST_PARAMETER_BYTES) // 8))(), ctypes.c_uint64()
-    start = ctypes.addressof(memory)
-    extra = (ctypes.c_uint64 * 5)(_BUFFER_POINTER, start + _PARAMETERS_AT, _BUFFER_SIZE, start + _SIZE_AT, _END)
-    word = memoryview(context).cast("B").cast("Q")
-    return _Frame(memoryview(memory), ctypes.byref(memory), ctypes.byref(extra), word, ctypes.byref(context))

@@ -216,12 +216,14 @@ def norm_backward_input_kernel(
 def norm_backward_one_pass_kernel(
     result: tl.tensor,
     partials: tl.tensor,
+    weight_grad: tl.tensor,
+    bias_grad: tl.tensor,
     input: tl.tensor,
     grad: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     mean: tl.tensor,
-    inv_std: tl.tensor,
+    spread: tl.tensor,
     shift: tl.tensor,
     eps: tl.tensor,
     layout: WholeBackward,
@@ -235,14 +237,18 @@ def norm_backward_one_pass_kernel(
     DTYPE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One program does both passes for a few groups, in one sample after another. ``partials`` may be 0."""
+    """One program does both passes for a few groups, in one sample after another.
+
+    Its sums for weight and bias go to ``partials``. If that is 0, it has all the samples, and they go to whichever of
+    the two gradients has an address. A variance is a running one, which does not depend on the input.
+    """
     part, block = divide(tl.program_id(0).to(INDEX), layout.blocks)
     columns, _ = whole_groups(block, layout.groups, COLUMNS, MEMBERS)
     addresses, first, end, sample = (input, grad), tl.cast(0, INDEX), layout.rows, part * layout.span
     count, bias_sums = (first + end) * layout.groups.members, tl.full((1, COLUMNS), 0, DTYPE)
     weight_sums = bias_sums
     while sample < tl.minimum((part + 1) * layout.span, layout.samples):
-        found = load_statistics((mean, inv_std, shift), eps, layout.statistics, sample, columns, DTYPE)
+        found = load_statistics((mean, spread, shift), eps, layout.statistics, sample, columns, DTYPE)
         line = coefficients(found, weight, bias, layout.flow.affine, columns)
         sums, products = _sum_chunk(addresses, layout.flow, sample, first, end, columns, line, ROWS, PIECES, ACT, QUICK)
         products = products * found[1] + sums * found[2]
@@ -253,7 +259,8 @@ def norm_backward_one_pass_kernel(
             while row < end:
                 rows = rows_from(row, end, RESULT_ROWS)
                 centred, d = _centre(_load_both(addresses, layout.flow, sample, rows, columns), line, ACT, QUICK)
-                store_tile(result, layout.flow.result, sample, rows, columns, d * line[1] - (centred * slope + level))
+                gradient = d * line[1] if layout.statistics.is_variance else d * line[1] - (centred * slope + level)
+                store_tile(result, layout.flow.result, sample, rows, columns, gradient)
                 row += RESULT_ROWS
         bias_sums += sums
         weight_sums += products
@@ -262,3 +269,10 @@ def norm_backward_one_pass_kernel(
         slots = part * layout.groups.groups * layout.groups.members + columns[0]
         tl.store(scratch(partials, DTYPE) + slots, bias_sums, columns[1])
         tl.store(scratch(partials, DTYPE) + (slots + layout.plane), weight_sums, columns[1])
+    else:
+        if layout.flow.affine.bias.dtype_code != 0:
+            at = (columns[0], columns[1] & (bias_grad != 0))
+            store_vector(bias_grad, layout.flow.affine.bias.dtype_code, at, bias_sums)
+        if layout.flow.affine.weight.dtype_code != 0:
+            at = (columns[0], columns[1] & (weight_grad != 0))
+            store_vector(weight_grad, layout.flow.affine.weight.dtype_code, at, weight_sums)
