@@ -2,28 +2,22 @@
 
 import argparse
 import json
+import math
 import random
+import resource
 import statistics
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
+import torch_fillops as fo
+
 from . import host_cases, timing
 from .host_cases import HostCase, NewShapeCase
+from .host_report import DOORS, over_torch
 from .run import describe_setup
-
-BASELINES = {
-    "function": "torch",
-    "operator": "torch",
-    "module": "torch module",
-    "training": "torch training",
-    "fused": "torch",
-    "list": "torch",
-}
-"""What each of our doors is compared with."""
 
 _LENGTHS = range(200, 2200)
 _ROUNDS = 21
@@ -31,9 +25,9 @@ _ROUNDS = 21
 
 def check(case: HostCase) -> None:
     """Raise unless each door that returns tensors gives torch's."""
-    for door in case.calls.keys() & BASELINES.keys():
+    for door in case.calls.keys() & DOORS.keys():
         with torch.set_grad_enabled(door == "training"):
-            actual, expected = case.calls[door](), case.calls["unfused" if door == "fused" else BASELINES[door]]()
+            actual, expected = case.calls[door](), case.calls["unfused" if door == "fused" else DOORS[door][0]]()
         if actual is not None and expected is not None:
             torch.testing.assert_close(actual, expected, rtol=0.05, atol=0.05)  # torch rounds bf16 at each step.
 
@@ -47,7 +41,7 @@ def wall_times(case: HostCase) -> dict[str, float]:
 
 
 def new_shape_times(case: NewShapeCase, device: str, lengths: Sequence[int] = _LENGTHS) -> dict[str, float]:
-    """The host's time for lengths that come once each. Others, drawn from the same range, first compile the kernels."""
+    """The host's time for lengths that come once each, in random order. The first half only compiles the kernels."""
     shuffled = random.Random(0).sample(lengths, len(lengths))
     storage, times = torch.randn(64 * max(lengths), device=device), []
     for length in shuffled:
@@ -59,8 +53,24 @@ def new_shape_times(case: NewShapeCase, device: str, lengths: Sequence[int] = _L
     return {"median": round(statistics.median(timed), 1), "mean": round(statistics.mean(timed), 1)}
 
 
-def ratios(rows: Sequence[dict[str, Any]], door: str) -> list[float]:
-    return [row["wall_us"][door] / row["wall_us"][BASELINES[door]] for row in rows if door in row["wall_us"]]
+def growth(device: str, calls: int = 100_000) -> dict[str, int]:
+    """How much more memory the last four fifths of so many calls take, if no call has a shape that came before."""
+    shapes = [(rows, 32, length) for rows in range(2, 22) for length in range(200, 200 + calls // 100)]
+    random.Random(0).shuffle(shapes)
+    storage, weight, used = (
+        torch.randn(32 * 22 * (200 + calls // 100), device=device),
+        torch.ones(32, device=device),
+        [],
+    )
+    for some in (shapes[: len(shapes) // 5], shapes[len(shapes) // 5 :]):
+        for shape in some:
+            x = storage[: math.prod(shape)].view(shape).requires_grad_()
+            y = fo.pad(x, (1, 1), "reflect")
+            fo.zero_(fo.channel_norm(torch.autograd.grad(y, x, y)[0], weight))
+            fo.clear_accumulators([y.detach()])
+        free, total = torch.cuda.mem_get_info() if device == "cuda" else (0, 0)
+        used.append((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, total - free))
+    return {"host": used[1][0] - used[0][0], "device": used[1][1] - used[0][1]}
 
 
 def cases(device: str) -> Iterator[HostCase]:
@@ -70,21 +80,24 @@ def cases(device: str) -> Iterator[HostCase]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.host", description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("host.json"), help="default: %(default)s")
-    options = parser.parse_args(argv)
-    results = {**describe_setup(parser), "calls": (calls := []), "new_shapes": (new_shapes := [])}
+    kept = "it keeps the runs that it has for other releases of Triton (default: %(default)s)"
+    parser.add_argument("--output", type=Path, default=Path("host.json"), help=kept)
+    output = parser.parse_args(argv).output
+    run: dict[str, Any] = describe_setup(parser) | {"calls": [], "new_shapes": []}
     for case in cases("cuda"):
         check(case)
-        calls.append({"name": case.name, "wall_us": wall_times(case)})
-        print(f"{case.name:32}", *(f"{door} {us:.1f}" for door, us in calls[-1]["wall_us"].items()), sep=" | ")
-    for door in BASELINES:
-        found = ratios(calls, door)
-        print(f"{door:10} over torch: {statistics.geometric_mean(found):.2f} ({max(found):.2f})", flush=True)
+        run["calls"].append({"name": case.name, "wall_us": (times := wall_times(case))})
+        print(f"{case.name:32}", *(f"{door} {us:.1f}" for door, us in times.items()), sep=" | ")
+    for door in DOORS:
+        print(f"{door:10} over torch: {over_torch(run['calls'], door)}", flush=True)
     for ragged in host_cases.new_shape_cases("cuda"):
-        new_shapes.append({"name": ragged.name, "host_us": new_shape_times(ragged, "cuda")})
-        print(f"new shape, {ragged.name:20} {new_shapes[-1]['host_us']}", flush=True)
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    options.output.write_text(json.dumps(results, indent=1) + "\n")
+        run["new_shapes"].append({"name": ragged.name, "host_us": (times := new_shape_times(ragged, "cuda"))})
+        print(f"new shape, {ragged.name:20} {times}", flush=True)
+    run["growth_bytes"] = growth("cuda")
+    print(f"growth in bytes: {run['growth_bytes']}")
+    runs = json.loads(output.read_text())["host"] if output.exists() else {}
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(json.dumps({"host": runs | {run["versions"]["triton"]: run}}, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -122,17 +122,13 @@ def _fused(name: str, x: Tensor) -> HostCase:
     )
 
 
-def list_cases(device: str, counts: tuple[int, ...] = (100, 10_000)) -> Iterator[HostCase]:
-    for count in counts:
-        yield _list(count, [torch.randn(16 + number % 100, device=device) for number in range(count)])
-
-
-def _list(count: int, tensors: list[Tensor]) -> HostCase:
+def list_cases(device: str, count: int = 10_000) -> Iterator[HostCase]:
+    tensors = [torch.randn(16 + number % 100, device=device) for number in range(count)]
     calls: dict[str, Call] = {
         "torch": lambda: torch._foreach_zero_(tensors),
         "list": lambda: fo.clear_accumulators(tensors),
     }
-    return HostCase(f"{count:,} tensors", calls, repeats=max(30_000 // count, 1))
+    yield HostCase(f"{count:,} tensors", calls, repeats=3)
 
 
 def new_shape_cases(device: str) -> Iterator[NewShapeCase]:

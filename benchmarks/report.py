@@ -9,13 +9,14 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from . import model_report
+from . import host_report, model_report
 from .markdown import COLOURS, number, table
 
 Row = dict[str, Any]
 
 BEGIN, END = "<!-- results begin -->", "<!-- results end -->"
 MODELS_BEGIN, MODELS_END = "<!-- models begin -->", "<!-- models end -->"
+HOST_BEGIN, HOST_END = "<!-- host begin -->", "<!-- host end -->"
 LABELS = {"ours": "torch-fillops", "eager": "torch eager", "compiled": "torch.compile"}
 _NORM_FAMILIES = ("norm", "norm_act_pad", "norm_backward")
 CHARTED_FAMILIES = ("fill", "clear", "zero_regions", "pad", "pad_backward", "ragged", "norm_reshape", *_NORM_FAMILIES)
@@ -133,11 +134,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"{options.results} does not exist: run python -m benchmarks.run first")
     results, page = json.loads(options.results.read_text()), options.page
     begin, end = (MODELS_BEGIN, MODELS_END) if "models" in results else (BEGIN, END)
+    begin, end = (HOST_BEGIN, HOST_END) if "host" in results else (begin, end)
     text = page.read_text(encoding="utf-8") if page.exists() else f"{begin}\n{end}\n"
     if begin not in text or end not in text:
         parser.error(f"{page} must mark the place of the tables with {begin} and {end}")
 
-    if "models" in results:
+    if "host" in results:
+        body = host_report.tables(results)
+    elif "models" in results:
         model_report.chart(results, picture := page.with_name("models.png"))
         body = f"![Speed-up of each model]({picture.name})\n\n{model_report.tables(results)}"
     else:

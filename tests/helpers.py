@@ -1,6 +1,7 @@
 """Tensors, views and comparisons that the tests share."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import subprocess
@@ -71,7 +72,7 @@ def _record_launches():
     bind = Launch.__missing__
 
     def bind_recorded(launch, device):
-        run, variant = bind(launch, device), launch.variant
+        run, variant = bind(dataclasses.replace(launch), device), launch.variant
 
         def recorded(*leading):
             for seen in _recordings:

@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import torch_fillops as fo
-from benchmarks import cases, report, run, turns
+from benchmarks import cases, host, host_cases, report, run, turns
 
 from .helpers import DEVICE
 
@@ -107,6 +107,30 @@ def test_the_report_of_models(tmp_path):
     assert "| A | 1x4 | 90.0 | 30.0 | 3.00 | 1.50 |  |" in text
     assert "| A | 9.0 | 0.1 |  | 1.00 | 2.00 | 0.50 | No |" in text
     assert (tmp_path / "models.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_report_of_host_times(tmp_path):
+    def run_of(function_us):
+        wall_us = dict.fromkeys(host.DOORS, 20) | {"torch": 10, "torch module": 10, "torch training": 40}
+        calls = [dict(name="a", wall_us=wall_us | {"function": function_us}), dict(name="b", wall_us=wall_us)]
+        new_shapes = [dict(name="c", host_us=dict(median=50.2, mean=61))]
+        setup = dict(card="Card", date="2026-01-01", versions={"torch": "2"})
+        return dict(**setup, calls=calls, new_shapes=new_shapes, growth_bytes=dict(host=2**19, device=0))
+
+    (tmp_path / "results.json").write_text(json.dumps({"host": {"3.6": run_of(5), "3.9": run_of(80)}}))
+    report.main([str(tmp_path / "results.json"), "--page", str(tmp_path / "page.md")])
+    text = (tmp_path / "page.md").read_text("utf-8")
+    assert "| Fills, pads and norms | 1.00 (2.00) | 4.00 (8.00) |" in text
+    assert "| a | 10.0 | 80.0 | 20.0 | 10.0 | 20.0 | 40.0 | 20.0 |" in text
+    assert "| c | 50 (61) | 50 (61) |" in text
+    assert "0.5 MiB" in text
+
+
+def test_a_host_case_catches_a_wrong_result():
+    case = next(case for case in host_cases.small_cases(DEVICE) if case.name == "pad, reflect")
+    host.check(case)
+    with pytest.raises(AssertionError, match="not close"):
+        host.check(case._replace(calls=case.calls | {"operator": lambda: case.calls["torch"]() + 1}))
 
 
 def prepare_and_look(path, turn):

@@ -4,7 +4,7 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 from torch_fillops._compat.dispatcher import only_backend_left
-from torch_fillops._compat.tensors import address_guard, layout_guard
+from torch_fillops._compat.tensors import layout_guard
 
 from ..helpers import randn
 
@@ -26,10 +26,3 @@ def test_a_layout_guard_tells_apart_all_that_a_table_depends_on():
     assert same(x.clone())
     assert twice(x, x)
     assert not any(same(other) or twice(x, other) for other in others)
-
-
-def test_an_address_guard_sees_each_tensor():
-    x, empty = randn(4), randn(4)[2:2]
-    same = address_guard([x, empty, x[1:]])
-    assert same([x[:1], empty, x[1:]])
-    assert not same([x, empty, x[2:]])

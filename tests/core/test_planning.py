@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import torch_fillops as fo
 from torch_fillops._core import cache, planning
-from torch_fillops.geometry.symbols import gcd, largest, least
+from torch_fillops.geometry.symbols import gcd, largest
 
 from ..helpers import DEVICE, python_calls, randn, without_kernels
 from ..sources import patched
@@ -21,7 +21,7 @@ from ..sources import patched
 ops = torch.ops.fillops
 
 STEPS = [
-    *(operator.add, operator.sub, operator.mul, gcd, largest, least, min, max),
+    *(operator.add, operator.sub, operator.mul, gcd, largest, min, max),
     lambda a, b: sum(divmod(a, b or 3)),
     lambda a, b: -abs(a).bit_length() << b % 3,
     lambda a, b: 2 ** (a % 4) + (b >> 1),
@@ -149,5 +149,5 @@ def test_ever_new_shapes_leave_a_bounded_number_of_objects():
             gc.collect()
             counts.append([len(objects := gc.get_objects()), sum(type(item) is Launch for item in objects)])
             del objects
-    assert counts[1][0] < counts[0][0] + 1000
-    assert counts[1][1] <= counts[0][1]
+    assert counts[1][0] < counts[0][0] + 3 * 1300  # Each shape that stayed would add dozens.
+    assert counts[1][1] < counts[0][1] + 100

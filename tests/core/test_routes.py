@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_fillops as fo
 
-from ..helpers import DEVICE, DISPATCHED, any_view, assert_same_bits, python_calls, randn, runs
+from ..helpers import DEVICE, DISPATCHED, any_view, assert_same_bits, python_calls, randn, recorded_launches, runs
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("front_doors")]
 ops = torch.ops.fillops
@@ -195,3 +195,18 @@ def test_torchscript_still_knows_the_operators():
         return torch.ops.fillops.pad(x, [1, 1])
 
     assert torch.equal(torch.jit.script(padded)(x := randn(3)), F.pad(x, (1, 1)))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_graph_takes_the_routes():
+    def block(x, buffer, pad=fo.pad, norm=fo.group_norm, zero=fo.zero_):
+        zero(buffer[1:])
+        return pad(norm(x, 2), (1, 1), "reflect")
+
+    compiled = torch.compile(block, fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")
+    x, buffer = randn(2, 4, 5), torch.ones(3, device=DEVICE)
+    compiled(x, buffer.clone())
+    with python_calls(*DISPATCHED) as dispatched, recorded_launches() as seen:
+        result = compiled(x, buffer)
+    assert (dispatched, len(seen), buffer.tolist()) == ([], 3, [1, 0, 0])
+    torch.testing.assert_close(result, block(x, buffer, F.pad, F.group_norm, torch.zero_))

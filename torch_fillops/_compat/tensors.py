@@ -71,11 +71,3 @@ def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     if not repeats:
         return check
     return lambda *given: check(*itertools.compress(given, is_first)) and all(given[a] is given[b] for a, b in repeats)
-
-
-def address_guard(tensors: Sequence[Tensor]) -> Callable[[list[Tensor]], bool]:
-    """A test that a list of this length has these addresses. GPU builds of torch make it in one C++ call."""
-    addresses, places = list(map(Tensor.data_ptr, tensors)), list(range(len(tensors)))
-    if in_one_call := getattr(_C, "_tensors_data_ptrs_at_indices_equal", None):
-        return lambda given: in_one_call(given, addresses, places)
-    return lambda given: list(map(Tensor.data_ptr, given)) == addresses

@@ -11,7 +11,7 @@ from torch.torch_version import TorchVersion
 
 from .arguments import check_tensor
 
-_LEAST_TRITON = (3, 6)
+_LEAST_TRITON = "3.6.dev0"
 
 
 def _fault_of_triton() -> str | None:

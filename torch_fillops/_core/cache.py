@@ -12,15 +12,15 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from .._compat.tensors import address_guard, layout_guard
+from .._compat.tensors import layout_guard
 
 Built = TypeVar("Built")
 Guard = Callable[[list[Tensor]], bool]
 
 _ENTRIES = 1024
 _KEPT_BUILDS = 4
-_TESTED_AT_ONCE = 512
-_storage = Tensor.untyped_storage
+_TESTED_AT_ONCE = 1024
+_address, _storage = Tensor.data_ptr, Tensor.untyped_storage
 _clears: list[Callable[[], None]] = []
 
 
@@ -76,12 +76,12 @@ def memory_guard(tensors: list[Tensor]) -> Guard:
     It takes a long list in parts, so that the processor's cache still holds each tensor for its second and third test.
     """
     parts = [slice(start, start + _TESTED_AT_ONCE) for start in range(0, len(tensors), _TESTED_AT_ONCE)]
-    tests = [(part, layout_guard(some := tensors[part]), address_guard(some), _size_guard(some)) for part in parts]
+    tests = [(part, layout_guard(some := tensors[part]), [*map(_address, some)], _size_guard(some)) for part in parts]
 
     def guard(given: list[Tensor]) -> bool:
-        for part, same_layouts, same_addresses, same_sizes in tests:
+        for part, same_layouts, addresses, same_sizes in tests:
             some = given[part]
-            if not (same_layouts(*some) and same_addresses(some) and same_sizes(some)):
+            if not (same_layouts(*some) and addresses == [*map(_address, some)] and same_sizes(some)):
                 return False
         return True
 

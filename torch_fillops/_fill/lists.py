@@ -25,7 +25,7 @@ Values = Scalar | list[Scalar]
 """One value for all the tensors of a list, or one for each."""
 
 _CACHED_LISTS = 64
-_SAMPLED = 16
+_SAMPLED = 8
 """So many addresses of a list are in the key of its tables. A guard then tests them all."""
 
 

@@ -200,7 +200,7 @@ _WHITEN = declare(
         roles=dict.fromkeys(("input", "mean", "inv_std"), Role.DATA),
         parse=_parse_whiten,
         kernel=through_operator,
-        route=lambda *args, strided: norm_route(_parse_whiten(*args, strided), args),
+        route=lambda *args, **options: norm_route(_parse_whiten(*args, **options), args),
         derivative=Composite(),
     ),
 )

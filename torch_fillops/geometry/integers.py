@@ -137,7 +137,7 @@ def check_int64(numbers: Iterable[int | None], name: str) -> None:
     """Refuse integers that neither a kernel nor the dispatcher could take. Symbolic ones are left unguarded."""
     if not torch.compiler.is_dynamo_compiling():
         for number in numbers:
-            if type(number) in KNOWN_INTEGERS and not -(2**63) <= number < 2**63:
+            if number is not None and type(number) in KNOWN_INTEGERS and not -(2**63) <= number < 2**63:
                 raise ArgumentError(f"{name} must fit in 64 bits, got {number}")
 
 

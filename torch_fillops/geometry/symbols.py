@@ -127,7 +127,7 @@ def _without_guards(function: Callable[..., Any]) -> Callable[..., Any]:
     return traced
 
 
-gcd, largest, least = map(_without_guards, (math.gcd, max, min))
+gcd, largest = _without_guards(math.gcd), _without_guards(max)
 
 
 def _text(number: Any) -> str:

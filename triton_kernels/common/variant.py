@@ -53,7 +53,8 @@ class Variant:
     @functools.cached_property
     def trailing(self) -> struct.Struct:
         """From a layout's numbers to the parameters after the leading ones, as NVIDIA's driver takes them."""
-        _walk(self.form, numbers := [], [])
+        numbers: list[Any] = []
+        _walk(self.form, numbers, [])
         count = len(numbers)
         integers = f"{count}q" if self.index_bits == 64 else f"{count}i{count % 2 * 4}x"
         return struct.Struct(f"={integers}{_SCRATCH_POINTERS}")
