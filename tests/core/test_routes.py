@@ -190,6 +190,7 @@ def test_an_operator_takes_keywords_and_other_overloads_and_refuses_the_rest():
 
 
 @pytest.mark.filterwarnings("ignore:.*jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 def test_torchscript_still_knows_the_operators():
     def padded(x):
         return torch.ops.fillops.pad(x, [1, 1])
