@@ -1,7 +1,7 @@
 """What the host remembers between calls. Every cache is bounded, and none keeps a tensor alive.
 
-``cached`` finds a result by hashable arguments. Describing many tensors in such a key would take longer than the
-launch, so ``Recent`` instead tests the tensors themselves against a few guards, which run in C++.
+``cached`` and ``Table`` find a result by a hashable key. Describing many tensors in such a key would take longer than
+the launch, so ``Recent`` instead tests the tensors themselves against a few guards, which run in C++.
 """
 
 import collections
@@ -91,7 +91,7 @@ def memory_guard(tensors: list[Tensor]) -> Guard:
 def _size_guard(tensors: list[Tensor]) -> Guard:
     """For tensors at the same addresses: a test that no storage has been freed and made again there, but smaller.
 
-    While the first tensors' storages live, they hold those addresses, and it is quicker to ask them.
+    It asks the first tensors' storages for as long as those live, which takes half the time.
     """
     storages = [weakref.proxy(_storage(tensor)) for tensor in tensors]
     held = [*map(len, storages)]

@@ -1,8 +1,8 @@
-"""The one test of whether a call may launch its kernels without going through torch's dispatcher.
+"""The test of whether a call may launch its kernels without going through torch's dispatcher.
 
-A trip through the dispatcher costs as much host time as all of ``Tensor.fill_``. So a function calls its operator only
-where something has to see the call: autograd, a subclass, a mode, a compiler, a transform or a profiler. A call that
-skips the dispatcher still makes every check, and advances the version of what it writes.
+A trip through the dispatcher costs as much host time as all of ``Tensor.fill_``. So a call takes it only where
+something has to see the call: autograd, a subclass, a mode, a compiler, a transform or a profiler. A call that skips
+it still makes every check, and advances the version of what it writes. ``routes.py`` remembers the answer.
 """
 
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ def skips_dispatcher(tensors: Iterable[Any], value: object = 0, dispatched: bool
     """
     if not (dispatched or thread_is_plain()) or type(value) not in NUMBER_TYPES:
         return False
-    for tensor in tensors:  # noqa: SIM110 (A generator takes longer.)
+    for tensor in tensors:
         if not is_ordinary(tensor) or (tensor.requires_grad and torch.is_grad_enabled()):
             return False
     return True

@@ -20,7 +20,7 @@ from .._core.storage import check_writable
 from .autograd import recorded_route
 from .declaration import Kernel, Linear, Nonlinear, Operator
 
-_SHORT_LIST = 16
+_SHORT_LIST = 8
 """The dispatcher unpacks a longer list of tensors in less time than Python checks it."""
 _OPTION_TYPES: dict[str, tuple[type, ...]] = {
     "int": (int,),

@@ -168,14 +168,8 @@ def _plan(key: Key, norm: Norm, fused: bool) -> Plan | None:
         is_once = center and moved.isdisjoint([1, *matrices.samples]) and (not fused or tiles.is_small(matrices))
         if is_once and not scales and (whole := tiles.whole_tile([view], matrices)):
             run = views.run_of(view, matrices)
-            rest = (
-                outputs,
-                epilogue,
-                views.affine_of(weight, bias, run),
-                views.vector_of(added, run),
-                bits,
-                arithmetic,
-            )
+            vectors = views.affine_of(weight, bias, run), views.vector_of(added, run)
+            rest = (outputs, epilogue, *vectors, bits, arithmetic)
             return plan._replace(whole=one_pass_launch(view, matrices, whole, sizes[1], *rest))
         reduction = reduction_of(input, matrices, outputs, dtype, bits, center, added)
         if is_once and reduction.merge_layout and tiles.merges_again(matrices, reduction.merge_layout.terms):
