@@ -31,7 +31,7 @@ def skips_dispatcher(tensors: Iterable[Any], value: object = 0, dispatched: bool
     """
     if not (dispatched or thread_is_plain()) or type(value) not in NUMBER_TYPES:
         return False
-    for tensor in tensors:
+    for tensor in tensors:  # noqa: SIM110 (A generator takes longer.)
         if not is_ordinary(tensor) or (tensor.requires_grad and torch.is_grad_enabled()):
             return False
     return True

@@ -34,8 +34,8 @@ _Place = tuple[int, int, int, int]
 _Entry = tuple[Callable[..., bool], Callable[[Arguments], Arguments] | None, tuple[_Place, ...], Route]
 """A guard, what picks its tensors from the arguments unless there is only one, their places, and the route."""
 
-_KEPT_ROUTES = 16
-"""For each key. They differ in what only a guard sees, such as shapes, strides and dtypes."""
+_KEPT_ROUTES = 8
+"""For each key. They differ in what only a guard sees, such as strides and dtypes."""
 _is_grad_enabled = torch.is_grad_enabled
 
 
@@ -53,7 +53,7 @@ def routed(tensors_at: Sequence[int], build: Callable[[Arguments], Route | None]
             return NotImplemented
         try:
             address = first.data_ptr()
-            entries = find(key := (first.numel(), address % LINE_BYTES, _is_grad_enabled(), options), ())
+            entries = find(key := (first.shape, address % LINE_BYTES, _is_grad_enabled(), options), ())
         except (RuntimeError, TypeError):  # A sparse tensor has no address, and a symbolic size no hash.
             return NotImplemented
         for fits, tensors_in, places, route in entries:
