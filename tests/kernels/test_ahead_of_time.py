@@ -259,8 +259,7 @@ def test_a_norm_rounds_once_whatever_tritons_default(monkeypatch):
 
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
     compiled = norm(meta(2, 64, 512, 512), "group").write.variant.compile(GPUTarget(*TARGETS["sm_90"]))
-    assert "math.fma" in compiled.asm["ttir"]
-    assert compiled.metadata.enable_fp_fusion
+    assert re.search(r"fma\.rn\.f32", compiled.asm["ptx"])
 
 
 def forgets_constants(record):

@@ -61,11 +61,14 @@ def narrow(number: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """``a * b + c`` with one rounding. The interpreter's ``fma`` rounds twice."""
+    """``a * b + c`` with one rounding. Every launch asks the compiler to fuse the two, but the interpreter does not.
+
+    ``tl.fma`` gives the same instructions, but takes two more registers in the one-pass norm, which slows it by 4%.
+    """
     if _UNFUSED:
         return (a.to(tl.float64) * b + c).to(c.dtype)
     else:
-        return tl.fma(a, b, c)
+        return a * b + c
 
 
 @triton.jit
