@@ -139,7 +139,9 @@ def main() -> int:
         ("a training step that fills, clears, pads and reshapes", training_step_matches),
         ("optimize of a norm, an activation and a pad", optimized_model_matches),
     ):
-        passed.append(matches(device))
+        # Autograd's GPU thread can abort a process that exits just after a backward pass, so this one does the work.
+        with torch.autograd.set_multithreading_enabled(False):
+            passed.append(matches(device))
         print(f"  {title:55} {'ok' if passed[-1] else 'WRONG'}")
     print("All results match torch." if all(passed) else "Some results differ from torch.")
     return 0 if all(passed) else 1
