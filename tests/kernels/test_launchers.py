@@ -56,9 +56,9 @@ def test_threads_wait_for_the_one_that_loads_a_kernel(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(launch, "LoadedKernel", load := slowly(loaded))
     with unloaded(), ThreadPoolExecutor(8) as pool:
-        runners = list(pool.map(lambda _: launch._on_gpu(variant, 0).runner(())[0], range(8)))
+        binders = list(pool.map(lambda _: launch._on_gpu(variant, 0).binder(())[0], range(8)))
     assert (variant.compile.call_count, load.call_count) == (1, 1)
-    assert runners == [loaded.runner.return_value] * 8
+    assert binders == [loaded.binder.return_value] * 8
 
 
 def everything():

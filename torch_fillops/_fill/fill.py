@@ -122,7 +122,7 @@ def _fill_route(input: Tensor, value: Number | None = None) -> Route | None:
         if has_value and args[1] is not number:  # A constant in the caller's code is the same object each time.
             _, low, high = last = args[1], *number_pattern(args[1], dtype)[:2]
         run(addresses[0] - start, low, high, 0, 0)
-        advance_versions(args[:1])
+        advance_versions((args[0],))
 
     return route
 

@@ -17,8 +17,8 @@ import triton
 from ..._compat.tensors import stream_readers
 from . import internals
 
-Runner = Callable[..., None]
-"""It takes a layout in some form, the number of programs and the leading arguments, and queues the kernel."""
+Binder = Callable[[Any, int], Callable[..., None]]
+"""From a layout in some form and a number of programs, to a function of the leading arguments that queues the kernel."""
 
 _Frame = tuple[memoryview, Any, Any]
 """The memory that a launch hands to the driver, and the arguments ``config`` and ``extra``, which point to it."""
@@ -54,8 +54,8 @@ class LoadedKernel:
             self._function = ctypes.c_void_p.from_param(internals.load_function(compiled, device))
         self._shape = _REST_OF_SHAPE.pack(1, 1, 32 * compiled.metadata.num_warps, 1, 1, compiled.metadata.shared)
 
-    def runner(self, trailing_size: int, public: Runner) -> Runner:
-        """Both take the parameters after the leading ones as bytes, and launch on the current stream.
+    def binder(self, trailing_size: int, public: Binder) -> Binder:
+        """Both binders take the parameters after the leading ones as bytes, and launch on the current stream.
 
         This one leaves a launch to ``public`` while Triton has launch hooks, which only its own launcher calls.
         """
@@ -64,22 +64,25 @@ class LoadedKernel:
         current_stream, size = stream_readers()[1], _NO_ATTRIBUTES_AND_SIZE.pack(8 * self._leading + trailing_size)
         pack = struct.Struct(f"={_GRID_X}{len(shape)}s{_STREAM}{len(size)}s{self._leading}q{trailing_size}s").pack_into
 
-        def run(trailing: bytes, programs: int, *leading: int) -> None:
-            try:
-                is_hooked = runtime.launch_enter_hook.calls or runtime.launch_exit_hook.calls
-            except AttributeError:  # A function or None has been put in place of a chain of hooks.
-                is_hooked = any(getattr(h, "calls", h) for h in (runtime.launch_enter_hook, runtime.launch_exit_hook))
-            if is_hooked or not programs:
-                return public(trailing, programs, *leading)
-            frames = _thread.frames
-            memory, config, extra = frame = frames.pop() if frames else self._new_frame()
-            pack(memory, 0, programs, shape, current_stream(device), size, *leading, trailing)
-            status = launch(config, function, None, extra)
-            frames.append(frame)
-            if status:
-                self._check(status)
+        def bind(trailing: bytes, programs: int) -> Callable[..., None]:
+            def run(*leading: int) -> None:
+                try:
+                    is_hooked = runtime.launch_enter_hook.calls or runtime.launch_exit_hook.calls
+                except AttributeError:
+                    is_hooked = _has_plain_hook()
+                if is_hooked:
+                    return public(trailing, programs)(*leading)
+                frames = _thread.frames
+                memory, config, extra = frame = frames.pop() if frames else self._new_frame()
+                pack(memory, 0, programs, shape, current_stream(device), size, *leading, trailing)
+                status = launch(config, function, None, extra)
+                frames.append(frame)
+                if status:
+                    self._check(status)
 
-        return run
+            return run if programs else lambda *leading: None
+
+        return bind
 
     def _new_frame(self) -> _Frame:
         """A thread needs one for its first launch, before which it may have no context."""
@@ -114,3 +117,9 @@ class LoadedKernel:
             text = ctypes.c_char_p()
             self._cuda.cuGetErrorString(status, ctypes.byref(text))
             raise RuntimeError(f"CUDA error {status}: {(text.value or b'unknown').decode()}")
+
+
+def _has_plain_hook() -> bool:
+    """For programs that put a function, or None, in place of one of Triton's chains of hooks."""
+    runtime = triton.knobs.runtime
+    return any(getattr(hook, "calls", hook) for hook in (runtime.launch_enter_hook, runtime.launch_exit_hook))

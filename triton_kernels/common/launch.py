@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from . import internals
-from .driver import LoadedKernel, Runner
+from .driver import Binder, LoadedKernel
 from .variant import Variant, split_layout
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
@@ -47,19 +47,24 @@ class Launch(dict[int, Callable[..., None]]):
         return cls(variant, programs, numbers)
 
     def __missing__(self, device: int) -> Callable[..., None]:
-        run, layout = _interpreted(self) if INTERPRETING else _on_gpu(self.variant, device).runner(self.numbers)
-        fixed = (layout,) if self.programs is None else (layout, self.programs)
-        return self.setdefault(device, functools.partial(run, *fixed))
+        bind, layout = _interpreted(self) if INTERPRETING else _on_gpu(self.variant, device).binder(self.numbers)
+        if self.programs is None:
+            return self.setdefault(device, lambda programs, *leading: bind(layout, programs)(*leading))
+        return self.setdefault(device, bind(layout, self.programs))
 
 
-def _interpreted(launch: Launch) -> tuple[Runner, Any]:
+def _interpreted(launch: Launch) -> tuple[Binder, Any]:
     variant = launch.variant
 
     def run(layout: Any, programs: int, *leading: int) -> None:
         with internals.quick_interpreter(), np.errstate(all="ignore"):  # Masked elements may divide by 0.
             variant.kernel[(programs,)](*leading, layout, **variant.constants)
 
-    return run, variant.layout(launch.numbers, lambda field: tl.constexpr(field.value))
+    return _binder_of(run), variant.layout(launch.numbers, lambda field: tl.constexpr(field.value))
+
+
+def _binder_of(run: Callable[..., None]) -> Binder:
+    return lambda layout, programs: functools.partial(run, layout, programs)
 
 
 class _OnGpu:
@@ -68,15 +73,15 @@ class _OnGpu:
     def __init__(self, variant: Variant, device: int) -> None:
         self._variant, self._device, self._lock = variant, device, threading.RLock()
         self._compiled: Any = None
-        self._direct: Runner | None = None
+        self._direct: Binder | None = None
 
-    def runner(self, numbers: tuple[int, ...]) -> tuple[Runner, Any]:
-        """A runner, and the layout in the form that it takes."""
+    def binder(self, numbers: tuple[int, ...]) -> tuple[Binder, Any]:
+        """A binder, and the layout in the form that it takes."""
         with self._lock:
             if self._compiled is None:
                 self._load()
         if self._direct is None:
-            return self._public, self._variant.layout(numbers)
+            return _binder_of(self._public), self._variant.layout(numbers)
         return self._direct, self._variant.trailing.pack(*numbers)
 
     def _load(self) -> None:
@@ -85,7 +90,7 @@ class _OnGpu:
             compiled = variant.compile()
         if internals.why_not_direct(compiled.metadata.target.backend) is None and internals.is_simple(compiled):
             loaded = LoadedKernel(compiled, self._device, variant.leading)
-            self._direct = loaded.runner(variant.trailing.size, self._public_from_bytes)
+            self._direct = loaded.binder(variant.trailing.size, _binder_of(self._public_from_bytes))
         self._compiled = compiled
 
     def _public(self, layout: Any, programs: int, *leading: int) -> None:
