@@ -18,7 +18,7 @@ from ..._compat.tensors import stream_readers
 from . import internals
 
 Binder = Callable[[Any, int], Callable[..., None]]
-"""From a layout in some form and a number of programs, to a function of the leading arguments that queues the kernel."""
+"""From a layout in some form and a number of programs, to what queues the kernel with given leading arguments."""
 
 _Frame = tuple[memoryview, Any, Any]
 """The memory that a launch hands to the driver, and the arguments ``config`` and ``extra``, which point to it."""
