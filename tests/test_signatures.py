@@ -1,5 +1,6 @@
 """Every released function, class and method can still be imported from where it was, and takes the calls it took."""
 
+import importlib.util
 import inspect
 import pkgutil
 from pathlib import Path
@@ -11,6 +12,9 @@ import torch_fillops as fo
 # Every released form of every public name. Add lines, and change none: a signature may only gain optional parameters.
 SIGNATURES = Path(__file__).with_name("signatures.txt").read_text().splitlines()
 PUBLIC_MODULES = ["torch_fillops", "torch_fillops.nn", "torch_fillops.language", "torch_fillops.errors"]
+if importlib.util.find_spec("triton") is None:  # A CPU build of torch brings none.
+    PUBLIC_MODULES.remove("torch_fillops.language")
+    SIGNATURES = [line for line in SIGNATURES if not line.startswith("torch_fillops.language.")]
 
 
 def path_of(line):

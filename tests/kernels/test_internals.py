@@ -7,10 +7,11 @@ import torch
 
 import torch_fillops as fo
 from torch_fillops._norms import activations
-from torch_fillops.kernels.common import internals
 
 from ..helpers import BACKEND, DEVICE
 from ..sources import patched
+
+internals = pytest.importorskip("torch_fillops.kernels.common.internals")
 
 
 @pytest.mark.skipif(BACKEND != "interpreter", reason="needs the interpreter")
