@@ -36,7 +36,7 @@ def cached(size: int = _ENTRIES) -> Callable[[Callable[..., Built]], Callable[..
 
 
 class Table(collections.OrderedDict[Hashable, Built]):
-    """A cache that is read as a plain dict is, in half the time of ``cached``. Its oldest entry goes first."""
+    """A cache in which a miss stores nothing, so that a refused call leaves no key. Its oldest entry goes first."""
 
     def __init__(self) -> None:
         _clears.append(self.clear)

@@ -64,8 +64,8 @@ def ordinary_tables(tensors: list[Tensor], values: Values | str, dim: int | None
         places = len(tensors), tensors[0].shape, *map(Tensor.data_ptr, sample)
     except RuntimeError:  # A sparse tensor has no address.
         return None
-    # As bytes, the values keep their types and the signs of their zeros.
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    # As bytes, the values keep their types and the signs of their zeros.
     recent = recent_tables(places, marshal.dumps(values, 2), dim, modes)  # type: ignore[arg-type]
     tables = recent.find(tensors)
     if tables is None and skips_dispatcher(tensors, dispatched=True):

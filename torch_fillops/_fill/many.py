@@ -27,7 +27,10 @@ def fill_many_(tensors: Iterable[Tensor], values: Value | Sequence[Value] = 0) -
     [tensor([0.5000, 0.5000]), tensor([-1, -1, -1])]
     """
     tensors = as_list(tensors, checked=False)
-    if type(values) in NUMBER_TYPES and _fill_directly(tensors, values):  # type: ignore[arg-type]
+    if type(values) in NUMBER_TYPES:  # The usual call, whose guard also tests the types of the tensors.
+        if tensors and not _fill_directly(tensors, values):  # type: ignore[arg-type]
+            check_each(tensors)
+            _FILL_MANY(tensors, values)
         return tensors
     check_each(tensors)
     each: Values
@@ -66,7 +69,7 @@ def clear_accumulators(tensors: Iterable[Tensor], reduction: str = "sum") -> lis
 
 def _fill_directly(tensors: list[Tensor], values: Values | str) -> bool:
     """Launch without the dispatcher, and return True, if nothing needs to see the call."""
-    if not (tensors and thread_is_plain()) or (tables := ordinary_tables(tensors, values)) is None:
+    if not thread_is_plain() or (tables := ordinary_tables(tensors, values)) is None:
         return False
     tables.run()
     advance_versions(tensors)

@@ -119,7 +119,7 @@ class _View(NamedTuple):
     def of(self, base: Tensor) -> Tensor:
         offset = (int(base.storage_offset()) * base.itemsize + self.distance) // self.dtype.itemsize
         if self.dtype is base.dtype and not (self.flags or base.is_conj() or base.is_neg()):
-            return base.as_strided(self.shape, self.strides, offset)  # In a third of the time.
+            return base.as_strided(self.shape, self.strides, offset)  # In half the time.
         view = storage_view(base, self.dtype, self.shape, self.strides, offset)
         view = view.conj() if "conj" in self.flags else view
         return negated_view(view) if "neg" in self.flags else view

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from .._compat.autograd import advance_versions, any_requires_grad, apply_at_this_level, plain_apply
 from .._compat.tensors import allocator
@@ -14,7 +13,7 @@ from .._core.routes import Arguments, Route, picker
 from .._core.storage import check_writable
 from .._library.declaration import Declaration, Kernel, Nonlinear, Role
 from .._library.declare import declare
-from .._library.dispatch import shortcut
+from .._library.dispatch import caller
 from .._pad.pad import source_gradient
 from ..geometry.norm import CHANNEL_KINDS
 from .backward import gradients, gradients_route
@@ -99,8 +98,7 @@ class _Normalize(torch.autograd.Function):
         for_others, result, scale, offset = for_weight or for_bias or for_given, None, None, None
         if for_input or for_others:
             args = grad, table, *operands, *norm, ctx.prefix_size, for_input, for_others
-            found = NotImplemented if is_dynamo_compiling() else _backward_shortcut(*args)
-            result, scale, offset = _NORM_BACKWARD(*args) if found is NotImplemented else found
+            result, scale, offset = _call_backward(*args)
         result = result if for_input else None
         prefix = (
             source_gradient(grad, norm.pad, norm.pad_mode, 2, ctx.prefix_size, for_prefix=True) if for_prefix else None
@@ -215,4 +213,4 @@ _NORM_BACKWARD = declare(
         derivative=Nonlinear(composed=lambda call: _as_results(call, gradients_fallback(call))),
     ),
 )
-_backward_shortcut = shortcut(_NORM_BACKWARD)
+_call_backward = caller(_NORM_BACKWARD)

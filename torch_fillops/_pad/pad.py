@@ -22,7 +22,7 @@ from .._core.storage import stored_alike
 from .._core.values import check_value
 from .._library.declaration import Batching, Declaration, Linear, Role
 from .._library.declare import declare
-from .._library.dispatch import shortcut
+from .._library.dispatch import caller, shortcut
 from .._library.gradients import TensorMeta, value_gradient
 from ..errors import ArgumentError
 from ..geometry.dims import Mapping
@@ -197,15 +197,6 @@ def _pad_backward_fake(
     return grad.new_empty_strided(shape, dense_strides(shape, memory_order(grad.shape, grad.stride())))
 
 
-def source_gradient(
-    grad: Tensor, pad: Sequence[int], mode: str, prefix_dim: int, prefix_size: int, for_prefix: bool = False
-) -> Tensor:
-    """``pad_backward``, through its operator unless nothing needs to see the call."""
-    args = grad, pad, mode, prefix_dim, prefix_size, for_prefix
-    result = NotImplemented if is_dynamo_compiling() else _backward_shortcut(*args)
-    return _PAD_BACKWARD(*args) if result is NotImplemented else result
-
-
 def _pad_gradients(
     grad: Tensor,
     input: TensorMeta,
@@ -216,7 +207,7 @@ def _pad_gradients(
     prefix_dim: int,
     _: Format,
 ) -> list[Tensor | None]:
-    if prefix is None and not isinstance(value, TensorMeta):
+    if prefix is None and not isinstance(value, TensorMeta):  # The usual call, in fewer steps.
         return [source_gradient(grad, pad, mode, 0, 0)]
     joint = (0, 0) if prefix is None else (prefix_dim % grad.dim(), prefix.shape[prefix_dim])
     gradients = [source_gradient(grad, pad, mode, *joint) if input.requires_grad else None]
@@ -283,4 +274,6 @@ _PAD_BACKWARD = declare(
         derivative=Linear(_pad_backward_gradients, Batching(0, _pad_backward_samples)),
     ),
 )
-_pad_shortcut, _backward_shortcut = shortcut(_PAD), shortcut(_PAD_BACKWARD)
+_pad_shortcut = shortcut(_PAD)
+source_gradient = caller(_PAD_BACKWARD)
+"""``pad_backward``, through its operator unless nothing needs to see the call."""

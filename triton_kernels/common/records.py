@@ -21,7 +21,7 @@ LINE_BYTES = 128
 
 
 def ceil_div(a: int, b: int) -> int:
-    """``triton.cdiv`` takes the host ten times as long."""
+    """``triton.cdiv`` takes the host microseconds."""
     return -(-a // b)
 
 
