@@ -25,6 +25,8 @@ class Case:
     """Where ``ours`` runs a plan: makes another, and runs it once."""
     input_bytes: int = 0
     """For a norm, what its workspace is compared with."""
+    new_bytes: int | None = None
+    """What a call allocates for its results, unless that is all that it writes."""
 
 
 def random_input(spec: Workload, device: torch.device) -> Tensor:

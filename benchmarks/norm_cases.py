@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,9 @@ import torch_fillops as fo
 
 from .case import Call, Case, Workload, backward_of, contenders, inputs_with_prefix, random_input
 
-Function = Callable[..., Tensor]
+Operands = dict[str, Tensor]
+Function = Callable[[Tensor, Operands], Tensor]
+"""It takes the input, and the other tensors by our keywords. The result goes to the first half of any ``buffer``."""
 
 
 def _running(x: Tensor) -> list[Tensor]:
@@ -20,11 +22,20 @@ def _running(x: Tensor) -> list[Tensor]:
     return [torch.full(x.shape[1:2], value, dtype=dtype, device=x.device) for value in (0.25, 1.5)]
 
 
+def _enlarged(operand: Tensor, x: Tensor) -> Tensor:
+    """An operand of the steps as models line it up with the activations."""
+    if operand.dim() <= 2:
+        return operand.view(-1, x.shape[1], *[1] * (x.dim() - 2))
+    return operand if operand.shape == x.shape else F.interpolate(operand, x.shape[2:])
+
+
 def _torch_norm(args: Workload, x: Tensor) -> Function:
-    """The norm as models write it in torch."""
-    kind, eps, groups, running = args["norm"], args["eps"], args.get("groups", 1), _running(x)
+    """The norm and its steps as models write them in torch."""
+    kind, eps, groups, running = args["norm"], args.get("eps", 0), args.get("groups", 1), _running(x)
 
     def norm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if kind == "none":
+            return x
         if kind == "group" and args.get("per_frame"):
             frames = F.group_norm(x.transpose(1, 2).flatten(0, 1), groups, weight, bias, eps)
             return frames.unflatten(0, (x.shape[0], -1)).transpose(1, 2)
@@ -38,36 +49,46 @@ def _torch_norm(args: Workload, x: Tensor) -> Function:
             return F.layer_norm(x.movedim(1, -1), weight.shape, weight, bias, eps).movedim(-1, 1)
         return F.rms_norm(x.movedim(1, -1), weight.shape, weight, eps).movedim(-1, 1)
 
-    return _with_epilogue(norm, args)
+    return _with_steps(norm, args)
 
 
-def _with_epilogue(norm: Function, args: Workload) -> Function:
-    def run(x: Tensor, weight: Tensor, bias: Tensor | None, prefix: Tensor | None = None) -> Tensor:
-        y = norm(x, weight, bias)
-        y = getattr(F, args["act"])(y) if "act" in args else y
-        y = y if prefix is None else torch.cat([prefix, y], 2)
-        return F.pad(y, args["pad"], args["mode"]) if "pad" in args else y
+def _with_steps(norm: Callable[..., Tensor], args: Workload) -> Function:
+    def run(x: Tensor, given: Operands) -> Tensor:
+        steps = {name: _enlarged(given[name], x) for name in args.get("steps", ())}
+        y = norm(x + steps["input_bias"] if "input_bias" in steps else x, given.get("weight"), given.get("bias"))
+        y = y * steps["scale"] + steps["shift"] if "scale" in steps else y
+        y = y + steps["residual"] if "residual" in steps else y
+        if args.get("act") == "snake":
+            y = y + (steps["act_arg"] * y).sin().square() / (steps["act_arg"] + 1e-9)
+        elif "act" in args:
+            y = getattr(F, args["act"])(y)
+        y = torch.cat([given["prefix"], y], 2) if "prefix" in given else y
+        y = F.pad(y, args["pad"], args["mode"]) if "pad" in args else y
+        return given["buffer"][:, : x.shape[1]].copy_(y) if "buffer" in given else y
 
     return run
 
 
 def _our_norm(args: Workload, x: Tensor) -> Function:
-    kind, eps, (mean, var) = args["norm"], args["eps"], _running(x)
+    kind, eps, (mean, var) = args["norm"], args.get("eps", 0), _running(x)
     options = {
         ours: args[name] for ours, name in (("act", "act"), ("pad", "pad"), ("pad_mode", "mode")) if name in args
     }
-    groups, per_frame, training = args.get("groups", 1), args.get("per_frame", False), args.get("training", False)
+    norms: dict[str, Callable[..., Tensor]] = {
+        "none": fo.epilogue,
+        "group": partial(fo.group_norm, num_groups=args.get("groups", 1), eps=eps, per_frame=args.get("per_frame", False)),
+        "instance": partial(fo.instance_norm, eps=eps),
+        "batch": partial(fo.batch_norm, running_mean=mean, running_var=var, training=args.get("training", False), eps=eps),
+    }
+    norm = norms.get(kind, partial(fo.channel_norm, eps=eps, center=kind == "channel_layer"))
 
-    def norm(x: Tensor, weight: Tensor, bias: Tensor | None, prefix: Tensor | None = None) -> Tensor:
-        if kind == "group":
-            return fo.group_norm(x, groups, weight, bias, eps, per_frame=per_frame, prefix=prefix, **options)
-        if kind == "instance":
-            return fo.instance_norm(x, weight=weight, bias=bias, eps=eps, prefix=prefix, **options)
-        if kind == "batch":
-            return fo.batch_norm(x, mean, var, weight, bias, training, eps=eps, prefix=prefix, **options)
-        return fo.channel_norm(x, weight, bias, eps, center=kind == "channel_layer", prefix=prefix, **options)
+    def run(x: Tensor, given: Operands) -> Tensor:
+        if "buffer" in given:
+            given = dict(given)
+            given["out"] = given.pop("buffer")[:, : x.shape[1]]
+        return norm(x, **given, **options)
 
-    return norm
+    return run
 
 
 def _liger_norm(args: Workload, x: Tensor) -> Function | None:
@@ -80,7 +101,7 @@ def _liger_norm(args: Workload, x: Tensor) -> Function | None:
     ):
         return None
     function = importlib.import_module("liger_kernel.ops.group_norm").LigerGroupNormFunction
-    return _with_epilogue(lambda x, *affine: function.apply(x, *affine, x.shape[1], args["groups"], args["eps"]), args)
+    return _with_steps(lambda x, *affine: function.apply(x, *affine, x.shape[1], args["groups"], args["eps"]), args)
 
 
 def _assert_rounded(actual: Tensor, exact: Tensor) -> None:
@@ -88,42 +109,61 @@ def _assert_rounded(actual: Tensor, exact: Tensor) -> None:
     torch.testing.assert_close(actual.double(), exact, rtol=rounding, atol=max(4 * rounding, 1e-4))
 
 
-def _norm(workload: Workload, device: torch.device) -> Case:
+def _operands(workload: Workload, device: torch.device) -> tuple[Tensor, Operands]:
     (x, *prefix), args = inputs_with_prefix(workload, device), workload["args"]
     # cuDNN takes a 16-bit batch norm only with fp32 parameters.
     vector = {"shape": x.shape[1:2], "dtype": "float32" if args["norm"] == "batch" else workload["dtype"]}
-    weight, bias = 1 + random_input(vector, device) / 4, random_input(vector, device)
-    inputs: list[Any] = [x, weight, None if args["norm"] == "channel_rms" else bias, *prefix]
-    ours, reference, liger = _our_norm(args, x), _torch_norm(args, x), _liger_norm(args, x)
-    # A norm that reduces over the field reads its inputs twice.
-    reads = 1 if args["norm"].startswith("channel") or args.get("training") is False else 2
+    given = {} if args["norm"] == "none" else {"weight": 1 + random_input(vector, device) / 4}
+    if args["norm"] not in ("none", "channel_rms"):
+        given["bias"] = random_input(vector, device)
+    for name, shape in args.get("steps", {}).items():
+        operand = random_input({**workload, "shape": shape} | ({} if shape[2:] else {"layout": "contiguous"}), device)
+        given[name] = 1 + operand / 8 if name in ("scale", "act_arg") else operand
+    if args.get("into_half"):
+        given["buffer"] = random_input({**workload, "shape": [len(x), 2 * x.shape[1], *x.shape[2:]]}, device)
+    return x, given | {"prefix": tensor for tensor in prefix}
 
-    def exact() -> list[Any]:
-        return [None if tensor is None else tensor.detach().double().contiguous() for tensor in inputs]
 
-    def exactly(*inputs: Any) -> Tensor:
-        return _torch_norm(args, inputs[0])(*inputs)
+def _norm(workload: Workload, device: torch.device) -> Case:
+    (x, given), args = _operands(workload, device), workload["args"]
+    inputs, liger = [x, *given.values()], _liger_norm(args, x)
+    # A norm that reduces over the field reads its input twice.
+    reads = 1 if args["norm"].startswith(("channel", "none")) or args.get("training") is False else 2
+    steps = sum(given[name].nbytes for name in args.get("steps", ()))
 
-    result = ours(*inputs)
+    def flat(function: Function) -> Callable[..., Tensor]:
+        return lambda x, *others: function(x, dict(zip(given, others, strict=True)))
+
+    def exact() -> list[Tensor]:
+        return [tensor.detach().double().contiguous() for tensor in inputs]
+
+    def exactly(*inputs: Tensor) -> Tensor:
+        return flat(_torch_norm(args, inputs[0]))(*inputs)
+
+    ours, reference = _our_norm(args, x), flat(_torch_norm(args, x))
+    result = ours(x, given)
     if "backward" not in workload["family"]:
-        calls = contenders(reference, inputs, ours=lambda: ours(*inputs))
+        calls = contenders(reference, inputs, ours=lambda: ours(x, given))
         if liger:
-            calls["liger"] = lambda: liger(*inputs)
-        read = reads * x.nbytes + sum(tensor.nbytes for tensor in prefix)
-        return Case(
-            calls, lambda call: _assert_rounded(call(), exactly(*exact())), read, result.nbytes, input_bytes=x.nbytes
-        )
+            calls["liger"] = lambda: liger(x, given)
+        read = reads * x.nbytes + steps + (given["prefix"].nbytes if "prefix" in given else 0)
+        check = lambda call: _assert_rounded(call(), exactly(*exact()))  # noqa: E731
+        return Case(calls, check, read, result.nbytes, input_bytes=x.nbytes, new_bytes=result.nbytes * ("buffer" not in given))
 
-    grad, wanted = torch.randn_like(result), 3 if args.get("parameters") else 1
+    grad, wanted = torch.randn_like(result), len(inputs) if args.get("parameters") else 1
 
-    def check(call: Call) -> None:
-        _assert_rounded(call(), backward_of(exactly, exact(), grad.double())())
+    def check_gradient(call: Call) -> None:
+        actual, expected = call(), backward_of(exactly, exact(), grad.double())()
+        if args.get("act") in ("relu", "leaky_relu"):  # Within rounding of 0, either slope is right.
+            before = flat(_torch_norm({name: arg for name, arg in args.items() if name != "act"}, expected))(*exact())
+            expected = torch.where(before.abs() < 1e-5, actual, expected)
+        _assert_rounded(actual, expected)
 
-    functions = {"ours": ours, "eager": reference, "liger": liger}
+    functions = {"ours": flat(ours), "eager": reference, "liger": liger and flat(liger)}
     # With running statistics of its own: eager's backward pass refuses ones that compiled code has since updated.
-    functions["compiled"] = lambda *inputs: torch.compile(_torch_norm(args, x), dynamic=False)(*inputs)
+    functions["compiled"] = lambda *inputs: torch.compile(flat(_torch_norm(args, x)), dynamic=False)(*inputs)
     calls = {name: backward_of(function, inputs, grad, wanted) for name, function in functions.items() if function}
-    return Case(calls, check, reads * (x.nbytes + grad.nbytes), x.nbytes, input_bytes=x.nbytes)
+    return Case(calls, check_gradient, reads * (x.nbytes + grad.nbytes) + steps, x.nbytes + steps, input_bytes=x.nbytes)
 
 
 def _stats(workload: Workload, device: torch.device) -> Case:

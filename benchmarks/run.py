@@ -24,7 +24,7 @@ from . import cases, timing
 from .case import Call, Case, Workload
 from .turns import Turn, add_jobs_option, in_turns
 
-WORKLOAD_FILES = [Path(__file__).with_name(name) for name in ("workloads.json", "more_workloads.json")]
+WORKLOAD_FILES = [Path(__file__).with_name(name) for name in ("workloads.json", "more_workloads.json", "step_workloads.json")]
 LARGE_FLOOR_US = 25
 
 _ALONE = contextlib.nullcontext()
@@ -65,6 +65,7 @@ def measure(workload: Workload, ceilings: timing.Ceilings, *, compiled: bool, tu
 
 
 def _time(case: Case, calls: dict[str, Call], ceilings: timing.Ceilings, kept_bytes: int) -> dict[str, Any]:
+    new_bytes = 0 if case.in_place else case.written_bytes if case.new_bytes is None else case.new_bytes
     floor = (case.read_bytes + case.written_bytes) / (ceilings.copy if case.read_bytes else ceilings.fill)
     large = floor >= LARGE_FLOOR_US
     device_us = {name: timing.device_time(call) for name, call in calls.items()}
@@ -74,7 +75,7 @@ def _time(case: Case, calls: dict[str, Call], ceilings: timing.Ceilings, kept_by
         "device_us": _rounded(device_us),
         "wall_us": _rounded(timing.wall_times(calls, _calls_in_a_loop(max(device_us.values())))),
         "written_bytes": case.written_bytes,
-        "extra_bytes": kept_bytes + timing.peak_bytes(calls["ours"]) - (0 if case.in_place else case.written_bytes),
+        "extra_bytes": kept_bytes + timing.peak_bytes(calls["ours"]) - new_bytes,
         **({"input_bytes": case.input_bytes} if case.input_bytes else {}),
         **({"new_plan_us": round(timing.setup_time(case.new_plan))} if case.new_plan else {}),
     }

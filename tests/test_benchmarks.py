@@ -12,6 +12,7 @@ from .helpers import DEVICE
 
 LIST = [{"shape": [9], "dtype": "int64", "value": -1, "region": "x[2:5]", "count": 2}]
 NORM = dict(op="norm", eps=1e-5)
+STEPS = {"scale": [1, 4, 1, 2], "shift": [1, 4, 1, 2], "residual": [1, 4, 3, 4]}
 SMALL = {
     "fill_": ("fill", {"op": "fill_", "value": "-inf"}, 0, 192),
     "full": ("fill", {"op": "full", "value": 2}, 0, 192),
@@ -38,6 +39,9 @@ SMALL = {
     "channel norm": ("norm", dict(NORM, norm="channel_rms", act="silu", prefix_frames=1), 256, 256),
     "batch norm": ("norm", dict(NORM, norm="batch", training=False), 192, 192),
     "norm backward": ("norm_backward", dict(NORM, norm="batch", training=True, parameters=True), 768, 192),
+    "steps": ("steps", dict(NORM, norm="group", into_half=True, steps=STEPS), 640, 192),
+    "steps backward": ("steps_backward", dict(NORM, norm="instance", act="relu", steps=STEPS, parameters=True), 1024, 448),
+    "epilogue": ("steps", dict(op="norm", norm="none", act="snake", steps={"input_bias": [1, 4], "act_arg": [4]}), 224, 192),
     "statistics": ("norm", dict(op="stats", norm="instance"), 192, 32),
 }
 

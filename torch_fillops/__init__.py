@@ -12,7 +12,7 @@ from ._fill.plans import BlockPlan, FillPlan
 from ._fill.regions import fill_regions_, fill_tails_, zero_regions_, zero_tiles_
 from ._fill.zero_grad import zero_grad
 from ._fusion.optimize import Report, optimize, restore
-from ._norms.functions import batch_norm, channel_norm, group_norm, instance_norm
+from ._norms.functions import batch_norm, channel_norm, epilogue, group_norm, instance_norm
 from ._norms.reshape import add_field_dim, drop_field_dim, norm_reshape, norm_unreshape, resolve_partials_dtype
 from ._norms.stats import norm_stats, whiten
 from ._pad.forms import pad_dim, pad_dims, pad_to
@@ -34,6 +34,7 @@ __all__ = [
     "channel_norm",
     "clear_accumulators",
     "drop_field_dim",
+    "epilogue",
     "fill_",
     "fill_blocks_",
     "fill_many_",

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import SupportsIndex, TypedDict
+from typing import Any, SupportsIndex, TypedDict
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from ._core.arguments import Value, as_int, as_ints, as_value, check_tensor
 from ._core.storage import Device
 from ._norms import functions
 from ._norms.activations import check_activation
-from ._norms.functions import Widths
+from ._norms.functions import ActArg, Widths, as_act_arg
 from ._pad.pad import FLAT_WIDTHS, Modes, mode_names
 from ._pad.pad import pad as pad_tensor
 from .errors import ArgumentError
@@ -44,26 +44,65 @@ class Pad(torch.nn.Module):
         return f"{self.pad}, mode={self.mode!r}, value={self.value}"
 
 
-class _Epilogue(TypedDict):
+class _Epilogue(TypedDict, total=False):
     act: str | None
+    act_arg: ActArg
     pad: Widths
     pad_mode: Modes
     prefix: Tensor | None
+    input_bias: Tensor | None
+    scale: Tensor | None
+    shift: Tensor | None
+    residual: Tensor | None
 
 
 class _WithEpilogue(torch.nn.Module):
-    """The activation and the pad that follow a norm. Each ``forward`` also takes the epilogue's ``prefix``."""
+    """The steps around a norm. The activation and the pad belong to the module, and the tensors to each call.
 
-    def _set_epilogue(self, act: str | None, pad: Widths, pad_mode: Modes) -> None:
-        check_activation(act)
+    A tensor ``act_arg`` moves with the module, and a parameter is trained.
+    """
+
+    act_arg: Tensor | float | None
+
+    def _set_epilogue(self, act: str | None, act_arg: ActArg, pad: Widths, pad_mode: Modes) -> None:
+        check_activation(act, act_arg is not None)
         self.act, self.pad, self.pad_mode = act, None if pad is None else _checked_pad(pad, pad_mode), pad_mode
+        if isinstance(act_arg, Tensor) and not isinstance(act_arg, torch.nn.Parameter):
+            self.register_buffer("act_arg", act_arg, persistent=False)
+        else:
+            self.act_arg = as_act_arg(act_arg)
 
-    def _epilogue(self, prefix: Tensor | None) -> _Epilogue:
-        return {"act": self.act, "pad": self.pad, "pad_mode": self.pad_mode, "prefix": prefix}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A module that was pickled without an ``act_arg`` has none."""
+        super().__setstate__(state)
+        if not hasattr(self, "act_arg"):
+            self.act_arg = None
+
+    def _epilogue(
+        self,
+        prefix: Tensor | None,
+        input_bias: Tensor | None = None,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> _Epilogue:
+        return {
+            "act": self.act,
+            "act_arg": self.act_arg,
+            "pad": self.pad,
+            "pad_mode": self.pad_mode,
+            "prefix": prefix,
+            "input_bias": input_bias,
+            "scale": scale,
+            "shift": shift,
+            "residual": residual,
+        }
 
     def _epilogue_repr(self) -> str:
-        act = "" if self.act is None else f", act={self.act!r}"
-        return act if self.pad is None else f"{act}, pad={self.pad}, pad_mode={self.pad_mode!r}"
+        text = "" if self.act is None else f", act={self.act!r}"
+        if self.act_arg is not None:
+            text += f", act_arg={list(self.act_arg.shape) if isinstance(self.act_arg, Tensor) else self.act_arg}"
+        return text if self.pad is None else f"{text}, pad={self.pad}, pad_mode={self.pad_mode!r}"
 
     def extra_repr(self) -> str:
         return super().extra_repr() + self._epilogue_repr()
@@ -97,6 +136,7 @@ class GroupNorm(_WithEpilogue, torch.nn.GroupNorm):
         strided: bool = False,
         per_frame: bool = False,
         act: str | None = None,
+        act_arg: ActArg = None,
         pad: Widths = None,
         pad_mode: Modes = "constant",
     ) -> None:
@@ -105,13 +145,22 @@ class GroupNorm(_WithEpilogue, torch.nn.GroupNorm):
         super().__init__(num_groups, num_channels, eps, affine, device, dtype)
         self.strided, self.per_frame = strided, per_frame
         self._keep_bias(bias)
-        self._set_epilogue(act, pad, pad_mode)
+        self._set_epilogue(act, act_arg, pad, pad_mode)
 
     def reset_parameters(self) -> None:
         _reset_affine(self)
 
-    def forward(self, input: Tensor, prefix: Tensor | None = None) -> Tensor:
-        return self._normalize(input, self._epilogue(prefix))
+    def forward(
+        self,
+        input: Tensor,
+        prefix: Tensor | None = None,
+        *,
+        input_bias: Tensor | None = None,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        return self._normalize(input, self._epilogue(prefix, input_bias, scale, shift, residual))
 
     def _normalize(self, input: Tensor, epilogue: _Epilogue) -> Tensor:
         groups, strided, per_frame = self.num_groups, self.strided, self.per_frame
@@ -143,12 +192,13 @@ class BatchNorm(_WithEpilogue, BatchNormBase):
         *,
         bias: bool = True,
         act: str | None = None,
+        act_arg: ActArg = None,
         pad: Widths = None,
         pad_mode: Modes = "constant",
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self._keep_bias(bias)
-        self._set_epilogue(act, pad, pad_mode)
+        self._set_epilogue(act, act_arg, pad, pad_mode)
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()
@@ -166,7 +216,16 @@ class BatchNorm(_WithEpilogue, BatchNormBase):
             )
         return super().named_children()
 
-    def forward(self, input: Tensor, prefix: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        input: Tensor,
+        prefix: Tensor | None = None,
+        *,
+        input_bias: Tensor | None = None,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
         mean, var, momentum, batches = self.running_mean, self.running_var, self.momentum, None
         if self.training and self.track_running_stats:
             batches = self.num_batches_tracked
@@ -175,7 +234,7 @@ class BatchNorm(_WithEpilogue, BatchNormBase):
         if momentum is None:  # The plain average of all batches.
             momentum = 0.0 if batches is None else 1 / (float(batches) + 1)
         training = self.training or (mean is None and var is None)
-        epilogue = self._epilogue(prefix)
+        epilogue = self._epilogue(prefix, input_bias, scale, shift, residual)
         result = functions.batch_norm(
             input, mean, var, self.weight, self.bias, training, momentum, self.eps, **epilogue
         )
@@ -207,6 +266,7 @@ class InstanceNorm(_WithEpilogue, InstanceNormBase):
         bias: bool = True,
         spatial_dims: int | None = None,
         act: str | None = None,
+        act_arg: ActArg = None,
         pad: Widths = None,
         pad_mode: Modes = "constant",
     ) -> None:
@@ -215,21 +275,34 @@ class InstanceNorm(_WithEpilogue, InstanceNormBase):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self.spatial_dims = spatial_dims
         self._keep_bias(bias)
-        self._set_epilogue(act, pad, pad_mode)
+        self._set_epilogue(act, act_arg, pad, pad_mode)
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()
         _reset_affine(self)
 
-    def forward(self, input: Tensor, prefix: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        input: Tensor,
+        prefix: Tensor | None = None,
+        *,
+        input_bias: Tensor | None = None,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
         check_tensor(input)
         rank, field = input.dim(), self.spatial_dims
         if field is None or rank == field + 2:
-            return self._normalize(input, self._epilogue(prefix))
+            return self._normalize(input, self._epilogue(prefix, input_bias, scale, shift, residual))
         if rank != field + 1:
             raise ValueError(f"input must have {field + 1} or {field + 2} dims, got the shape {tuple(input.shape)}")
         parse_borders(rank, self.pad or (), "constant")
-        epilogue = self._epilogue(None if prefix is None else prefix.unsqueeze(0))
+        # A vector has one number for each channel. Tensors of the input's rank get its batch dim.
+        batched = (
+            t if t is None or t.dim() < 2 else t.unsqueeze(0) for t in (prefix, input_bias, scale, shift, residual)
+        )
+        epilogue = self._epilogue(*batched)
         return self._normalize(input.unsqueeze(0), epilogue).squeeze(0)
 
     def _normalize(self, input: Tensor, epilogue: _Epilogue) -> Tensor:
@@ -264,6 +337,7 @@ class ChannelNorm(_WithEpilogue):
         bias: bool = False,
         center: bool = False,
         act: str | None = None,
+        act_arg: ActArg = None,
         pad: Widths = None,
         pad_mode: Modes = "constant",
         device: Device = None,
@@ -274,15 +348,29 @@ class ChannelNorm(_WithEpilogue):
         for name, present in (("weight", affine), ("bias", affine and bias)):
             numbers = torch.empty(num_channels, device=device, dtype=dtype)
             self.register_parameter(name, torch.nn.Parameter(numbers) if present else None)
-        self._set_epilogue(act, pad, pad_mode)
+        self._set_epilogue(act, act_arg, pad, pad_mode)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         _reset_affine(self)
 
-    def forward(self, input: Tensor, prefix: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        input: Tensor,
+        prefix: Tensor | None = None,
+        *,
+        input_bias: Tensor | None = None,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
         return functions.channel_norm(
-            input, self.weight, self.bias, self.eps, center=self.center, **self._epilogue(prefix)
+            input,
+            self.weight,
+            self.bias,
+            self.eps,
+            center=self.center,
+            **self._epilogue(prefix, input_bias, scale, shift, residual),
         )
 
     def extra_repr(self) -> str:

@@ -8,15 +8,16 @@ import pytest
 import torch
 
 from torch_fillops._fill import fill as fills
-from torch_fillops._norms import backward, forward, fused_add, fused_norm
+from torch_fillops._norms import backward_plans, forward
 from torch_fillops._norms import reshape as reshapes
-from torch_fillops._norms.call import Norm
+from torch_fillops._norms.call import Norm, Operands
 from torch_fillops._pad import backward as pad_backward
 from torch_fillops._pad import gather, ragged_backward, regroup
-from torch_fillops._pad import pad as pads
+from torch_fillops._pad import operators as pads
 from torch_fillops.geometry.pad import Source
 from torch_fillops.geometry.ragged import Batch, item_layout
 from torch_fillops.kernels.common.records import Constant, Rule, Select
+from torch_fillops.kernels.norm.backward_records import Slot
 from torch_fillops.kernels.pad.records import Regroup
 
 from ..helpers import BACKEND
@@ -59,16 +60,21 @@ def weigh():
 
 
 def pad(x, widths, mode):
-    return gather._plan(pads._mapping, (x.shape, x.stride(), widths, mode, None, None), x.itemsize, 0).launch
+    return gather._plan(pads.mapping_of, (x.shape, x.stride(), widths, mode, None, None), x.itemsize, None, 0).launch
+
+
+def pad_into(out, x, widths, mode):
+    args = x.shape, x.stride(), widths, mode, None, None, out.stride()
+    return gather._plan(pads.mapping_of, args, x.itemsize, 0, 0).launch
 
 
 def reshape(x):
-    return gather._plan(reshapes._mapping, (x.shape, x.stride(), "group", None, 4, False), x.itemsize, 0).launch
+    return gather._plan(reshapes._mapping, (x.shape, x.stride(), "group", None, 4, False), x.itemsize, None, 0).launch
 
 
 def joined(x, prefix, widths, mode, memory_format=None):
-    args = x.shape, x.stride(), widths, mode, memory_format, pads._as_prefix(prefix, 2, x)
-    return gather._plan(pads._mapping, args, x.itemsize, 0, 0).launch
+    args = x.shape, x.stride(), widths, mode, memory_format, pads.as_prefix(prefix, 2, x)
+    return gather._plan(pads.mapping_of, args, x.itemsize, None, 0, 0).launch
 
 
 def pad_gradient(grad, widths, mode):
@@ -87,35 +93,40 @@ def described(*tensors):
     return tuple(t if t is None else (t.shape, t.stride(), t.dtype, t.device, 0) for t in tensors)
 
 
-def norm(x, kind, act=None, widths=(), mode="constant", prefix=None, running=False):
-    weight = meta(x.shape[1], dtype=x.dtype)
-    options = Norm(kind, 4 if kind == "group" else None, False, 1e-5, act, widths, mode, x.dtype)
-    return forward._plan(
-        described(x, weight, weight, prefix, *[None] * 3, *[weight if running else None] * 2, *[None] * 3),
-        options,
-        False,
-    )
+def norm_call(x, kind, act, widths, mode, steps):
+    affine = dict.fromkeys(() if kind == "none" else ("weight", "bias"), meta(x.shape[1], dtype=x.dtype))
+    eps = None if kind == "none" or "mean" in steps else 1e-5
+    options = Norm(kind, 4 if kind in ("group", "frame") else None, False, eps, act, widths, mode, x.dtype)
+    return Operands(x, **affine, **steps), options
 
 
-def norm_backward(x, kind, act=None):
-    weight = meta(x.shape[1], dtype=x.dtype)
-    options = Norm(kind, 4 if kind == "group" else None, False, 1e-5, act, (), "constant", x.dtype)
-    return backward._plan(described(x, weight, weight, *[None] * 4, x, None), options, 0, True, True)
+def norm(x, kind, act=None, widths=(), mode="constant", running=False, out=None, **steps):
+    operands, options = norm_call(x, kind, act, widths, mode, steps)
+    return forward._plan(described(*operands, *[operands.weight if running else None] * 2, out), options)
 
 
-def fused(x, kind, modulation=None):
-    weight, halves = meta(x.shape[1]), (None, None) if modulation is None else fused_norm._halves(modulation, x)
-    options = Norm(kind, 4 if kind == "group" else None, False, 1e-5, "silu", (), "constant", x.dtype)
-    return forward._plan(described(x, weight, weight, x[:, :, :2], *[None] * 5, weight, *halves), options, True)
+def norm_backward(x, kind, act=None, widths=(), mode="constant", **steps):
+    """With every gradient."""
+    operands, options = norm_call(x, kind, act, widths, mode, steps)
+    plan, wanted = norm(x, kind, act, widths, mode, **steps), [Slot(at) for at, operand in enumerate(operands) if operand is not None]
+    grad = x.new_empty_strided(plan.shape, plan.strides)
+    return backward_plans.plan_backward(described(*operands, grad, None), options, 0, tuple(wanted))
 
 
-def add(x, other):
-    return fused_add._plan(described(x, meta(x.shape[1]), other))[0]
+def lines(x, *names):
+    """Operands that differ between the samples."""
+    return dict.fromkeys(names, meta(*x.shape[:2]))
+
+
+def modulated(plan, x, small, *options, **steps):
+    return plan(x, *options, scale=small, shift=small, **steps)
 
 
 def last(*shape):
     return meta(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
 
+
+IMAGES, VIDEO, SOUNDS = last(2, 64, 512, 512), last(2, 64, 4, 128, 128), meta(2, 64, 160001)
 
 # The launch, and whether its stores and its loads must be 128 bits wide.
 VARIANTS = {
@@ -147,6 +158,7 @@ VARIANTS = {
     "prefix, long rows": (lambda: joined(meta(2, 8, 4, 999), meta(2, 8, 2, 999), (1, 1), "reflect"), True, False),
     "prefix, short rows": (lambda: joined(meta(999, 99, 4, 9), meta(999, 99, 2, 9), (1, 1), "constant"), True, False),
     "prefix, mixed layouts": (lambda: joined(meta(2, 64, 4, 62), last(2, 64, 2, 62), (1, 1), "constant"), True, True),
+    "pad into a slice": (lambda: pad_into(last(2, 64, 9, 11)[:, :32], last(2, 32, 9, 9), (1, 1), "reflect"), True, True),
     "pad_packed": (lambda: ragged(Regroup.PAD, (64,), (64, 1)), True, True),
     "unpad": (lambda: ragged(Regroup.UNPAD, (4, 16), (128, 32, 1)), True, True),
     "unpad, odd items, 64-bit": (lambda: ragged(Regroup.UNPAD, (7,), (7, 1), max_len=2**31), True, False),
@@ -191,21 +203,64 @@ VARIANTS = {
         True,
         True,
     ),
-    "partial statistics, added": (lambda: fused(last(2, 64, 4, 128, 128), "group").reduction.partial, False, True),
+    "partial statistics, biased": (lambda: norm(IMAGES, "group", **lines(IMAGES, "input_bias")).reduction.partial, False, True),
+    "partial statistics, odd planes": (lambda: norm(SOUNDS, "group", input_bias=meta(64)).reduction.partial, False, True),
     "norm forward, modulated": (
-        lambda: fused(last(2, 64, 4, 128, 128), "group", last(2, 128, 4, 8, 8)).write,
+        lambda: modulated(norm, VIDEO, last(2, 64, 2, 8, 8), "group", "silu", prefix=VIDEO[:, :, :2]).write,
         True,
         True,
     ),
-    "whole groups, added": (lambda: fused(last(2, 64, 4, 8, 8), "group").whole, True, True),
-    "channel norm, added": (lambda: fused(last(2, 96, 4, 64, 64), "channel_rms").channels, True, True),
-    "add": (lambda: add(last(2, 128, 64, 64), last(2, 128, 64, 64)), True, True),
-    "add, bias alone": (lambda: add(meta(2, 128, 64, 64), None), True, True),
-    "gradient sums": (lambda: norm_backward(meta(2, 64, 512, 512), "group", "silu").sums, False, True),
-    "gradient totals": (lambda: norm_backward(meta(2, 64, 512, 512), "group").totals, False, False),
-    "input gradient": (lambda: norm_backward(last(2, 64, 512, 512).float(), "group", "gelu").write, True, True),
-    "whole groups, backward": (lambda: norm_backward(meta(2, 40, 16, 16), "group", "relu").whole, True, True),
-    "channel norm, backward": (lambda: norm_backward(last(2, 96, 56, 56), "channel_layer").channels, True, True),
+    "norm forward, odd planes": (lambda: norm(SOUNDS, "batch", "mish", residual=SOUNDS).write, True, True),
+    "norm forward, planes as columns": (lambda: norm(meta(256, 512, 7, 7), "batch", "relu6").write, True, True),
+    "whole groups, biased": (lambda: norm(last(2, 64, 4, 8, 8), "group", "tanh", input_bias=meta(64)).whole, True, True),
+    "channel norm, all steps": (
+        lambda: norm(VIDEO, "channel_rms", "hardswish", residual=VIDEO, **lines(VIDEO, "input_bias", "scale")).channels,
+        True,
+        True,
+    ),
+    "epilogue, into a slice": (
+        lambda: norm(IMAGES, "none", "elu", residual=IMAGES, out=last(2, 128, 512, 512)[:, :64]).write,
+        True,
+        True,
+    ),
+    "epilogue, snake": (lambda: norm(SOUNDS, "none", "snake", (3, 3), "reflect", act_arg=meta(64)).write, True, False),
+    "gradient sums": (lambda: norm_backward(meta(2, 64, 512, 512), "group", "silu").first, False, True),
+    "gradient sums, windows": (
+        lambda: modulated(norm_backward, VIDEO, last(2, 64, 2, 8, 8), "group", "gelu_tanh", (1, 1), "reflect").first,
+        True,
+        False,
+    ),
+    "gradient sums, folded windows": (
+        lambda: modulated(norm_backward, meta(2, 64, 512, 512), meta(1, 64, 64, 128), "batch").first,
+        False,
+        False,
+    ),
+    "gradient sums, odd planes": (lambda: norm_backward(SOUNDS, "none", "snake", act_arg=meta(64)).first, True, True),
+    "gradient sums, given statistics": (
+        lambda: norm_backward(IMAGES.float(), "group", "snake", mean=meta(8), spread=meta(8)).first,
+        True,
+        True,
+    ),
+    "gradient totals": (lambda: norm_backward(IMAGES, "group", **lines(IMAGES, "scale")).totals[0], False, False),
+    "gradient totals, biased": (lambda: norm_backward(IMAGES, "group", input_bias=meta(64)).totals[1], False, False),
+    "input gradient": (lambda: norm_backward(IMAGES.float(), "group", "gelu").second, True, True),
+    "input gradient, padded": (
+        lambda: norm_backward(VIDEO, "frame", "silu", (1, 1, 1, 1, 2, 0), "replicate").second,
+        True,
+        True,
+    ),
+    "input gradient, odd planes": (lambda: norm_backward(SOUNDS, "batch", "relu", residual=SOUNDS).second, True, True),
+    "whole groups, backward": (
+        lambda: norm_backward(meta(2, 40, 16, 16), "group", "leaky_relu", input_bias=meta(40), act_arg=meta(40)).first,
+        True,
+        True,
+    ),
+    "channel norm, backward": (lambda: norm_backward(last(2, 96, 56, 56), "channel_layer").first, True, True),
+    "channel norm, backward, all steps": (
+        lambda: norm_backward(IMAGES, "channel_rms", "elu", (1, 1), "reflect", scale=IMAGES, **lines(IMAGES, "input_bias")).first,
+        True,
+        True,
+    ),
 }
 
 
@@ -280,7 +335,7 @@ def forgets_constants(record):
 
 def test_no_layout_of_a_norm_forgets_its_constants():
     layouts = [launch.variant.layout(launch.numbers) for launch in (make() for make, *_ in VARIANTS.values())]
-    norms = [layout for layout in layouts if type(layout).__module__.endswith("norm.records")]
+    norms = [layout for layout in layouts if ".norm." in type(layout).__module__]
     assert norms
     assert not any(map(forgets_constants, norms))
     assert forgets_constants(norms[0][:-1])
@@ -292,5 +347,5 @@ def test_the_variants_cover_every_kernel():
 
 def test_each_kernel_names_its_operator_in_a_profile():
     assert all(
-        re.fullmatch(r"(fill|pad|norm|channel_norm|bias_residual)(_\w+)?_kernel", name) for name in every_kernel()
+        re.fullmatch(r"(fill|pad|norm|channel_norm)(_\w+)?_kernel", name) for name in every_kernel()
     )

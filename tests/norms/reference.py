@@ -15,7 +15,16 @@ from ..sources import patched
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 KINDS = ["group", "strided", "frame", "instance", "batch", "eval", "rms", "layer"]
-ACTIVATIONS = {None: lambda z: z, "relu": F.relu, "silu": F.silu, "gelu": F.gelu}
+ACTIVATIONS = {
+    None: lambda z: z,
+    **{name: getattr(F, name) for name in ("relu", "relu6", "silu", "gelu", "hardswish", "mish", "tanh")},
+    "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
+    "leaky_relu": lambda z, a=0.01: torch.where(z > 0, z, a * z) if torch.is_tensor(a) else F.leaky_relu(z, a),
+    "elu": lambda z, a=1.0: torch.where(z > 0, z, a * F.elu(z)) if torch.is_tensor(a) else F.elu(z, a),
+    "snake": lambda z, a=1.0: z + torch.sin(a * z) ** 2 / (a + 1e-9),
+}
+WITH_ARG = ["leaky_relu", "elu", "snake"]
+MODES = ["constant", "reflect", "replicate", "circular", "symmetric"]
 EPS = 1e-3
 fewer_examples = settings(max_examples=max(settings().max_examples // 4, 1))  # Each takes several launches.
 
@@ -34,28 +43,49 @@ class Call(NamedTuple):
     pad: tuple | None = None
     mode: str | tuple = "constant"
 
-    def ours(self, x, weight=None, bias=None, prefix=None):
-        epilogue = dict(act=self.act, pad=self.pad, pad_mode=self.mode, prefix=prefix)
+    def ours(self, x, weight=None, bias=None, prefix=None, mean=None, inv_std=None, **steps):
+        steps |= dict(act=self.act, pad=self.pad, pad_mode=self.mode, prefix=prefix)
+        steps |= {} if mean is None else {"stats": (mean, inv_std)}
         if self.kind in ("group", "strided", "frame"):
             options = dict(strided=self.kind == "strided", per_frame=self.kind == "frame")
-            return fo.group_norm(x, self.groups, weight, bias, EPS, **options, **epilogue)
+            return fo.group_norm(x, self.groups, weight, bias, EPS, **options, **steps)
         if self.kind == "instance":
-            return fo.instance_norm(x, None, None, weight, bias, eps=EPS, **epilogue)
+            return fo.instance_norm(x, None, None, weight, bias, eps=EPS, **steps)
         if self.kind == "batch":
-            return fo.batch_norm(x, None, None, weight, bias, True, eps=EPS, **epilogue)
+            return fo.batch_norm(x, None, None, weight, bias, True, eps=EPS, **steps)
         if self.kind == "eval":
-            return fo.batch_norm(x, *running(x), weight, bias, eps=EPS, **epilogue)
-        return fo.channel_norm(x, weight, bias, EPS, center=self.kind == "layer", **epilogue)
+            return fo.batch_norm(x, *running(x), weight, bias, eps=EPS, **steps)
+        if self.kind == "none":
+            return fo.epilogue(x, **steps)
+        return fo.channel_norm(x, weight, bias, EPS, center=self.kind == "layer", **steps)
 
-    def torchs(self, x, weight=None, bias=None, prefix=None):
-        y = ACTIVATIONS[self.act](self._normalised(x.contiguous(), weight, bias))
+    def torchs(self, x, weight=None, bias=None, prefix=None, mean=None, inv_std=None, **steps):
+        y = x + enlarged(steps["input_bias"], x) if "input_bias" in steps else x
+        if mean is None:
+            y = self._normalised(y.contiguous(), weight, bias)
+        else:
+            y = (y - self._by_channel(mean, x)) * self._by_channel(inv_std, x)
+            y = y * (1 if weight is None else enlarged(weight, x)) + (0 if bias is None else enlarged(bias, x))
+        for name, step in (("scale", torch.mul), ("shift", torch.add), ("residual", torch.add)):
+            y = step(y, enlarged(steps[name], x)) if name in steps else y
+        args = [enlarged(arg, x) if torch.is_tensor(arg) else arg for name, arg in steps.items() if name == "act_arg"]
+        y = ACTIVATIONS[self.act](y, *args)
         y = y if prefix is None else torch.cat([prefix, y], 2)
         modes = [self.mode] * len(self.pad or ()) if isinstance(self.mode, str) else self.mode
         for number in range(len(self.pad or ()) // 2):
             y = _pad_dim(y, y.dim() - 1 - number, self.pad[2 * number : 2 * number + 2], modes[number])
         return y
 
+    def _by_channel(self, statistic, x):
+        """A statistic of each group, as one of each channel."""
+        frames = x.shape[2] if self.kind == "frame" else 1
+        table = statistic.reshape(x.shape[0], frames, -1).transpose(1, 2)
+        table = table.repeat(1, x.shape[1] // table.shape[1], 1) if self.kind == "strided" else table
+        return enlarged(table if self.kind == "frame" else table[..., 0], x)
+
     def _normalised(self, x, weight, bias):
+        if self.kind == "none":
+            return x
         if self.kind not in ("rms", "layer") and (weight is None) != (bias is None):
             # torch's backward pass needs both: that of group norm everywhere, and that of batch norm on a GPU.
             weight = torch.ones_like(bias) if weight is None else weight
@@ -81,6 +111,15 @@ class Call(NamedTuple):
             return F.layer_norm(last, last.shape[-1:], weight, bias, EPS).movedim(-1, 1)
         y = F.rms_norm(last, last.shape[-1:], weight, EPS)
         return (y if bias is None else y + bias).movedim(-1, 1)
+
+
+def enlarged(operand, x):
+    """An operand of the steps, as one that broadcasts to ``x``."""
+    operand = operand.reshape(1, -1) if operand.dim() < 2 else operand
+    operand = operand.reshape(*operand.shape, *[1] * (x.dim() - operand.dim()))
+    for dim, size in enumerate(operand.shape):
+        operand = operand if size in (1, x.shape[dim]) else operand.repeat_interleave(x.shape[dim] // size, dim)
+    return operand
 
 
 def _pad_dim(y, dim, widths, mode):
@@ -135,6 +174,7 @@ def in_chunks(merged_once=False):
         sum_tile=short_tile,
         LEAST_SPAN=1,
         MOST_CHANNELS=0,
+        LEAST_CUT_ROWS=4,
     )
 
 
@@ -144,3 +184,17 @@ def activations(draw, min_rank=2):
     groups, members = draw(st.sampled_from([1, 2, 3, 4])), draw(st.sampled_from([1, 2, 3, 4, 8, 10]))
     field = draw(st.lists(st.sampled_from([1, 2, 3, 4, 5, 8]), min_size=min_rank - 2, max_size=3))
     return (draw(st.integers(1, 3)), groups * members, *field), groups
+
+
+@st.composite
+def epilogues(draw, shape):
+    """Widths, modes and the size of any prefix."""
+    frames = draw(st.sampled_from([None, None, 0, 1, 2])) if len(shape) > 2 else None
+    extents = [size + (frames or 0) * (dim == 2) for dim, size in enumerate(shape)][::-1]
+    padded = draw(st.sampled_from([0, len(shape) - 2, len(shape) - 2]) | st.integers(0, len(shape)))
+    widths = []
+    for extent in extents[:padded]:
+        width = st.integers(-((extent - 1) // 2), 3) if draw(st.integers(0, 3)) == 0 else st.integers(0, 2)
+        widths += [draw(width), draw(width)]
+    modes = draw(st.sampled_from(MODES) | st.tuples(*[st.sampled_from(MODES)] * padded)) if padded else "constant"
+    return tuple(widths), modes, frames

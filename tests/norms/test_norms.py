@@ -18,9 +18,11 @@ from ..sources import patched
 from .reference import (
     FLOATS,
     KINDS,
+    MODES,
     Call,
     activations,
     assert_near,
+    epilogues,
     exact,
     fewer_examples,
     in_chunks,
@@ -28,7 +30,6 @@ from .reference import (
     with_gradients,
 )
 
-MODES = ["constant", "reflect", "replicate", "circular", "symmetric"]
 both_layouts = pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last], ids=["first", "last"])
 
 
@@ -86,31 +87,6 @@ def test_large_statistics_are_split_and_merged(kind, layout):
         "norm_backward_input",
     ]
     assert kernels == ([] if BACKEND == "torch" else expected)
-
-
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("act", ["relu", "silu", "gelu"])
-def test_activations_over_their_whole_range(act, dtype):
-    z = torch.cat([torch.linspace(-12, 12, 481), torch.tensor([-6e4, -200, -90, -0.0, 1e-4, 90, 200, 6e4])])
-    x, zero, one = z.to(DEVICE, dtype)[:, None], tensor([0], dtype), tensor([1], dtype)
-    ours = with_gradients(lambda x: fo.batch_norm(x, zero, one, eps=0, act=act), [x], torch.ones_like(x))
-    for actual, expected in zip(ours, exact(getattr(F, act), [x], torch.ones_like(x)), strict=True):
-        rounding = torch.finfo(dtype).eps
-        torch.testing.assert_close(actual.double(), expected, rtol=4 * rounding, atol=min(16 * rounding, 2e-6))
-
-
-@st.composite
-def epilogues(draw, shape):
-    """Widths, modes and the size of any prefix."""
-    frames = draw(st.sampled_from([None, None, 0, 1, 2])) if len(shape) > 2 else None
-    extents = [size + (frames or 0) * (dim == 2) for dim, size in enumerate(shape)][::-1]
-    padded = draw(st.sampled_from([0, len(shape) - 2, len(shape) - 2]) | st.integers(0, len(shape)))
-    widths = []
-    for extent in extents[:padded]:
-        width = st.integers(-((extent - 1) // 2), 3) if draw(st.integers(0, 3)) == 0 else st.integers(0, 2)
-        widths += [draw(width), draw(width)]
-    modes = draw(st.sampled_from(MODES) | st.tuples(*[st.sampled_from(MODES)] * padded)) if padded else "constant"
-    return tuple(widths), modes, frames
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -369,7 +345,7 @@ BAD_CALLS = {
     "more than 1 value for each statistic of instance": lambda x, m, v: fo.instance_norm(x[..., :1], m, v),
     "eps must be a number": lambda x, m, v: fo.group_norm(x, 2, eps=None),
     "eps must not be negative": lambda x, m, v: fo.batch_norm(x, m, v, training=True, eps=-1),
-    "act must be None": lambda x, m, v: fo.batch_norm(x, m, v, training=True, act="tanh"),
+    "act must be None": lambda x, m, v: fo.batch_norm(x, m, v, training=True, act="swish"),
     "got <function relu": lambda x, m, v: fo.group_norm(x, 2, act=F.relu),
     "mode must be one of": lambda x, m, v: fo.batch_norm(x, m, v, training=True, pad=(1, 1), pad_mode="zeros"),
     "two widths": lambda x, m, v: fo.instance_norm(x, m, v, pad=(1,)),

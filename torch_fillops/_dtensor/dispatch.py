@@ -20,11 +20,16 @@ _RULES: dict[str, Kernel] = {**fills.RULES, "pad": pads.pad, "norm_stats": norms
 
 
 def run(operator: Operator, args: Sequence[object], options: dict[str, object]) -> object:
+    declaration = operator.declaration
+    if declaration.kernel is through_operator:
+        return operator.on_arguments(norms.normalize)(*args, **options)
+    if operator.name in ("pad.out", "pad.Tensor_out"):
+        return operator.on_arguments(pads.pad_out)(*args)
+    if operator.name.partition(".")[0].endswith("_into") and declaration.by_copies:
+        return operator.on_arguments(declaration.by_copies)(*args)
     if operator.in_place:
         _write(operator, args)
         return None
-    if operator.declaration.kernel is through_operator:
-        return operator.on_arguments(norms.normalize)(*args, **options)
     return _on_shards(operator, args, options)
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.distributed.tensor import Placement, Replicate
 
 from .._core.arguments import Scalar
-from .._pad.pad import Format, checked_result
+from .._pad.operators import Format, checked_result
+from .._pad.out import PadInto
 from .._pad.pad import pad as pad_tensor
 from ..geometry.integers import guard_or_false
 from ..geometry.modes import CONSTANT, parse_modes
@@ -64,3 +65,10 @@ def pad(
             memory_format=memory_format,
         )
     return shards.joined(x, mesh, placements, shape, order)
+
+
+def pad_out(call: PadInto) -> Tensor:
+    out, input, widths, mode, value, prefix, prefix_dim = cast_call = call.cast()
+    cast_call.check()
+    shards.check_shards_apart(out, call.named_tensors(), call.may_be_out())
+    return shards.written(out, pad_tensor(input, widths, mode, value, prefix=prefix, prefix_dim=prefix_dim))

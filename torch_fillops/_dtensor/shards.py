@@ -1,6 +1,6 @@
 """Which elements of a tensor this rank holds, and the way between a tensor and its shard."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TypeVar, cast
 
 import torch
@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .._core.arguments import NUMBER_TYPES, Scalar
+from .._core.out import Operands, check_apart
 from .._core.storage import in_order
 from .._core.values import check_value, number_pattern, value_dtype
 from ..errors import ArgumentError
@@ -106,3 +107,17 @@ def joined(
     """A result whose dims lie in ``order``, from this rank's part of it."""
     shard = shard if mesh.get_coordinate() is None else in_order(shard, order)
     return DTensor.from_local(shard, mesh, placements, shape=torch.Size(shape), stride=dense_strides(shape, order))
+
+
+def check_shards_apart(out: Tensor, operands: Operands, may_be: Collection[str]) -> None:
+    """``check_apart`` for what this rank holds."""
+    with torch.no_grad():
+        held = {name: t.to_local() if isinstance(t, DTensor) else t for name, t in {**operands, "out": out}.items()}
+    check_apart(cast(Tensor, held.pop("out")), held, may_be)
+
+
+def written(out: Tensor, result: Tensor) -> Tensor:
+    """``out`` with the result in it. It keeps its own placements, and a plain tensor gets all of the result."""
+    if not isinstance(out, DTensor):
+        return out.copy_(whole(result))
+    return out.copy_(distributed(result, out.device_mesh).redistribute(out.device_mesh, out.placements))

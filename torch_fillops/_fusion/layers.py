@@ -12,7 +12,7 @@ from . import steps
 from .rules import is_kind, rule
 
 _RANKS = (1, 2, 3)
-_NO_EPILOGUE = {"act": None, "pad": None, "pad_mode": "constant"}
+_NO_EPILOGUE = {"act": None, "act_arg": None, "pad": None, "pad_mode": "constant"}
 _PAD_MODES = {"Constant": "constant", "Reflection": "reflect", "Replication": "replicate", "Circular": "circular"}
 
 
@@ -71,7 +71,7 @@ def _can_fuse(module: Any, kinds: Sequence[Any]) -> bool:
 
 def _chain(modules: Sequence[Any]) -> tuple[int, dict[str, Any]]:
     """How many of these modules make one norm and its epilogue, and that epilogue."""
-    count, epilogue = 1, {**_NO_EPILOGUE, "prefix": None}
+    count, epilogue = 1, dict(_NO_EPILOGUE)
     if not _can_fuse(modules[0], [group_norm, *INSTANCE_NORMS]) or modules[0].act or modules[0].pad:
         return count, epilogue
     for module in modules[1:2]:

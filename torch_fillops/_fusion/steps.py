@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from .._compat.modules import widths_of
 from .._core.backend import autocasts
-from .._norms.fused_add import fused_add
-from .._norms.fused_norm import fused_norm
+from .._norms.fused import fused_add, fused_norm
 from .._pad.pad import pad
 from ..geometry.integers import row_major, suggested_order
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._norms.fused_norm import fused_norm
+from .._norms.fused import fused_norm
 from .._pad.pad import pad
 from . import steps
 from .coders import AUTOENCODERS, run_channels_last

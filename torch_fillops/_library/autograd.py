@@ -129,6 +129,11 @@ def refuse_tangents() -> None:
     raise NotImplementedError("lists and plans do not support forward-mode differentiation: use fill_")
 
 
+def refuse_tangents_of_out(args: Sequence[object]) -> None:
+    if has_tangent(args):
+        raise NotImplementedError("out does not support forward-mode differentiation: leave it out")
+
+
 def _check_write(operator: Operator, written: TensorMeta | list[TensorMeta], linear: list[Tensor]) -> None:
     """Refuse a write that autograd cannot record. It would do so itself, but only after the write."""
     records = torch.is_grad_enabled() and any_requires_grad(linear)

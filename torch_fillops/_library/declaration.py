@@ -24,7 +24,7 @@ class Role(enum.Enum):
     """What a tensor or a ``Scalar`` is to its operator. Autograd and ``vmap`` treat it accordingly."""
 
     DATA = enum.auto()
-    """It is read, and gets a gradient. It may be a list of tensors."""
+    """It is read, and gets a gradient. It may be a list of tensors, or a number that another overload takes as one."""
     WRITTEN = enum.auto()
     """Data that the operator changes in place. Only the first argument can be."""
     VALUE = enum.auto()
@@ -33,6 +33,8 @@ class Role(enum.Enum):
     """Integers that say where to read or write. They are saved for the backward pass."""
     STATE = enum.auto()
     """Running or saved statistics, which get no gradient."""
+    OUT = enum.auto()
+    """The tensor that a ``Composite`` writes its result to, and returns."""
 
 
 class Batching(NamedTuple):
@@ -136,7 +138,9 @@ class Operator:
                 yield f"states no role for {name}"
             elif parameter.is_keyword_only:
                 yield f"has {name} as a keyword, which autograd and vmap would not follow"
-            elif parameter.is_written != (role is Role.WRITTEN) and not (role is Role.STATE and is_composite):
+            elif parameter.is_written != (role is Role.WRITTEN) and not (
+                role in (Role.STATE, Role.OUT) and is_composite
+            ):
                 yield f"and its schema disagree on whether {name} is written"
         if self.places_of(Role.WRITTEN) != [0] * (self.in_place and is_linear):
             yield "may write only to the first argument of a Linear operator"

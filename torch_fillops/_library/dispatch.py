@@ -92,11 +92,15 @@ def written_tensors(written: Tensor | list[Tensor]) -> list[Tensor]:
 
 
 def _add_shortcut(operator: Operator, name: str, below: Kernel) -> None:
-    """A packet tries the shortcut of its first overload. Each new overload resets the packet, so this is done again."""
+    """A packet tries the shortcuts of its first overload and of those that are composite.
+
+    Each new overload resets the packet, so this is done again.
+    """
     operator.shortcut = shortcut_of(operator, below)
-    first = next((other for other in _operators.values() if other.name == name), operator)
-    put_in_front(operator.op, functools.partial(front_door, operator.shortcut))
-    put_in_front(getattr(torch.ops.fillops, name), functools.partial(front_door, first.shortcut))
+    first, *others = (other for other in [*_operators.values(), operator] if other.name.partition(".")[0] == name)
+    tried = [first, *(other for other in others if isinstance(other.declaration.derivative, Composite))]
+    put_in_front(operator.op, functools.partial(front_door, [operator.shortcut]))
+    put_in_front(getattr(torch.ops.fillops, name), functools.partial(front_door, [one.shortcut for one in tried]))
 
 
 def _register_composite(operator: Operator, kernel: Kernel) -> None:

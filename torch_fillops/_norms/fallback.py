@@ -1,17 +1,22 @@
-"""Norms and their gradients from torch's differentiable operators.
+"""Norms, their fused steps and their gradients from torch's differentiable operators.
 
 They serve devices without kernels, and the derivatives that no kernel gives: forward mode and double backward.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from .._core.storage import in_order
-from .._pad.pad import pad, source_gradient
-from ..geometry.integers import channels_last, suggested_order
-from ..geometry.norm import Matrices
-from .activations import ACTIVATIONS
-from .call import BackwardCall, CheckedNorm, Norm, NormGradients, Operands, Running, check_call
+from .._pad.operators import source_gradient
+from .._pad.pad import pad
+from ..geometry.integers import channels_last, guard_or_false, suggested_order
+from ..geometry.norm import NO_NORM, Matrices
+from ..geometry.norm_steps import shape_at_rank
+from ..kernels.norm.backward_records import Slot
+from .activations import ACTIVATIONS, Arg
+from .call import BackwardCall, CheckedNorm, Norm, Operands, Running, check_call, gradient_order, slots_in
 
 
 def moments(input: Tensor, matrices: Matrices, dtype: torch.dtype, center: bool = True) -> tuple[Tensor, ...]:
@@ -28,45 +33,61 @@ def moments(input: Tensor, matrices: Matrices, dtype: torch.dtype, center: bool 
 
 def norm_fallback(operands: Operands[Tensor], norm: Norm, keep: bool) -> tuple[Tensor, Tensor]:
     """The result, and the table of statistics if asked to ``keep`` it."""
-    input, weight, bias, prefix, *_ = operands
+    input, prefix = operands.input, operands.prefix
     checked = check_call(operands, input.stride(), norm)
     _, normalised, _, table = _normalise(operands, norm, checked)
-    z = _affine(_ungrouped(normalised, checked.matrices), weight, bias)
-    result, order = ACTIVATIONS[norm.act].forward(z).to(norm.dtype), suggested_order(input.shape, input.stride())
+    _, z = _steps(_ungrouped(normalised, checked.matrices), operands)
+    result = ACTIVATIONS[norm.act].forward(z, _act_arg(operands, norm, z)).to(norm.dtype)
+    order = suggested_order(input.shape, input.stride())
     if norm.pad or prefix is not None:
         is_last = input.dim() > 3 and order == channels_last(input.dim())
         layout = (torch.channels_last, torch.channels_last_3d)[input.dim() - 4] if is_last else torch.contiguous_format
         result = pad(result, norm.pad, norm.pad_mode, prefix=prefix, memory_format=layout)
+    elif norm.kind == NO_NORM and norm.act is None:  # It may still be a view of the input.
+        result = result.clone()
     kept = torch.stack(table).flatten(1).detach() if keep else input.new_empty(0)
     return in_order(result, order), kept
 
 
-def gradients_fallback(call: BackwardCall) -> NormGradients:
+def gradients_fallback(call: BackwardCall) -> list[Tensor]:
     """It computes the statistics again instead of reading the table, so that they have a graph."""
-    grad, _, operands, norm, prefix_size, for_input, for_others = call
-    input, weight, bias, _, mean, *_ = operands
-    checked = check_call(operands, input.stride(), norm.unpadded())
-    matrices, dims = checked.matrices, _reduced(checked.matrices)
+    grad, _, operands, norm, prefix_size, wanted = call
+    checked = check_call(operands, operands.input.stride(), norm.unpadded())
+    matrices, dims, activation = checked.matrices, _reduced(checked.matrices), ACTIVATIONS[norm.act]
     centred, normalised, inv_std, _ = _normalise(operands, norm, checked)
     n = _ungrouped(normalised, matrices)
-    d = source_gradient(grad, norm.pad, norm.pad_mode, 2, prefix_size) if norm.pad or prefix_size else grad
-    d = ACTIVATIONS[norm.act].backward(d.to(checked.sums), _affine(n, weight, bias))
-    weighted = _grouped(_affine(d, weight, None), matrices)
-    of_input = of_weight = of_bias = None
-    if for_input:
-        corrected = weighted
-        if mean is None:
-            corrected = corrected - normalised * (weighted * normalised).mean(dims, keepdim=True)
-            corrected = corrected if norm.kind == "channel_rms" else corrected - weighted.mean(dims, keepdim=True)
-        gradient = _ungrouped(corrected * inv_std, matrices).to(input.dtype)
-        of_input = in_order(gradient, suggested_order(input.shape, input.stride()))
-    if for_others and norm.eps is None:
-        of_weight, of_bias = (terms.sum(dims).flatten() for terms in (weighted * centred, weighted))
-    elif for_others:
-        others = [0, *range(2, input.dim())]
-        of_weight = None if weight is None else (d * n).sum(others).to(weight.dtype)
-        of_bias = None if bias is None else d.sum(others).to(bias.dtype)
-    return of_input, of_weight, of_bias
+    y, z = _steps(n, operands)
+    arg, grad = _act_arg(operands, norm, z), grad.to(checked.sums)
+    grad = source_gradient(grad, norm.pad, norm.pad_mode, 2, prefix_size) if norm.pad or prefix_size else grad
+    slope = activation.slope(z, arg)
+    d = torch.where(slope.bool(), grad, 0) if activation.is_gate else grad * slope
+    e = _times(d, operands.scale)
+    weighted = corrected = _grouped(_times(e, operands.weight), matrices)
+    if operands.mean is None and norm.kind != NO_NORM:
+        corrected = corrected - normalised * (weighted * normalised).mean(dims, keepdim=True)
+        corrected = corrected if norm.kind == "channel_rms" else corrected - weighted.mean(dims, keepdim=True)
+    of_input = _ungrouped(corrected * inv_std, matrices)
+    terms: dict[Slot, Callable[[], Tensor]] = {
+        Slot.INPUT: lambda: of_input,
+        Slot.WEIGHT: lambda: e * n,
+        Slot.BIAS: lambda: e,
+        Slot.INPUT_BIAS: lambda: of_input,
+        Slot.SCALE: lambda: d * y,
+        Slot.SHIFT: lambda: d,
+        Slot.ACT_ARG: lambda: grad * (activation.by_arg or activation.slope)(z, arg),
+        Slot.RESIDUAL: lambda: d,
+        Slot.MEAN: lambda: -weighted * inv_std,
+        Slot.SPREAD: lambda: weighted * centred * (1 if norm.eps is None else -0.5 * inv_std**3),
+        Slot.OFFSET: lambda: weighted,
+    }
+
+    def gradient(slot: Slot) -> Tensor:
+        operand = operands.tensor(slot)
+        total = terms[slot]().sum(dims) if slot >= Slot.MEAN else _summed_to(terms[slot](), operand)
+        total = total.reshape(operand.shape).to(operand.dtype, copy=True)  # No two may share memory.
+        return in_order(total, gradient_order(operand, operands.input.shape, operands.input.stride()))
+
+    return [gradient(slot) for slot in slots_in(wanted)]
 
 
 def update_running(running: Running, table: Tensor, input: Tensor) -> None:
@@ -97,26 +118,57 @@ def _reduced(matrices: Matrices) -> list[int]:
 
 def _normalise(
     operands: Operands[Tensor], norm: Norm, checked: CheckedNorm
-) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+) -> tuple[Tensor, Tensor, Tensor | float, list[Tensor]]:
     """The grouped input centred and then normalised, ``inv_std``, and the rows of the table if it computed them."""
-    input, matrices, dtype = operands.input, checked.matrices, checked.sums
+    matrices, dtype = checked.matrices, checked.sums
+    input = _plus(operands.input.to(dtype), operands.input_bias)
+    x, dims = _grouped(input, matrices), _reduced(matrices)
+    if norm.kind == NO_NORM:
+        return x, x, 1.0, []
     if operands.mean is None or operands.spread is None:
         centred, mean, rest, variance = moments(input, matrices, dtype, norm.kind != "channel_rms")
         inv_std = (variance + (norm.eps or 0)).rsqrt()
         return centred, centred * inv_std, inv_std, [mean, inv_std, -rest * inv_std, variance]
-    x, dims = _grouped(input.to(dtype), matrices), _reduced(matrices)
     shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
     centred, spread = x - operands.mean.to(dtype).reshape(shape), operands.spread.to(dtype).reshape(shape)
     inv_std = spread if norm.eps is None else (spread + norm.eps).rsqrt()
-    scaled = centred * inv_std
-    return centred, scaled if operands.shift is None else scaled + operands.shift.to(dtype).reshape(shape), inv_std, []
+    scaled, offset = centred * inv_std, operands.offset
+    return centred, scaled if offset is None else scaled + offset.to(dtype).reshape(shape), inv_std, []
 
 
-def along_channels(vector: Tensor, like: Tensor) -> Tensor:
-    """A number for each channel, in the dtype of ``like`` and a shape that broadcasts to it."""
-    return vector.to(like.dtype).reshape(like.shape[1], *[1] * (like.dim() - 2))
+def _steps(normalised: Tensor, operands: Operands[Tensor]) -> tuple[Tensor, Tensor]:
+    """What the scale multiplies, and what the activation takes."""
+    y = _plus(_times(normalised, operands.weight), operands.bias)
+    return y, _plus(_plus(_times(y, operands.scale), operands.shift), operands.residual)
 
 
-def _affine(tensor: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    tensor = tensor if weight is None else tensor * along_channels(weight, tensor)
-    return tensor if bias is None else tensor + along_channels(bias, tensor)
+def _act_arg(operands: Operands[Tensor], norm: Norm, like: Tensor) -> Arg:
+    return norm.number if operands.act_arg is None else _enlarged(operands.act_arg, like)
+
+
+def _plus(tensor: Tensor, operand: Tensor | None) -> Tensor:
+    return tensor if operand is None else tensor + _enlarged(operand, tensor)
+
+
+def _times(tensor: Tensor, operand: Tensor | None) -> Tensor:
+    return tensor if operand is None else tensor * _enlarged(operand, tensor)
+
+
+def _enlarged(operand: Tensor, like: Tensor) -> Tensor:
+    """An operand in the dtype of ``like``, and in a shape that broadcasts to it."""
+    tensor = operand.to(like.dtype).reshape(shape_at_rank(operand.shape, like.dim()))
+    for dim, (few, many) in enumerate(zip(tensor.shape, like.shape, strict=True)):
+        if not (guard_or_false(few == 1) or guard_or_false(few == many)):
+            tensor = tensor.repeat_interleave(many // few, dim)
+    return tensor
+
+
+def _summed_to(terms: Tensor, operand: Tensor) -> Tensor:
+    """The inverse of ``_enlarged`` for gradients, with an operand's elements in their order."""
+    shape, summed = [], []  # type: list[int], list[int]
+    for few, many in zip(shape_at_rank(operand.shape, terms.dim()), terms.shape, strict=True):
+        shape.append(few)
+        if not guard_or_false(few == many):
+            summed.append(len(shape))
+            shape.append(many // few)
+    return terms.reshape(shape).sum(summed) if summed else terms

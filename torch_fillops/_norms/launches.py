@@ -33,22 +33,18 @@ def arithmetic_of(norm: Norm, checked: CheckedNorm) -> Arithmetic:
     return Arithmetic(ACT=norm.act or "", QUICK=quick, DTYPE=STORED_AS[checked.sums])
 
 
-def as_positions(matrices: Matrices) -> Matrices:
-    """A channel norm's own kernels take its samples as the rows of one matrix."""
-    return matrices._replace(samples=(), rows=matrices.samples)
-
-
 def tiled(
     kernel: object,
     programs: int,
     layout: tuple[object, ...],
     bits: int,
     tile: records.Tile,
+    down: int = 8,
     across: int = 8,
     **constants: Any,
 ) -> "Launch":
-    """The launch of a kernel whose constants begin with the shape of its tile."""
-    layout = views.with_vector_size(layout, tile.vector_size, across)
+    """The launch of a kernel whose constants begin with the shape of its tile. Vectors are cut to ``down`` and ``across``."""
+    layout = views.with_vector_size(layout, min(tile.vector_size, down), min(tile.vector_size, across))
     return Launch.of(
         kernel,
         programs,
@@ -73,9 +69,8 @@ def in_groups(
 ) -> "Launch":
     """The launch of a one-pass kernel, whose programs take whole groups."""
     members, across = power_above(matrices.members), tiles.groups_run(matrices)
-    return tiled(
-        kernel, programs, layout, bits, tile, across, MEMBERS=members, RESULT_ROWS=tile.written, **arithmetic._asdict()
-    )
+    constants = dict(MEMBERS=members, RESULT_ROWS=tile.written, **arithmetic._asdict())
+    return tiled(kernel, programs, layout, bits, tile, across=across, **constants)
 
 
 def one_pass_launch(
@@ -84,15 +79,14 @@ def one_pass_launch(
     tile: records.Tile,
     result_rows: int,
     outputs: records.Outputs,
+    steps: records.Steps,
     epilogue: records.Epilogue,
-    affine: records.Affine,
-    added: records.Vector,
     bits: int,
     arithmetic: Arithmetic,
 ) -> "Launch":
     blocks, rows = tiles.group_blocks(matrices, tile), matrices.size(matrices.rows)
     layout = records.WholeGroups(
-        fast_divmod(blocks, bits), views.groups_of(matrices), rows, result_rows, view, outputs, epilogue, affine, added
+        fast_divmod(blocks, bits), views.groups_of(matrices), rows, result_rows, view, outputs, steps, epilogue
     )
     return in_groups(
         norm_one_pass_kernel, matrices.size(matrices.samples) * blocks, layout, bits, tile, matrices, arithmetic

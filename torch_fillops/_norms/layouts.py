@@ -55,7 +55,7 @@ def float_bits(number: float | None) -> int:
 
 
 def table_addresses(address: int, total: int, dtype: torch.dtype) -> tuple[int, int, int]:
-    """The addresses of the mean, ``inv_std`` and the shift, in a table of ``total`` statistics."""
+    """The addresses of the mean, ``inv_std`` and the offset, in a table of ``total`` statistics."""
     row = total * dtype.itemsize
     return address, address + row, address + 2 * row
 

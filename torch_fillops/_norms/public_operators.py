@@ -1,49 +1,111 @@
-"""The operators of the four norms: their schemas, and the call of ``_norm`` that each comes down to."""
+"""The operators of the four norms and of ``epilogue``: their schemas, and the call of ``_norm`` that each comes to."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._compat.dispatcher import parameters_in_schema
-from .._core.arguments import check_tensor
+from .._compat.dispatcher import OpOverload, parameters_in_schema
+from .._core.arguments import as_float, check_tensor
 from .._core.backend import autocasts
 from .._library.declaration import Composite, Declaration, Role
 from .._library.declare import declare
 from .._library.dispatch import shortcut
 from ..errors import ArgumentError
 from ..geometry.integers import check_int64
+from ..geometry.norm import NO_NORM
 from .call import Norm, NormCall, Operands, Running
-from .operators import norm_route, through_operator
+from .operators import through_operator
+from .routes import norm_route
 
 
-def _declare(schema: str, roles: Mapping[str, Role], parse: Callable[..., NormCall]) -> Callable[..., Tensor]:
-    """Declare a public norm, and give the function that calls it. That takes all the operator's arguments.
+class _Steps(NamedTuple):
+    """The arguments that end every schema here."""
 
-    ``parse`` takes those too, with their defaults, and says what they ask for.
+    act: str | None = None
+    pad: Sequence[int] | None = None
+    pad_mode: str = "constant"
+    prefix: Tensor | None = None
+    input_bias: Tensor | None = None
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    residual: Tensor | None = None
+    out_dtype: torch.dtype | None = None
+    act_arg: Tensor | float | None = None
+    out: Tensor | None = None
+
+    def after(
+        self,
+        operands: Operands[Tensor],
+        kind: str,
+        eps: float | None,
+        usual_dtype: torch.dtype,
+        num_groups: int | None = None,
+        strided: bool = False,
+    ) -> NormCall:
+        """The call that has these steps after a norm."""
+        act, pad, pad_mode, prefix, input_bias, scale, shift, residual, dtype, arg, out = self
+        dtype = dtype or (usual_dtype if out is None else out.dtype)
+        tensor, number = (arg, None) if arg is None or isinstance(arg, Tensor) else (None, as_float(arg, "act_arg"))
+        prefix = prefix if prefix is None or prefix.dtype == dtype else prefix.to(dtype)
+        steps = dict(input_bias=input_bias, scale=scale, shift=shift, act_arg=tensor, residual=residual, prefix=prefix)
+        norm = Norm(kind, num_groups, strided, eps, act, tuple(pad or ()), pad_mode, dtype, number)
+        return NormCall(operands._replace(**steps), norm, out=out)
+
+
+def _declare(
+    name: str, own: str, roles: Mapping[str, Role], parse: Callable[..., NormCall], stats: str = ""
+) -> Callable[..., Tensor]:
+    """Declare the four overloads of an operator, and give the function that calls the right one.
+
+    The schemas have the operator's ``own`` parameters, and then those of ``_Steps``. The function takes all but the last
+    two in a tuple. ``parse`` takes them all by name, and says what they ask for.
     """
-    op = declare(
-        schema,
-        Declaration(
-            roles=roles,
-            parse=parse,
-            kernel=through_operator,
-            route=lambda *args: norm_route(parse(*args), args),
-            derivative=Composite(),
-        ),
-    )
-    names, take_shortcut = [parameter.name for parameter in parameters_in_schema(schema)], shortcut(op)
 
-    def call(*args: Any) -> Tensor:
-        if not is_dynamo_compiling() and (result := take_shortcut(*args)) is not NotImplemented:
+    def schema(has_tensor: bool, has_out: bool) -> str:
+        overload = "_".join(["Tensor"] * has_tensor + ["out"] * has_out)
+        steps = f"{_EPILOGUE}, {stats}{_OPERANDS}, ScalarType? out_dtype=None, {'Tensor' if has_tensor else 'Scalar'}? act_arg=None"
+        last = ", Tensor(c!)? out=None) -> Tensor(c!)" if has_out else ") -> Tensor"
+        return f"{name}{'.' * bool(overload)}{overload}({own}, {steps}{last}"
+
+    names = [parameter.name for parameter in parameters_in_schema(schema(True, True))]
+    tensors = {**dict.fromkeys((*_DATA, *["stats"] * bool(stats)), Role.DATA), **roles}
+
+    def by_name(*args: Any) -> NormCall:
+        return parse(**dict(zip(names, args, strict=False)))
+
+    def declared(has_tensor: bool, has_out: bool) -> OpOverload:
+        declaration = Declaration(
+            roles={**tensors, "out": Role.OUT} if has_out else tensors,
+            parse=by_name,
+            kernel=through_operator,
+            route=lambda *args: norm_route(by_name(*args[: len(names) - (not has_out)]), args),
+            derivative=Composite(),
+        )
+        return declare(schema(has_tensor, has_out), declaration)
+
+    ops = [declared(has_tensor, has_out) for has_out in (False, True) for has_tensor in (False, True)]
+    shortcuts = list(map(shortcut, ops))
+
+    def call(first: tuple[Any, ...], act_arg: Any, out: Tensor | None) -> Tensor:
+        overload, args = (0, (*first, act_arg)) if out is None else (2, (*first, act_arg, out))
+        if act_arg is not None and isinstance(act_arg, Tensor):
+            overload += 1
+        if not is_dynamo_compiling() and (result := shortcuts[overload](*args)) is not NotImplemented:
             return result
-        for name, arg in zip(names, args, strict=True):  # The dispatcher's own errors are hard to read.
-            if name in roles and (arg is not None or name == "input"):
+        for name, arg in zip(names, args, strict=False):  # The dispatcher's own errors are hard to read.
+            if (
+                (name in tensors or name == "out")
+                and name not in ("stats", "act_arg")
+                and (arg is not None or name == "input")
+            ):
                 check_tensor(arg, name)
+        if not isinstance(dtype := first[-1], torch.dtype | None):
+            raise TypeError(f"out_dtype must be a torch.dtype or None, got {dtype!r}")
         check_int64(args[names.index("pad")] or (), "pad")
-        return op(*args)
+        return ops[overload](*args)
 
     return call
 
@@ -56,14 +118,13 @@ def _parse_group_norm(
     eps: float = 1e-5,
     strided: bool = False,
     per_frame: bool = False,
-    act: str | None = None,
-    pad: Sequence[int] | None = None,
-    pad_mode: str = "constant",
-    prefix: Tensor | None = None,
+    stats: Sequence[Tensor] | None = None,
+    **steps: Any,
 ) -> NormCall:
-    kind, dtype = "frame" if per_frame else "group", _autocast_dtype(input)
-    norm = Norm(kind, num_groups, strided, eps, act, tuple(pad or ()), pad_mode, dtype)
-    return NormCall(Operands(input, weight, bias, _cast(prefix, dtype)), norm)
+    operands, kind = _with_stats(Operands(input, weight, bias), stats), "frame" if per_frame else "group"
+    return _Steps(**steps).after(
+        operands, kind, eps if stats is None else None, _autocast_dtype(input), num_groups, strided
+    )
 
 
 def _parse_channel_norm(
@@ -72,15 +133,10 @@ def _parse_channel_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     center: bool = False,
-    act: str | None = None,
-    pad: Sequence[int] | None = None,
-    pad_mode: str = "constant",
-    prefix: Tensor | None = None,
+    **steps: Any,
 ) -> NormCall:
-    kind, dtype = "channel_layer" if center else "channel_rms", _autocast_dtype(input)
-    return NormCall(
-        Operands(input, weight, bias, _cast(prefix, dtype)), _ungrouped(kind, eps, act, pad, pad_mode, dtype)
-    )
+    kind = "channel_layer" if center else "channel_rms"
+    return _Steps(**steps).after(Operands(input, weight, bias), kind, eps, _autocast_dtype(input))
 
 
 def _parse_instance_norm(
@@ -92,14 +148,16 @@ def _parse_instance_norm(
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
-    act: str | None = None,
-    pad: Sequence[int] | None = None,
-    pad_mode: str = "constant",
-    prefix: Tensor | None = None,
+    stats: Sequence[Tensor] | None = None,
+    **steps: Any,
 ) -> NormCall:
-    norm = _ungrouped("instance" if use_input_stats else "batch", eps, act, pad, pad_mode, input.dtype)
-    running = _running(running_mean, running_var, momentum)
-    return _tracked(Operands(input, weight, bias, _cast(prefix, input.dtype)), norm, running, use_input_stats)
+    operands, running = Operands(input, weight, bias), _running(running_mean, running_var, momentum)
+    if stats is None:
+        call = _Steps(**steps).after(operands, "instance" if use_input_stats else "batch", eps, input.dtype)
+        return _tracked(call, running, use_input_stats)
+    if not use_input_stats:
+        raise ArgumentError("stats stand in for the input's statistics, so use_input_stats must be True")
+    return _Steps(**steps).after(_with_stats(operands, stats), "instance", None, input.dtype)
 
 
 def _parse_batch_norm(
@@ -111,28 +169,27 @@ def _parse_batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
-    act: str | None = None,
-    pad: Sequence[int] | None = None,
-    pad_mode: str = "constant",
-    prefix: Tensor | None = None,
+    **steps: Any,
 ) -> NormCall:
     if eps < 0:
         raise ValueError(f"eps must not be negative, got {eps}")
     # torch's batch norm counts only the elements of these two.
     weight = weight if weight is None or weight.dim() == 1 else weight.flatten()
     bias = bias if bias is None or bias.dim() == 1 else bias.flatten()
-    norm, running = (
-        _ungrouped("batch", eps, act, pad, pad_mode, input.dtype),
-        _running(running_mean, running_var, momentum),
-    )
-    return _tracked(Operands(input, weight, bias, _cast(prefix, input.dtype)), norm, running, training)
+    call = _Steps(**steps).after(Operands(input, weight, bias), "batch", eps, input.dtype)
+    return _tracked(call, _running(running_mean, running_var, momentum), training)
 
 
-def _ungrouped(
-    kind: str, eps: float, act: str | None, pad: Sequence[int] | None, pad_mode: str, dtype: torch.dtype
-) -> Norm:
-    num_groups, strided = None, False
-    return Norm(kind, num_groups, strided, eps, act, tuple(pad or ()), pad_mode, dtype)
+def _parse_epilogue(input: Tensor, **steps: Any) -> NormCall:
+    return _Steps(**steps).after(Operands(input), NO_NORM, None, input.dtype)
+
+
+def _with_stats(operands: Operands[Tensor], stats: Sequence[Tensor] | None) -> Operands[Tensor]:
+    if stats is None:
+        return operands
+    if len(stats) != 2:
+        raise ArgumentError(f"stats must be (mean, inv_std), got {len(stats)} tensors")
+    return operands._replace(mean=stats[0], spread=stats[1])
 
 
 def _running(mean: Tensor | None, var: Tensor | None, momentum: float) -> Running | None:
@@ -145,18 +202,13 @@ def _running(mean: Tensor | None, var: Tensor | None, momentum: float) -> Runnin
     return Running(mean, var, momentum)
 
 
-def _tracked(operands: Operands[Tensor], norm: Norm, running: Running | None, use_input_stats: bool) -> NormCall:
+def _tracked(call: NormCall, running: Running | None, use_input_stats: bool) -> NormCall:
     """A norm that computes its statistics and updates any running ones, or else normalises with those."""
     if use_input_stats:
-        return NormCall(operands, norm, running)
+        return call._replace(running=running)
     if running is None:
         raise ArgumentError("running_mean and running_var must be given unless the input's statistics are used")
-    input, weight, bias, prefix, *_ = operands
-    return NormCall(Operands(input, weight, bias, prefix, running.mean, running.var), norm)
-
-
-def _cast(prefix: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return prefix if prefix is None or prefix.dtype == dtype else prefix.to(dtype)
+    return call._replace(operands=call.operands._replace(mean=running.mean, spread=running.var))
 
 
 def _autocast_dtype(input: Tensor) -> torch.dtype:
@@ -166,29 +218,35 @@ def _autocast_dtype(input: Tensor) -> torch.dtype:
 
 _AFFINE = "Tensor? weight=None, Tensor? bias=None"
 _EPILOGUE = 'str? act=None, SymInt[]? pad=None, str pad_mode="constant", Tensor? prefix=None'
-_ROLES = dict.fromkeys(("input", "weight", "bias", "prefix"), Role.DATA)
+_STATS = "Tensor[]? stats=None, "
+_OPERANDS = "Tensor? input_bias=None, Tensor? scale=None, Tensor? shift=None, Tensor? residual=None"
+_DATA = ("input", "prefix", "input_bias", "scale", "shift", "residual", "act_arg")
+_ROLES = dict.fromkeys(("weight", "bias"), Role.DATA)
 _TRACKED_ROLES = {**_ROLES, "running_mean": Role.STATE, "running_var": Role.STATE}
 
 GROUP_NORM = _declare(
-    f"group_norm(Tensor input, SymInt num_groups, {_AFFINE}, float eps=1e-05, bool strided=False, "
-    f"bool per_frame=False, {_EPILOGUE}) -> Tensor",
+    "group_norm",
+    f"Tensor input, SymInt num_groups, {_AFFINE}, float eps=1e-05, bool strided=False, bool per_frame=False",
     _ROLES,
     _parse_group_norm,
+    _STATS,
 )
 INSTANCE_NORM = _declare(
-    f"instance_norm(Tensor input, Tensor(a!)? running_mean=None, Tensor(b!)? running_var=None, {_AFFINE}, "
-    f"bool use_input_stats=True, float momentum=0.1, float eps=1e-05, {_EPILOGUE}) -> Tensor",
+    "instance_norm",
+    f"Tensor input, Tensor(a!)? running_mean=None, Tensor(b!)? running_var=None, {_AFFINE}, "
+    "bool use_input_stats=True, float momentum=0.1, float eps=1e-05",
     _TRACKED_ROLES,
     _parse_instance_norm,
+    _STATS,
 )
 BATCH_NORM = _declare(
-    f"batch_norm(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, {_AFFINE}, bool training=False, "
-    f"float momentum=0.1, float eps=1e-05, {_EPILOGUE}) -> Tensor",
+    "batch_norm",
+    f"Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, {_AFFINE}, bool training=False, "
+    "float momentum=0.1, float eps=1e-05",
     _TRACKED_ROLES,
     _parse_batch_norm,
 )
 CHANNEL_NORM = _declare(
-    f"channel_norm(Tensor input, {_AFFINE}, float eps=1e-05, bool center=False, {_EPILOGUE}) -> Tensor",
-    _ROLES,
-    _parse_channel_norm,
+    "channel_norm", f"Tensor input, {_AFFINE}, float eps=1e-05, bool center=False", _ROLES, _parse_channel_norm
 )
+EPILOGUE = _declare("epilogue", "Tensor input", {}, _parse_epilogue)

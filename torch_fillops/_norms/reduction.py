@@ -10,6 +10,8 @@ from .._core.backend import HAS_TRITON
 from ..geometry import norm_tiles as tiles
 from ..geometry import norm_views as views
 from ..geometry.norm import Matrices
+from ..geometry.norm_steps import NO_STEPS, line_view, realigned
+from ..geometry.norm_sums import statistic_terms
 from ..geometry.norm_views import TensorLayout
 from ..kernels.common.records import DTYPE_CODES, Constant, ceil_div
 from ..kernels.norm import records
@@ -35,19 +37,19 @@ class Reduction(NamedTuple):
     """The numbers of workspace that it needs."""
     merge_layout: records.Merge | None = None
 
-    def run(self, device: int, input: int, added: int, partials: int, outputs: Sequence[int]) -> None:
-        """``outputs`` are the addresses of mean, inv_std, shift and both running statistics, then eps and momentum."""
+    def run(self, device: int, input: int, input_bias: int, partials: int, outputs: Sequence[int]) -> None:
+        """``outputs`` are the addresses of mean, inv_std, offset and both running statistics, then eps and momentum."""
         if self.whole is not None:
-            self.whole[device](0, input, 0, 0, 0, *outputs, 0)
+            self.whole[device](0, input, 0, 0, input_bias, 0, 0, 0, 0, 0, *outputs)
         if self.partial is not None:
-            self.partial[device](partials, input, added)
+            self.partial[device](partials, input, input_bias)
         if self.merge is not None:
             self.merge[device](partials, *outputs)
 
-    def run_alone(self, device: int, input: int, mean: int, inv_std: int, shift: int, eps: int) -> None:
-        """The same with a workspace of its own, and no running statistics."""
+    def run_alone(self, device: int, input: int, input_bias: int, table: Sequence[int], eps: int) -> None:
+        """The same with a workspace of its own, and no running statistics. ``table`` has the first three outputs."""
         room = empty_on(device, (self.partials,), (1,), self.dtype) if self.partials else None
-        self.run(device, input, 0, 0 if room is None else room.data_ptr(), (mean, inv_std, shift, 0, 0, eps, 0))
+        self.run(device, input, input_bias, 0 if room is None else room.data_ptr(), (*table, 0, 0, eps, 0))
 
 
 def outputs_of(
@@ -69,20 +71,24 @@ def reduction_of(
     dtype: torch.dtype,
     bits: int,
     center: bool = True,
-    added: TensorLayout | None = None,
+    input_bias: TensorLayout | None = None,
 ) -> Reduction:
     """Choose the launches for an input that is not empty. Without ``center`` the mean is 0, as in an RMS norm."""
-    input, matrices = views.as_reduced(input, matrices, added is not None)
+    input, matrices = views.as_reduced(input, matrices, input_bias is not None)
     view, arithmetic_dtype = views.view_of(input, matrices, bits), STORED_AS[dtype]
-    if center and not added and (tile := tiles.whole_tile([view], matrices)):
+    added = line_view(input_bias, matrices, bits)
+    if center and (tile := tiles.whole_tile([view], matrices)):
         arithmetic = Arithmetic(ACT="", QUICK=False, DTYPE=arithmetic_dtype)
-        rest = (outputs, views.NO_EPILOGUE, views.affine_of(None, None), views.vector_of(None))
-        return Reduction(dtype, whole=one_pass_launch(view, matrices, tile, 0, *rest, bits, arithmetic))
-    sizes = samples, rows, columns = matrices.size(matrices.samples), matrices.size(matrices.rows), matrices.shape[1]
+        rest = (outputs, NO_STEPS._replace(input_bias=added), views.NO_EPILOGUE, bits, arithmetic)
+        return Reduction(dtype, whole=one_pass_launch(view, matrices, tile, 0, *rest))
+    _, rows, columns = sizes = matrices.sizes
+    if has_edges := tiles.has_edges([view], matrices, input.dtype.itemsize):
+        view = realigned(view, input, input, matrices)
     tile = tiles.sum_tile([view], rows, columns)
+    tile = tiles.with_edges(tile, rows) if has_edges else tile
     grid, programs = tiles.sum_grid([view], tile, *sizes, bits)
-    plane, terms = samples * grid.chunks * columns, tiles.statistic_terms(matrices, grid.chunks, bits)
-    layout = records.PartialStats(grid, view, plane, views.vector_of(added))
+    terms = statistic_terms(matrices, grid.chunks, bits)
+    layout = records.PartialStats(grid, view, terms.plane, added)
     partial = tiled(norm_stats_partial_kernel, programs, layout, bits, tile, DTYPE=arithmetic_dtype)
     (at_once, totals), merge_layout = tiles.terms_tile(terms), records.Merge(terms, rows, grid.span, outputs)
     merge = Launch.of(
@@ -96,5 +102,5 @@ def reduction_of(
         CENTER=center,
         DTYPE=arithmetic_dtype,
     )
-    workspace = ceil_div(3 * plane, 4) * 4  # What follows the partial sums is aligned.
+    workspace = ceil_div(3 * terms.plane, 4) * 4  # What follows the partial sums is aligned.
     return Reduction(dtype, partial=partial, merge=merge, partials=workspace, merge_layout=merge_layout)

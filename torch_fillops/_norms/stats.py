@@ -16,13 +16,15 @@ from .._library.declaration import Composite, Declaration, Kernel, Nonlinear, Ro
 from .._library.declare import declare
 from .._library.dispatch import caller
 from ..geometry.norm import Matrices, parse_grouping, parse_matrices
+from ..geometry.norm_steps import StepLayouts, arranged
 from ..geometry.norm_views import norm_index_bits
 from .call import Described, Norm, NormCall, Operands, check_input
 from .fallback import moments
 from .layouts import Key, describe, float_bits, layouts_in
-from .operators import norm_route, through_operator
+from .operators import through_operator
 from .reduction import Reduction, outputs_of, reduction_of
 from .reshape import resolve_partials_dtype
+from .routes import norm_route
 
 
 def norm_stats(
@@ -99,11 +101,11 @@ def _parse_whiten(
     kind: str,
     num_groups: int | None = None,
     strided: bool = False,
-    shift: Tensor | None = None,
+    offset: Tensor | None = None,
 ) -> NormCall:
     parse_grouping(input.shape, kind, num_groups, strided)
     norm = Norm(kind, num_groups, strided, eps=None, act=None, pad=(), pad_mode="constant", dtype=input.dtype)
-    return NormCall(Operands(input, mean=mean, spread=inv_std, shift=shift), norm)
+    return NormCall(Operands(input, mean=mean, spread=inv_std, offset=offset), norm)
 
 
 def check_stats(
@@ -127,7 +129,7 @@ def _stats(call: StatsCall) -> tuple[Tensor, Tensor]:
     check_storage(input, span)
     device = input.get_device()
     mean, inv_std = empty_on(device, (total,), (1,), dtype), empty_on(device, (total,), (1,), dtype)
-    reduction.run_alone(device, address, mean.data_ptr(), inv_std.data_ptr(), 0, float_bits(eps))
+    reduction.run_alone(device, address, 0, (mean.data_ptr(), inv_std.data_ptr(), 0), float_bits(eps))
     return mean, inv_std
 
 
@@ -138,6 +140,7 @@ def _plan(
     (input,) = filter(None, layouts_in(key))
     matrices, dtype = check_stats(input, kind, num_groups, strided, dtype)
     outputs, sums = outputs_of(matrices, dtype, correction=int(unbiased)), torch.promote_types(dtype, torch.float32)
+    matrices = arranged(matrices, StepLayouts(input), is_padded=False)
     reduction = reduction_of(input, matrices, outputs, sums, norm_index_bits([input], matrices))
     return _Plan(reduction, matrices.total, dtype, input.reach)
 
@@ -175,7 +178,7 @@ class _Stats(torch.autograd.Function):
         )
         slope = inv_std_grad.to(dtype) * inv_std.to(dtype) ** 3 / (ctx.correction - count)
         level = mean_grad.to(dtype) / count
-        return through_operator(_parse_whiten(input, mean, slope, kind, num_groups, strided, shift=level)), None
+        return through_operator(_parse_whiten(input, mean, slope, kind, num_groups, strided, offset=level)), None
 
 
 def _stats_recorded(below: Kernel, call: StatsCall) -> tuple[Tensor, Tensor]:

@@ -1,53 +1,23 @@
-"""``pad`` and its operators. ``gather.py`` writes the result, and ``backward.py`` the gradient."""
+"""The function ``pad``. ``operators.py`` and ``out.py`` have the operators that it calls."""
 
 from collections.abc import Sequence
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._core.arguments import (
-    Number,
-    Scalar,
-    Value,
-    as_int,
-    as_ints,
-    as_value,
-    check_tensor,
-    dim_from_front,
-)
-from .._core.routes import Route
-from .._core.storage import stored_alike
-from .._core.values import check_value
-from .._library.declaration import Batching, Declaration, Linear, Role
-from .._library.declare import declare
-from .._library.dispatch import caller, shortcut
-from .._library.gradients import TensorMeta, value_gradient
-from ..errors import ArgumentError
-from ..geometry.dims import Mapping
-from ..geometry.integers import check_int64, dense_strides, guard_or_false, memory_order
-from ..geometry.modes import CONSTANT, parse_modes
-from ..geometry.pad import (
-    PadResult,
-    Prefix,
-    Source,
-    check_pad,
-    cropped_shape,
-    pad_mapping,
-    parse_borders,
-    result_order,
-    source_borders,
-    unpadded_shape,
-)
-from .backward import filled_parts, pad_backward, pad_backward_route
-from .gather import gather, gather_route
+from .._core.arguments import Value, as_int, as_ints, as_value, check_tensor
+from .._library.dispatch import shortcut
+from ..geometry.integers import check_int64
+from .operators import PAD, PAD_TENSOR, Format
+from .out import PAD_OUT, PAD_TENSOR_OUT
 
-Format = torch.memory_format | None
 Modes = str | Sequence[str]
 
-_VALUE_AT, _PREFIX_AT = 3, 4  # Among the arguments of the operator.
 FLAT_WIDTHS = "list the widths flat and last dim first, or use pad_dims for a lower and an upper width of each dim"
+
+_shortcut, _out_shortcut = shortcut(PAD), shortcut(PAD_OUT)
 
 
 def pad(
@@ -59,6 +29,7 @@ def pad(
     prefix: Tensor | None = None,
     prefix_dim: SupportsIndex = 2,
     memory_format: Format = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Pad ``input`` by ``pad = (lower, upper, ...)``, last dim first, as ``torch.nn.functional.pad`` does.
 
@@ -67,7 +38,8 @@ def pad(
     pattern. Elements outside the input along a constant dim are ``value``: a number, or a tensor of one element, which
     gets a gradient. The result is a new tensor in ``memory_format``, by default channels-last if ``input`` is.
 
-    With a ``prefix``, what is padded is ``torch.cat([prefix, input], prefix_dim)``, which is never built.
+    With a ``prefix``, what is padded is ``torch.cat([prefix, input], prefix_dim)``, which is never built. With
+    ``out``, the result is written to that view, in its dtype. No tensor of such a call may require grad.
 
     >>> pad(torch.tensor([[1, 2, 3]]), (2, 0, 0, 1), ("reflect", "constant"), 9)
     tensor([[3, 2, 1, 2, 3],
@@ -85,14 +57,20 @@ def pad(
             dtype = torch.promote_types(prefix.dtype, input.dtype)
             prefix, input = prefix.to(dtype), input.to(dtype)
     if not is_dynamo_compiling():
-        result = _pad_shortcut(input, widths, modes, value, prefix, joint, memory_format)
+        if out is None:
+            result = _shortcut(input, widths, modes, value, prefix, joint, memory_format)
+        else:
+            result = _out_shortcut(input, widths, modes, value, prefix, joint, memory_format, out)
         if result is not NotImplemented:
             return result
     check_tensor(input)
     check_int64(widths, "pad")
     filler = None if value is None else as_value(value)
-    op = _PAD_TENSOR if isinstance(filler, Tensor) else _PAD
-    return op(input, widths, modes, filler, prefix, joint, memory_format)
+    args, has_tensor = (input, widths, modes, filler, prefix, joint, memory_format), isinstance(filler, Tensor)
+    if out is None:
+        return (PAD_TENSOR if has_tensor else PAD)(*args)
+    check_tensor(out, "out")
+    return (PAD_TENSOR_OUT if has_tensor else PAD_OUT)(*args, out)
 
 
 def mode_names(mode: Modes) -> list[str]:
@@ -101,179 +79,3 @@ def mode_names(mode: Modes) -> list[str]:
     if not isinstance(mode, Sequence) or not all(isinstance(name, str) for name in mode):
         raise TypeError(f"mode must be a name or a sequence of names, got {mode!r}")
     return list(mode)
-
-
-def _mapping(
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    pad: tuple[int, ...],
-    mode: str,
-    memory_format: Format,
-    prefix: Prefix | None,
-) -> Mapping:
-    return pad_mapping(shape, strides, parse_borders(len(shape), pad, mode), memory_format, prefix)
-
-
-def _as_prefix(prefix: Tensor | None, dim: int, input: Tensor) -> Prefix | None:
-    if prefix is None:
-        return None
-    if prefix.dtype != input.dtype:
-        raise TypeError(f"prefix must have the dtype of input, {input.dtype}, got {prefix.dtype}")
-    if prefix.device != input.device:
-        raise ArgumentError(f"prefix must be on the device of input, {input.device}, got {prefix.device}")
-    return Prefix(dim_from_front(dim, input.dim(), "prefix_dim"), prefix.shape, prefix.stride())
-
-
-def _pad(
-    input: Tensor,
-    pad: Sequence[int],
-    mode: str = "constant",
-    value: Scalar | None = None,
-    prefix: Tensor | None = None,
-    prefix_dim: int = 2,
-    memory_format: Format = None,
-) -> Tensor:
-    if prefix is not None and prefix.dtype == input.dtype:
-        input, prefix = stored_alike([input, prefix])
-    args = input.shape, input.stride(), tuple(pad), mode, memory_format, _as_prefix(prefix, prefix_dim, input)
-    if value is not None and mode != "constant":
-        _check_value(input, mode, value, readable=True)
-    return gather(input, (_mapping, args), 0 if value is None else value, prefix)
-
-
-def _pad_route(
-    input: Tensor,
-    pad: Sequence[int],
-    mode: str,
-    value: Number | None,
-    prefix: Tensor | None,
-    prefix_dim: int,
-    memory_format: Format,
-) -> Route | None:
-    if value is not None and CONSTANT not in parse_modes(mode):  # Each call must check that its value is 0.
-        return None
-    args = input.shape, input.stride(), tuple(pad), mode, memory_format, _as_prefix(prefix, prefix_dim, input)
-    return gather_route(input, (_mapping, args), None if value is None else _VALUE_AT, prefix, _PREFIX_AT)
-
-
-def _check_value(input: Tensor, mode: str, value: Scalar | None, *, readable: bool) -> None:
-    check_value(value, input)
-    if value is None or CONSTANT in parse_modes(mode):
-        return
-    if isinstance(value, Tensor):  # Reading one on a GPU would stall the stream.
-        unused = not value.is_cpu or (readable and bool(value != 0))
-    else:
-        unused = guard_or_false(value != 0)
-    if unused:
-        raise ArgumentError(f"value must be None or 0 when no dim is constant, got another value in mode {mode!r}")
-
-
-def checked_result(
-    input: Tensor,
-    pad: Sequence[int],
-    mode: str = "constant",
-    value: Scalar | None = None,
-    prefix: Tensor | None = None,
-    prefix_dim: int = 2,
-    memory_format: Format = None,
-) -> PadResult:
-    """The checks of ``_pad`` that need no data."""
-    _check_value(input, mode, value, readable=False)
-    joined, borders = _as_prefix(prefix, prefix_dim, input), parse_borders(input.dim(), pad, mode)
-    return check_pad(input.shape, input.stride(), borders, memory_format, joined)
-
-
-def _pad_fake(input: Tensor, *args: Any) -> Tensor:
-    shape, order = checked_result(input, *args)
-    return input.new_empty_strided(shape, dense_strides(shape, order))
-
-
-def _pad_backward_fake(
-    grad: Tensor, pad: Sequence[int], mode: str, prefix_dim: int = 0, prefix_size: int = 0, for_prefix: bool = False
-) -> Tensor:
-    borders = parse_borders(grad.dim(), pad, mode)
-    borders = source_borders(unpadded_shape(grad.shape, borders), borders, Source(prefix_dim, prefix_size, for_prefix))
-    shape = cropped_shape(grad.shape, borders)
-    return grad.new_empty_strided(shape, dense_strides(shape, memory_order(grad.shape, grad.stride())))
-
-
-def _pad_gradients(
-    grad: Tensor,
-    input: TensorMeta,
-    pad: Sequence[int],
-    mode: str,
-    value: object,
-    prefix: TensorMeta | None,
-    prefix_dim: int,
-    _: Format,
-) -> list[Tensor | None]:
-    if prefix is None and not isinstance(value, TensorMeta):  # The usual call, in fewer steps.
-        return [source_gradient(grad, pad, mode, 0, 0)]
-    joint = (0, 0) if prefix is None else (prefix_dim % grad.dim(), prefix.shape[prefix_dim])
-    gradients = [source_gradient(grad, pad, mode, *joint) if input.requires_grad else None]
-    gradients += value_gradient(value, lambda: filled_parts(grad, parse_borders(grad.dim(), pad, mode)))
-    if prefix is not None:
-        gradients.append(source_gradient(grad, pad, mode, *joint, True) if prefix.requires_grad else None)
-    return gradients
-
-
-def _pad_backward_gradients(
-    grad: Tensor, padded: TensorMeta, pad: Sequence[int], mode: str, prefix_dim: int, prefix_size: int, for_prefix: bool
-) -> list[Tensor]:
-    """The pad itself, with zeros for the other source."""
-    if not for_prefix and guard_or_false(prefix_size == 0):
-        return [_PAD(grad, pad, mode)]
-    shape = list(cropped_shape(padded.shape, parse_borders(grad.dim(), pad, mode)))
-    shape[prefix_dim] -= grad.shape[prefix_dim]
-    zeros = padded._replace(shape=torch.Size(shape)).zeros()
-    prefix, input = (grad, zeros) if for_prefix else (zeros, grad)
-    return [_PAD(input, pad, mode, None, prefix, prefix_dim)]
-
-
-def _pad_samples(
-    input: Tensor,
-    pad: Sequence[int],
-    mode: str,
-    value: Scalar | None,
-    prefix: Tensor | None,
-    prefix_dim: int,
-    memory_format: Format,
-) -> tuple[object, ...]:
-    """The samples of a ``vmap`` are dim 0. Each result is contiguous, since no format is channels-last for all."""
-    parse_borders(input.dim() - 1, pad, mode)
-    result_order(input.shape[1:], input.stride()[1:], memory_format)
-    joint = 2 if prefix is None else 1 + dim_from_front(prefix_dim, input.dim() - 1, "prefix_dim")
-    return input, pad, mode, value, prefix, joint, torch.contiguous_format
-
-
-def _pad_backward_samples(
-    grad: Tensor, pad: Sequence[int], mode: str, prefix_dim: int, *source: object
-) -> tuple[object, ...]:
-    return grad, pad, mode, prefix_dim + 1, *source
-
-
-_PADS = Declaration(
-    roles={"input": Role.DATA, "value": Role.VALUE, "prefix": Role.DATA},
-    kernel=_pad,
-    route=_pad_route,
-    fake=_pad_fake,
-    derivative=Linear(_pad_gradients, Batching(0, _pad_samples)),
-)
-_BORDERS = 'Tensor input, SymInt[] pad, str mode="constant"'
-_JOINED = "Tensor? prefix=None, int prefix_dim=2, MemoryFormat? memory_format=None"
-_PAD = declare(f"pad({_BORDERS}, Scalar? value=None, {_JOINED}) -> Tensor", _PADS)
-_PAD_TENSOR = declare(f"pad.Tensor({_BORDERS}, Tensor? value=None, {_JOINED}) -> Tensor", _PADS)
-_PAD_BACKWARD = declare(
-    "_pad_backward(Tensor grad, SymInt[] pad, str mode, int prefix_dim=0, SymInt prefix_size=0, bool for_prefix=False)"
-    " -> Tensor",
-    Declaration(
-        roles={"grad": Role.DATA},
-        kernel=pad_backward,
-        route=pad_backward_route,
-        fake=_pad_backward_fake,
-        derivative=Linear(_pad_backward_gradients, Batching(0, _pad_backward_samples)),
-    ),
-)
-_pad_shortcut = shortcut(_PAD)
-source_gradient = caller(_PAD_BACKWARD)
-"""``pad_backward``, through its operator unless nothing needs to see the call."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..kernels.common.records import Axis, Rule
+from ..kernels.common.records import Axis, Rule, Upsampling
 from .integers import fast_divmod
 from .modes import UNPADDED, PadMode
 from .symbols import gcd
@@ -23,6 +23,8 @@ class Dim(NamedTuple):
     prefix_stride: int | None = None
     split: int | None = None
     """Along the dim that joins a prefix to the input, the elements that the prefix has. ``extent`` counts both."""
+    upsampling: tuple[int, int] | None = None
+    """Where the input is enlarged to ``extent``: how often each element comes, and how many of those are skipped."""
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -56,7 +58,9 @@ class Dim(NamedTuple):
         elif rule is not Rule.KEEP:
             shift, limit = -self.lower, self.extent - 1
         prefix_stride = None if self.prefix_stride == self.stride else self.prefix_stride
-        return Axis(fast_divmod(self.size, bits), self.stride, rule, shift, limit, period, prefix_stride, self.split)
+        size = fast_divmod(self.size, bits)
+        repeat = Upsampling(fast_divmod(self.upsampling[0], bits), self.upsampling[1]) if self.upsampling else ()
+        return Axis(size, self.stride, rule, shift, limit, period, prefix_stride, self.split, repeat)
 
 
 class Mapping(NamedTuple):
@@ -100,7 +104,12 @@ def merge(dims: Iterable[Dim]) -> tuple[Dim, ...]:
 def grain(dims: Sequence[Dim]) -> int:
     """The most adjacent elements that can count as one, without splitting or reordering anything."""
     inner, *outer = dims
-    if any(stride != 1 for stride in inner.strides) or inner.target != 1 or not inner.mode.keeps_order:
+    if (
+        any(stride != 1 for stride in inner.strides)
+        or inner.target != 1
+        or not inner.mode.keeps_order
+        or inner.upsampling
+    ):
         return 1
     strides = (stride for dim in outer if dim.extent > 1 for stride in dim.strides)
     targets = (dim.target for dim in outer if dim.size > 1)
@@ -126,6 +135,7 @@ def follows(inner: Dim, outer: Dim) -> bool:
     return (
         inner.mode is UNPADDED
         and inner.split is None
+        and not (inner.upsampling or outer.upsampling)
         and (outer.extent == 1 or outer.strides == tuple(stride * inner.size for stride in inner.strides))
         and (outer.size == 1 or outer.target == inner.target * inner.size)
     )

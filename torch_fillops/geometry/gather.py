@@ -4,7 +4,18 @@ import math
 from collections.abc import Sequence
 
 from ..kernels.common.records import SECTOR_BYTES, VECTOR_BYTES, Step
-from ..kernels.pad.records import Elements, Gather, GatherLayout, Matrix, Repeat, SeamLayout, Seams, TransposeLayout
+from ..kernels.pad.records import (
+    Elements,
+    Gather,
+    GatherLayout,
+    Matrix,
+    Repeat,
+    SeamLayout,
+    Seams,
+    Strided,
+    StridedLayout,
+    TransposeLayout,
+)
 from .dims import Dim, coarsen, follows, grain
 from .integers import alignment, fast_divmod, index_bits, reach, word_size
 from .modes import UNPADDED
@@ -39,6 +50,25 @@ def gather_layout(dims: Sequence[Dim], itemsize: int, *starts: int) -> Layout:
         if math.prod(min(dim.size, dim.extent) for dim in dims[:inner]) >= _MIN_TILED_COLUMNS:
             return _in_tiles(dims[:inner], dims[inner:], word, starts, turned, bits)
     return _in_long_rows(dims, word, bits) or _in_order(dims, word, bits)
+
+
+def is_dense(dims: Sequence[Dim]) -> bool:
+    """Whether the result has no gaps, as every gather but the strided one needs."""
+    return all(dim.size == 1 or dim.target == math.prod(inner.size for inner in dims[:d]) for d, dim in enumerate(dims))
+
+
+def strided_layout(dims: Sequence[Dim], itemsize: int, *starts: int) -> StridedLayout:
+    """The layout for a result that is any view. It, the input and any prefix begin ``starts`` bytes into a vector."""
+    word = word_size(itemsize, grain(dims) * itemsize, *starts)
+    dims = coarsen(dims, word // itemsize)
+    count = math.prod(dim.size for dim in dims)
+    source = reach([dim.extent for dim in dims], [max(dim.strides) for dim in dims])
+    result = reach([dim.size for dim in dims], [dim.target for dim in dims])
+    others = (n for dim in dims for n in (dim.largest_index, dim.target, *dim.strides))
+    bits = index_bits(2 * source, 2 * result, *others)
+    targets = tuple(Step(fast_divmod(dim.size, bits), dim.target) for dim in dims)
+    words = Strided(count, tuple(dim.axis(bits) for dim in dims), targets)
+    return StridedLayout(words, word, dims[0].prefix_stride is not None, bits)
 
 
 def _distance(dim: Dim, source: int) -> float:

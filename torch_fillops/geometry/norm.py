@@ -10,7 +10,9 @@ from .integers import contiguous_strides, guard_or_false, reach
 
 KINDS = ("batch", "group", "layer", "instance")
 CHANNEL_KINDS = ("channel_rms", "channel_layer")
-"""Only the private operators take these two kinds, and ``"frame"``, which is a group norm of each frame."""
+"""Only the private operators take these two kinds, the next, and ``"frame"``, which is a group norm of each frame."""
+NO_NORM = "none"
+"""The kind of ``epilogue``. Its elements are arranged as those of a batch norm."""
 
 
 class Grouping(NamedTuple):
@@ -32,7 +34,7 @@ class Grouping(NamedTuple):
 class Matrices(NamedTuple):
     """Activations as samples of rows and columns. A statistic is the rows of a group of columns, in one sample.
 
-    The columns are dim 1. ``samples`` and ``rows`` list the other dims, innermost first.
+    The columns are dim 1, and any ``planes``. Those, ``samples`` and ``rows`` list the other dims, innermost first.
     """
 
     shape: tuple[int, ...]
@@ -41,29 +43,47 @@ class Matrices(NamedTuple):
     groups: int
     members: int
     strided: bool
+    shared: bool = False
+    """Whether each statistic covers all the samples."""
+    planes: tuple[int, ...] = ()
+    """Dims that count as columns inside each channel. Each channel is then a group of its own."""
 
     def size(self, dims: Sequence[int]) -> int:
         return math.prod(self.shape[dim] for dim in dims)
 
     @property
+    def columns(self) -> tuple[int, ...]:
+        return (*self.planes, 1)
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """How many samples, rows and columns there are."""
+        return self.size(self.samples), self.size(self.rows), self.size(self.columns)
+
+    @property
+    def width(self) -> int:
+        """The columns of a group."""
+        return self.members * self.size(self.planes)
+
+    @property
     def total(self) -> int:
         """How many statistics there are."""
-        return self.size(self.samples) * self.groups
+        return self.groups if self.shared else self.size(self.samples) * self.groups
 
     @property
     def elements(self) -> int:
         """The elements in each."""
-        return self.size(self.rows) * self.members
+        return self.size((*self.rows, *self.samples) if self.shared else self.rows) * self.width
 
     @property
     def steps(self) -> tuple[int, int]:
         """The columns from one group to the next, and from one member to the next."""
-        return (1, self.groups) if self.strided else (self.members, 1)
+        return (1, self.groups) if self.strided else (self.width, 1)
 
 
 def parse_matrices(shape: Sequence[int], kind: str, num_groups: int | None, strided: bool) -> Matrices:
     """Check a norm's arguments. Sizes may be symbolic."""
-    reshaped_as = "group" if kind == "frame" else "layer" if kind in CHANNEL_KINDS else kind
+    reshaped_as = {"frame": "group", NO_NORM: "batch", **dict.fromkeys(CHANNEL_KINDS, "layer")}.get(kind, kind)
     shape, groups, members, _ = parse_grouping(shape, reshaped_as, num_groups, strided)
     field = tuple(range(len(shape) - 1, 1, -1))
     if groups is None:

@@ -6,7 +6,7 @@ Where ``views`` are given, the first is the one whose vectors the tile follows. 
 import math
 from collections.abc import Sequence
 
-from ..kernels.common.records import Step, ceil_div
+from ..kernels.common.records import Constant, ceil_div
 from ..kernels.norm.records import Grid, Terms, Tile, View
 from .integers import alignment, fast_divmod, power_above
 from .norm import Matrices
@@ -15,7 +15,10 @@ MOST_CHANNELS = 16384
 """What the registers of one program hold."""
 LEAST_SPAN = 512
 """With fewer rows in a chunk, its partial sums would be over 1.2% of a 16-bit input."""
+LEAST_CUT_ROWS = 512
+"""Shorter rows are mostly edge."""
 
+_LEAST_VECTOR_BYTES = 8
 _MOST_STEPS = 64
 """A thread adds its terms one after another, and the error grows with their number."""
 _MOST_MEMBERS = 128
@@ -36,7 +39,7 @@ def sum_tile(views: Sequence[View], rows: int, columns: int) -> Tile:
     """The tile of a reduction over chunks of rows, of one view or of two together."""
     vector_size = views[0].vector_size.value
     if _across(views):  # Two views and a thread's coefficients leave registers for vectors of 4.
-        vector_size = min(vector_size, 8 // len(views))
+        vector_size = min(vector_size, 8 // min(len(views), 2))
         return _fit(Tile(128 * vector_size, 1, 8 // len(views), 4, vector_size), _width(columns, 64), rows, columns)
     if _gathers(views[:1]):
         return _fit(Tile(512 * vector_size, 1, 2, 4), 4, rows, columns)
@@ -45,7 +48,7 @@ def sum_tile(views: Sequence[View], rows: int, columns: int) -> Tile:
 
 def write_tile(views: Sequence[View], rows: int, columns: int) -> Tile:
     """The tile of a pass that writes one view from one or two others."""
-    vector_size, sources = views[0].vector_size.value, len(views) - 1
+    vector_size, sources = views[0].vector_size.value, min(len(views) - 1, 2)
     if _across(views):
         # With a column for each thread, the threads work out the coefficients once and share them.
         width = _width(columns, 128 // sources)
@@ -57,10 +60,30 @@ def write_tile(views: Sequence[View], rows: int, columns: int) -> Tile:
     return _fit(Tile(256 * vector_size if vector_size > 2 else 2048 // sources, 1, 1, 4), 1, rows, columns)
 
 
+def has_edges(views: Sequence[View], matrices: Matrices, itemsize: int) -> bool:
+    """Whether chunks should be cut at aligned addresses of the first view, whose long rows begin anywhere."""
+    (rows, *outer), is_narrow = views[0].rows, views[0].vector_size.value * itemsize < _LEAST_VECTOR_BYTES
+    is_long = not outer and rows.stride == 1 and matrices.size(matrices.rows) >= LEAST_CUT_ROWS
+    return is_narrow and is_long and not (is_small(matrices) or _across(views) or _gathers(views))
+
+
+def with_edges(tile: Tile, rows: int) -> Tile:
+    """The tile as one column, which a chunk with edges needs. It has fewer warps where the rows are few."""
+    tall, warps = tile.rows * tile.columns, tile.warps
+    while warps > 1 and tall * tile.pieces >= 2 * rows:
+        tall, warps = tall // 2, warps // 2
+    return tile._replace(rows=tall, columns=1, warps=warps, edge=16 * warps)
+
+
 def whole_tile(views: Sequence[View], matrices: Matrices) -> Tile | None:
     """The tile if one program should take whole statistics, and read them again from the cache."""
     rows, members, across = matrices.size(matrices.rows), power_above(matrices.members), _across(views)
-    if members > _MOST_MEMBERS or (across and members > 1 and matrices.steps[1] != 1):
+    if (
+        matrices.shared
+        or matrices.planes
+        or members > _MOST_MEMBERS
+        or (across and members > 1 and matrices.steps[1] != 1)
+    ):
         return None
     columns, is_short = matrices.groups * members, rows < LEAST_SPAN
     width = max(members, _width(columns, 64 if is_short else 16) if across else 1)
@@ -71,7 +94,7 @@ def whole_tile(views: Sequence[View], matrices: Matrices) -> Tile | None:
     vector_size = min(views[0].vector_size.value, groups_run(matrices) if across else 8)
     warps = 16 if elements > 2**15 else 8 if elements > 2**13 else 2 if across else 4
     tile = _fit(Tile(32 * warps * vector_size, 1, 4 if vector_size > 2 else 8, warps), width, rows, columns)
-    pieces = tile.pieces // len(views)
+    pieces = tile.pieces // power_above(len(views))
     return tile._replace(pieces=pieces, written=tile.rows * min(pieces, 4))
 
 
@@ -106,15 +129,17 @@ def sample_span(matrices: Matrices, blocks: int) -> int:
     return max(min(ceil_div(LEAST_SPAN // 2, matrices.size(matrices.rows)), samples * blocks // _FULL_GPU), 1)
 
 
-def sum_grid(views: Sequence[View], tile: Tile, samples: int, rows: int, columns: int, bits: int) -> tuple[Grid, int]:
-    """The chunks of a reduction, and the number of programs.
+def sum_grid(
+    views: Sequence[View], tile: Tile, samples: int, rows: int, columns: int, bits: int, window: int = 0
+) -> tuple[Grid, int]:
+    """The chunks of a reduction, and the number of programs. Each row may stand for a ``window`` of rows.
 
     Short programs read memory most nearly in order. But a wide tile is slow to sum up, so those run in one wave.
     """
-    step, programs = (
-        tile.rows * tile.pieces,
-        _ONE_WAVE * (len(views) if _across(views) else 8 if _gathers(views) else 32),
-    )
+    step = tile.rows * tile.pieces
+    programs = _ONE_WAVE * (len(views) if _across(views) else 8 if _gathers(views) else 32)
+    if window:
+        return _grid(views[0], tile, samples, rows, columns, ceil_div(LEAST_SPAN, window * tile.rows) * tile.rows, bits)
     chunks = ceil_div(programs, samples * ceil_div(columns, tile.columns))
     chunks = min(chunks, _FEW_TERMS) if samples * rows * columns <= _SMALL_ELEMENTS else chunks
     span = max(min(ceil_div(rows, chunks), _MOST_STEPS * step), LEAST_SPAN, 2 * step)
@@ -135,21 +160,6 @@ def groups_run(matrices: Matrices) -> int:
     if members > 1 and matrices.steps[1] != 1:
         return 1
     return 8 if members == power_above(members) else alignment(8, members)
-
-
-def statistic_terms(matrices: Matrices, chunks: int, bits: int) -> Terms:
-    """Each statistic adds its members in every chunk."""
-    samples, columns, (group_step, member_step) = matrices.size(matrices.samples), matrices.shape[1], matrices.steps
-    firsts = _steps(bits, (matrices.groups, group_step * chunks), (samples, columns * chunks))
-    steps = _steps(bits, (chunks, 1), (matrices.members, member_step * chunks))
-    return Terms(matrices.total, matrices.members * chunks, samples * chunks * columns, firsts, steps)
-
-
-def channel_terms(samples: int, columns: int, chunks: int, bits: int) -> tuple[Terms, tuple[Step, ...]]:
-    """Each channel adds its chunks in every sample. Then the steps from a term back to its channel."""
-    firsts, steps = _steps(bits, (columns, chunks)), _steps(bits, (chunks, 1), (samples, columns * chunks))
-    terms = Terms(columns, samples * chunks, samples * columns * chunks, firsts, steps)
-    return terms, _steps(bits, (chunks, 0), (columns, 1), (samples, 0))
 
 
 def terms_tile(terms: Terms) -> tuple[int, int]:
@@ -188,9 +198,6 @@ def _grid(view: View, tile: Tile, samples: int, rows: int, columns: int, span: i
     chunks, blocks = ceil_div(rows, span), ceil_div(columns, tile.columns)
     blocks_first = view.columns[0].stride < view.rows[-1].stride * (1 if len(view.rows) > 1 else span)
     inner, outer = (blocks, chunks) if blocks_first else (chunks, blocks)
-    grid = Grid(rows, columns, span, chunks, fast_divmod(inner, bits), fast_divmod(outer, bits), int(blocks_first))
+    order = fast_divmod(inner, bits), fast_divmod(outer, bits), int(blocks_first)
+    grid = Grid(rows, columns, span, chunks, *order, Constant(tile.edge))
     return grid, samples * chunks * blocks
-
-
-def _steps(bits: int, *dims: tuple[int, int]) -> tuple[Step, ...]:
-    return tuple(Step(fast_divmod(size, bits), stride) for size, stride in dims)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..kernels.common.records import DTYPE_CODES, VECTOR_BYTES, Axis, Constant, Rule, Step
-from ..kernels.norm.records import Affine, Epilogue, Groups, Origins, Statistics, Vector, View
+from ..kernels.norm.records import Epilogue, Groups, Origins, Statistics, Vector, View
 from .dims import Dim, grain, merge
 from .integers import alignment, dot, fast_divmod, index_bits, reach
 from .modes import CIRCULAR, CONSTANT, UNPADDED
@@ -17,7 +17,7 @@ from .pad import Border, padded_dims, split_at
 from .symbols import largest
 
 ABSENT = View(Constant(0))
-NO_EPILOGUE = Epilogue(ABSENT, ABSENT, ABSENT, None, None, Constant(0))
+NO_EPILOGUE = Epilogue(ABSENT, ABSENT, None, None, Constant(0))
 
 _WIDE_GROUP_BYTES = 128
 
@@ -42,74 +42,55 @@ def norm_index_bits(
     matrices: Matrices,
     borders: Sequence[Border] = (),
     prefix: TensorLayout | None = None,
+    workspace: int = 0,
 ) -> int:
-    """The first of ``tensors`` is the input."""
-    input, *_ = present = [tensor for tensor in tensors if tensor is not None]
+    """``workspace`` is a bound on its numbers, where the partial sums of the statistics are not all of them."""
+    present = [tensor for tensor in tensors if tensor is not None]
     most = largest(*(n for tensor in present for n in (math.prod(tensor.shape), tensor.reach, *tensor.strides)))
-    if prefix is not None:  # Both sources count elements from the prefix's first.
-        most += prefix.shape[2] * input.strides[2]
+    if prefix is not None:  # All sources count elements from the prefix's first.
+        most += prefix.shape[2] * largest(0, *(tensor.strides[2] for tensor in present if len(tensor.shape) > 2))
     # A period is up to twice a dim, and a circular dim merges with those inside it.
     is_circular = any(border.mode is CIRCULAR for border in borders)
     longest = most if is_circular else largest(*(size for tensor in present for size in tensor.shape))
     widths = sum(abs(lower) + abs(upper) for lower, upper, _ in borders)
     # With one or two rows, the three planes of partial sums outgrow the input.
-    return index_bits(most, 4 * longest + widths, 3 * matrices.size(matrices.samples) * matrices.shape[1])
+    return index_bits(most, 4 * longest + widths, 3 * matrices.size(matrices.samples + matrices.columns), workspace)
 
 
 def view_of(
     tensor: TensorLayout, matrices: Matrices, bits: int, borders: Sequence[Border] = (), *, inner_dim: int = 0
 ) -> View:
     """The tensor, or what padding it gives. ``inner_dim`` decides where its strides do not."""
-    firsts, dims = _dims(tensor.shape, tensor.strides, borders)
-    return _view(tensor, dims, dot(firsts, tensor.strides), matrices, bits, inner_dim)
+    firsts, dims = joined_dims(tensor.shape, tensor.strides, borders, None)
+    return view_along(tensor, dims, dot(firsts, tensor.strides), matrices, bits, inner_dim)
 
 
 def epilogue_of(
-    result: TensorLayout,
-    input: TensorLayout,
-    prefix: TensorLayout | None,
-    matrices: Matrices,
-    borders: Sequence[Border],
-    bits: int,
+    result: View, prefix: TensorLayout | None, matrices: Matrices, borders: Sequence[Border], bits: int
 ) -> Epilogue:
-    written, before = view_of(result, matrices, bits), 0 if prefix is None else prefix.shape[2]
-    source, joined = source_view(input, prefix, matrices, borders, bits, written.inner_dim.value), ABSENT
-    if prefix is not None:
-        firsts, dims = _joined_dims(input.shape, prefix.strides, borders, before)
-        joined = _view(prefix, dims, dot(firsts, prefix.strides), matrices, bits, written.inner_dim.value)
     bordered = prefix is not None or any(mode is CONSTANT and max(widths) > 0 for *widths, mode in borders)
-    period = prefix_rows = None
+    if prefix is None:
+        return Epilogue(result, ABSENT, None, None, Constant(int(bordered)))
+    before, period, prefix_rows = prefix.shape[2], None, None
+    firsts, dims = joined_dims(matrices.shape, prefix.strides, borders, before)
+    joined = view_along(prefix, dims, dot(firsts, prefix.strides), matrices, bits, result.inner_dim.value)
     # Where the prefix is read element by element, it pays to skip the tiles that have none of it.
-    if prefix and joined.vector_size.value == 1 and 2 in matrices.rows and borders[2].mode.rule is not Rule.PERIODIC:
-        frame = math.prod(result.shape[3:])
-        period, prefix_rows = fast_divmod(result.shape[2] * frame, bits), max(before + borders[2].lower, 0) * frame
-    return Epilogue(written, source, joined, period, prefix_rows, Constant(int(bordered)))
-
-
-def source_view(
-    tensor: TensorLayout,
-    prefix: TensorLayout | None,
-    matrices: Matrices,
-    borders: Sequence[Border],
-    bits: int,
-    inner_dim: int,
-) -> View:
-    """What a result shows of a tensor that is padded, after any prefix."""
-    before = None if prefix is None else prefix.shape[2]
-    firsts, dims = _joined_dims(tensor.shape, tensor.strides, borders, before)
-    start = dot(firsts, tensor.strides) - (before * tensor.strides[2] if before else 0)
-    return _view(tensor, dims, start, matrices, bits, inner_dim)
+    if joined.vector_size.value == 1 and 2 in matrices.rows and borders[2].mode.rule is not Rule.PERIODIC:
+        frame = math.prod(dim.size for dim in dims[3:])
+        period, prefix_rows = fast_divmod(dims[2].size * frame, bits), max(before + borders[2].lower, 0) * frame
+    return Epilogue(result, joined, period, prefix_rows, Constant(1))
 
 
 def origins_of(matrices: Matrices, borders: Sequence[Border], before: int | None, bits: int) -> Origins:
     """``before`` is the size of any prefix."""
     numbers = [0] * len(matrices.shape)
-    for place, dim in enumerate(matrices.samples):
-        numbers[dim] = matrices.size(matrices.samples[:place])
-    first_sample = -before * numbers[2] if before else 0
-    firsts, dims = _joined_dims(matrices.shape, [numbers[0], 1, *numbers[2:]], borders, before)
-    samples, channels = (_axes(merge(dims[dim] for dim in some), bits) for some in (matrices.samples, [1]))
-    return Origins(first_sample + dot(firsts, numbers), samples, firsts[1], channels)
+    for some in (matrices.samples, matrices.columns):
+        for place, dim in enumerate(some):
+            numbers[dim] = matrices.size(some[:place])
+    firsts, dims = joined_dims(matrices.shape, numbers, borders, before)
+    first_sample = sum(firsts[dim] * numbers[dim] for dim in matrices.samples) - (before * numbers[2] if before else 0)
+    samples, columns = (_axes(merge(dims[d] for d in some), bits) for some in (matrices.samples, matrices.columns))
+    return Origins(first_sample, samples, firsts[1] * numbers[1], columns)
 
 
 def as_reduced(input: TensorLayout, matrices: Matrices, by_channel: bool = False) -> tuple[TensorLayout, Matrices]:
@@ -121,7 +102,9 @@ def as_reduced(input: TensorLayout, matrices: Matrices, by_channel: bool = False
     shape, strides, rows = input.shape, input.strides, matrices.rows
     group_step, member_step = matrices.steps
     side_by_side = member_step * strides[1] == 1 and matrices.members * input.dtype.itemsize < _WIDE_GROUP_BYTES
-    if not (by_channel or (side_by_side and matrices.groups > 1 and matrices.size(rows) >= LEAST_SPAN)):
+    if not (
+        by_channel or matrices.planes or (side_by_side and matrices.groups > 1 and matrices.size(rows) >= LEAST_SPAN)
+    ):
         shape = (shape[0], matrices.groups, *shape[2:], matrices.members)
         strides = (strides[0], strides[1] * group_step, *strides[2:], strides[1] * member_step)
         rows, matrices = (*rows, len(shape) - 1), matrices._replace(shape=shape, members=1, strided=False)
@@ -129,13 +112,13 @@ def as_reduced(input: TensorLayout, matrices: Matrices, by_channel: bool = False
     return input._replace(shape=shape, strides=strides), matrices._replace(rows=rows)
 
 
-def with_vector_size(record: Any, vector_size: int, across: int) -> Any:
-    """The record with every vector cut to ``vector_size``, and those that run across columns also to ``across``."""
+def with_vector_size(record: Any, down: int, across: int) -> Any:
+    """The record with its vectors cut to ``down`` where they run along rows, and else to ``across``."""
     if isinstance(record, Vector) or (isinstance(record, View) and record is not ABSENT):
-        most = min(vector_size, across) if isinstance(record, Vector) or record.inner_dim.value else vector_size
+        most = across if isinstance(record, Vector) or record.inner_dim.value else down
         return record._replace(vector_size=Constant(min(record.vector_size.value, most)))
     if hasattr(record, "_fields") and record is not ABSENT:
-        return record._make(with_vector_size(field, vector_size, across) for field in record)
+        return record._make(with_vector_size(field, down, across) for field in record)
     return record
 
 
@@ -152,18 +135,16 @@ def vector_of(tensor: TensorLayout | None, run: int = 1) -> Vector:
     return Vector(Constant(DTYPE_CODES[tensor.dtype]), Constant(vector_size), stride)
 
 
-def affine_of(weight: TensorLayout | None, bias: TensorLayout | None, run: int = 1) -> Affine:
-    return Affine(vector_of(weight, run), vector_of(bias, run))
-
-
 def statistics_of(
     vectors: Sequence[TensorLayout | None], is_variance: bool, matrices: Matrices, bits: int, run: int = 1
 ) -> Statistics:
-    """``vectors`` are the mean, the spread and the shift. ``run`` counts channels."""
-    group, member = Step(fast_divmod(matrices.groups, bits), 1), Step(fast_divmod(matrices.members, bits), 0)
-    mean, spread, shift = (vector_of(vector, run if matrices.members == 1 else 1) for vector in vectors)
+    """``vectors`` are the mean, the spread and the offset. ``run`` counts channels."""
+    group, member = Step(fast_divmod(matrices.groups, bits), 1), Step(fast_divmod(matrices.width, bits), 0)
+    mean, spread, offset = (vector_of(vector, run if matrices.width == 1 else 1) for vector in vectors)
     group_of = (group, member) if matrices.strided else (member, group)
-    return Statistics(mean, spread, shift, matrices.groups, group_of, Constant(int(is_variance)))
+    return Statistics(
+        mean, spread, offset, 0 if matrices.shared else matrices.groups, group_of, Constant(int(is_variance))
+    )
 
 
 def run_of(view: View, matrices: Matrices) -> int:
@@ -171,23 +152,27 @@ def run_of(view: View, matrices: Matrices) -> int:
     return alignment(view.vector_size.value, matrices.shape[1]) if view.inner_dim.value else 1
 
 
-def _dims(shape: Sequence[int], strides: Sequence[int], borders: Sequence[Border]) -> tuple[list[int], list[Dim]]:
-    """Each view numbers its own elements, so there are no targets to keep dims from merging."""
-    return padded_dims(shape, strides, [0] * len(shape), borders or [Border(0, 0, UNPADDED)] * len(shape))
-
-
-def _joined_dims(
+def joined_dims(
     shape: Sequence[int], strides: Sequence[int], borders: Sequence[Border], before: int | None
 ) -> tuple[list[int], list[Dim]]:
-    if before is None:
-        return _dims(shape, strides, borders)
-    firsts, dims = _dims([*shape[:2], before + shape[2], *shape[3:]], strides, borders)
-    dims[2] = split_at(dims[2], before - firsts[2])
+    """``padded_dims`` after a prefix of ``before`` elements, if there is one.
+
+    Each view numbers its own elements, so there are no targets to keep dims from merging.
+    """
+    joined = shape if before is None else [*shape[:2], before + shape[2], *shape[3:]]
+    firsts, dims = padded_dims(joined, strides, [0] * len(shape), borders or [Border(0, 0, UNPADDED)] * len(shape))
+    if before is not None:
+        dims[2] = split_at(dims[2], before - firsts[2])
     return firsts, dims
 
 
-def _view(tensor: TensorLayout, dims: Sequence[Dim], start: int, matrices: Matrices, bits: int, inner_dim: int) -> View:
-    samples, rows, columns = (merge(dims[dim] for dim in some) for some in (matrices.samples, matrices.rows, [1]))
+def view_along(
+    tensor: TensorLayout, dims: Sequence[Dim], start: int, matrices: Matrices, bits: int, inner_dim: int
+) -> View:
+    """The view that reads a tensor along these dims, from ``start`` elements after its first."""
+    samples, rows, columns = (
+        merge(dims[d] for d in some) for some in (matrices.samples, matrices.rows, matrices.columns)
+    )
     down, across = (dim.stride if dim.stride and dim.extent > 1 else math.inf for dim in (rows[0], columns[0]))
     inner_dim = inner_dim if down == across else int(across < down)
     inner, *others = (*columns, *rows) if inner_dim else (*rows, *columns)

@@ -1,4 +1,7 @@
-"""Which fills of a list may run together: where two overlap with different values, the later one must come later."""
+"""Which views share memory, and so which fills of a list may run together.
+
+Where two fills overlap with different values, the later one must come later.
+"""
 
 import functools
 from collections.abc import Hashable, Sequence
@@ -11,7 +14,7 @@ from ..kernels.common.records import Pattern
 from .fill import Footprint
 from .ranges import intersect
 
-# Exact overlap is NP-complete. Slices take a few steps; a pair that takes more is ordered, which is always right.
+# Exact overlap is NP-complete. Slices take a few steps; a pair that takes more counts as overlapping.
 _MAX_WORK = 1000
 
 
@@ -58,10 +61,19 @@ def _conflicts(writes: Sequence[Write]) -> list[tuple[int, int]]:
     return pairs
 
 
+def views_overlap(distance: int, a: Sequence[tuple[int, int]], b: Sequence[tuple[int, int]]) -> bool:
+    """Whether two views share a byte, if ``b`` begins ``distance`` bytes after ``a``. Dims are as in ``_array_at``."""
+    return _share_bytes(_array_at(2**62, a), _array_at(2**62 + distance, b))
+
+
 def _as_array(write: Write) -> np.ndarray:
-    """An array with the addresses of the view, for NumPy's solver. It is never read."""
-    shape, strides = zip((write.view.run, 1), *write.view.dims, strict=True)
-    interface = {"version": 3, "typestr": "|u1", "data": (write.address, True), "shape": shape, "strides": strides}
+    return _array_at(write.address, [(write.view.run, 1), *write.view.dims])
+
+
+def _array_at(address: int, dims: Sequence[tuple[int, int]]) -> np.ndarray:
+    """An array of bytes with these sizes and strides, for NumPy's solver. It is never read."""
+    shape, strides = zip(*dims, strict=True)
+    interface = {"version": 3, "typestr": "|u1", "data": (address, True), "shape": shape, "strides": strides}
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 

@@ -189,9 +189,14 @@ def pad_mapping(
     borders: Sequence[Border],
     memory_format: torch.memory_format | None = None,
     prefix: Prefix | None = None,
+    targets: tuple[int, ...] | None = None,
 ) -> Mapping:
+    """``targets`` are the strides of the result, where the caller has one."""
     sizes, order = check_pad(shape, strides, borders, memory_format, prefix)
-    targets = dense_strides(sizes, order)
+    if targets is None:
+        targets = dense_strides(sizes, order)
+    else:
+        order = memory_order(sizes, targets)
     firsts, dims = padded_dims(joined_shape(shape, prefix), strides, targets, borders)
     offset, of_prefix = dot(firsts, strides), (0, 0)
     if prefix is not None:

@@ -3,11 +3,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from .launch import INTERPRETING
 from .words import bfloat16_bits
 
-_UNFUSED = tl.constexpr(INTERPRETING)
+_INTERPRETED = tl.constexpr(INTERPRETING)
 BFLOAT16 = tl.constexpr(tl.int16 if INTERPRETING else tl.bfloat16)  # The interpreter cannot compute with it.
 STORED_AS = {
     torch.float16: tl.float16,
@@ -65,7 +66,7 @@ def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
     ``tl.fma`` gives the same instructions, but takes two more registers in the one-pass norm, which slows it by 4%.
     """
-    if _UNFUSED:
+    if _INTERPRETED:
         return (a.to(tl.float64) * b + c).to(c.dtype)
     else:
         return a * b + c
@@ -89,6 +90,33 @@ def inverse_root(number: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
         return tl.rsqrt(number)
     else:
         return tl.div_rn(tl.full(number.shape, 1, tl.float32), tl.sqrt_rn(number))
+
+
+@triton.jit
+def exp(number: tl.tensor) -> tl.tensor:
+    """This and the next two are the device library's, as in torch. The interpreter lacks that, and takes fp64.
+
+    The error of ``tl.exp`` in fp32 grows with its argument.
+    """
+    return tl.exp(number.to(tl.float64)).to(number.dtype) if _INTERPRETED else libdevice.exp(number)
+
+
+@triton.jit
+def expm1(number: tl.tensor) -> tl.tensor:
+    if _INTERPRETED:
+        wide = number.to(tl.float64)
+        return tl.where(tl.abs(wide) < 1e-5, wide + wide * wide * (0.5 + wide / 6), tl.exp(wide) - 1).to(number.dtype)
+    else:
+        return libdevice.expm1(number)
+
+
+@triton.jit
+def tanh(number: tl.tensor) -> tl.tensor:
+    if _INTERPRETED:
+        below = expm1(-2 * tl.abs(number.to(tl.float64)))
+        return (tl.where(number < 0, below, -below) / (below + 2)).to(number.dtype)
+    else:
+        return libdevice.tanh(number)
 
 
 @triton.jit

@@ -76,6 +76,8 @@ def locate(index: tl.tensor, axes: "tuple[Axis, ...]", PREFIX: tl.constexpr = Fa
             tl.static_assert(axes[d].rule == KEEP, "unknown rule")
         if isinstance(axes[d].split, tl.tensor):
             inside &= (position < axes[d].split) if PREFIX else (position >= axes[d].split)
+        if len(axes[d].repeat) > 0:
+            position, _ = divide(tl.maximum(position + axes[d].repeat.skipped, 0), axes[d].repeat.times)
         if PREFIX and isinstance(axes[d].prefix_stride, tl.tensor):
             offset += position * axes[d].prefix_stride
         else:

@@ -58,7 +58,7 @@ def _interpreted(launch: Launch) -> tuple[Binder, Any]:
 
     def run(layout: Any, programs: int, *leading: int) -> None:
         with internals.quick_interpreter(), np.errstate(all="ignore"):  # Masked elements may divide by 0.
-            variant.kernel[(programs,)](*leading, layout, **variant.constants)
+            variant.kernel[(programs,)](*variant.grouped(leading), layout, **variant.constants)
 
     return _binder_of(run), variant.layout(launch.numbers, lambda field: tl.constexpr(field.value))
 
@@ -97,7 +97,7 @@ class _OnGpu:
         with torch.cuda.device(self._device):
             with self._lock:  # Triton loads the kernel at the first use, and lets other threads see it half loaded.
                 launch = self._compiled[programs, 1, 1]
-            launch(*leading, layout, *self._variant.constants.values())
+            launch(*self._variant.grouped(leading), layout, *self._variant.constants.values())
 
     def _public_from_bytes(self, trailing: bytes, *arguments: int) -> None:
         self._public(self._variant.layout(self._variant.trailing.unpack(trailing)), *arguments)

@@ -101,6 +101,15 @@ class Axis(NamedTuple):
     """The stride of the prefix, where there is one and it differs."""
     split: Any = None
     """Along the dim that joins them, elements below this are the prefix's. Both sources count from its first."""
+    repeat: Any = ()
+    """An ``Upsampling``, if the source is smaller along this dim."""
+
+
+class Upsampling(NamedTuple):
+    """A source that is read as nearest upsampling enlarges it. Element ``e`` of that is its own element ``(e + skipped) // times``."""
+
+    times: FastDivmod
+    skipped: int
 
 
 class Indices(NamedTuple):

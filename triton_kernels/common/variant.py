@@ -28,8 +28,9 @@ _variants: dict[Hashable, "Variant"] = {}
 class Variant:
     """What one compiled kernel serves.
 
-    The kernel's parameters are the leading ones, which are int64, then the layout, then ``constants`` in their order.
-    The last of those is ``INDEX``: the integer type of the layout's numbers.
+    The kernel's parameters are the leading ones, then the layout, then ``constants`` in their order. The last of those
+    is ``INDEX``: the integer type of the layout's numbers. A leading parameter is an int64, or a named tuple of them
+    if it is annotated as one. A launch passes all those integers flat.
     """
 
     kernel: Any
@@ -40,10 +41,21 @@ class Variant:
     registers: int | None
     constants: Mapping[str, Any]
 
-    @property
+    @functools.cached_property
+    def _leading_form(self) -> tuple[Any, ...]:
+        """The parameters before the layout, with the type ``int`` in place of each integer."""
+        kinds = list(self.kernel.fn.__annotations__.values())[: len(self.kernel.arg_names) - len(self.constants) - 1]
+        return tuple(kind._make([int] * len(kind._fields)) if hasattr(kind, "_fields") else int for kind in kinds)
+
+    @functools.cached_property
     def leading(self) -> int:
-        """How many parameters come before the layout."""
-        return len(self.kernel.arg_names) - len(self.constants) - 1
+        """How many integers come before the layout."""
+        return sum(1 if kind is int else len(kind) for kind in self._leading_form)
+
+    def grouped(self, leading: Sequence[int]) -> tuple[Any, ...]:
+        """Those integers as the kernel's parameters."""
+        rest = iter(leading)
+        return _map_fields(self._leading_form, lambda _: next(rest))
 
     def layout(self, numbers: Sequence[int], compiled_in: Callable[[Any], Any] = lambda field: field) -> Any:
         """The layout that has these numbers. Each ``Rule`` and ``Constant`` goes through ``compiled_in``."""
@@ -61,9 +73,9 @@ class Variant:
 
     def compile(self, target: Any = None) -> Any:
         """Compile for the current GPU, or for a ``GPUTarget``, which needs no GPU."""
-        names, layout_at, index = self.kernel.arg_names, self.leading, f"i{self.index_bits}"
+        names, layout_at, index = self.kernel.arg_names, len(self._leading_form), f"i{self.index_bits}"
         signature = {
-            **dict.fromkeys(names[:layout_at], "i64"),
+            **dict(zip(names, _map_fields(self._leading_form, lambda _: "i64"), strict=False)),
             names[layout_at]: _map_fields(self.form, lambda field: index if field is int else "constexpr"),
             **dict.fromkeys(self.constants, "constexpr"),
         }

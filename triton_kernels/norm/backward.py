@@ -1,192 +1,245 @@
-"""A norm's gradients. Nothing of the forward pass is kept but its input and statistics.
+"""The backward kernels of all but the channel norms. Of the forward pass they need only its operands and statistics.
 
-With ``n`` the normalised input and ``d`` the gradient before the activation, each column needs the sums of ``d`` and of
-``d * n``. Summed over the samples, these are the gradients of bias and weight. Weighted and summed over a statistic,
-they are its ``stat_sums``. With ``a`` and ``b`` the means that those give, the input's gradient is
-``inv_std * (weight * d - a - n * b)``.
+A first pass makes the sums that ``gradients.py`` describes, and writes every gradient that needs none of them. Where
+the statistics are the input's own, its gradient takes a second pass.
 """
 
 import triton
 import triton.language as tl
 
-from ..common.floats import over, scratch
+from ..common.floats import over
 from ..common.indexing import divide, offset_of
-from .activations import before_activation
-from .forward import coefficients
-from .records import Backward, Flow, Terms, Totals, WholeBackward
-from .stats import load_statistics, terms_from
+from .backward_records import Flow, InputGradient, Partials, WholeBackward, Windows
+from .gradients import (
+    ACT_ARG,
+    INPUT_BIAS,
+    OFFSET,
+    PER_OFFSET,
+    PER_SPREAD,
+    SPREAD,
+    WEIGHT,
+    by_column,
+    column_gradient,
+    correction,
+    gradient_of_sum,
+    load_flow,
+    planes_before,
+    store_modulation_gradients,
+    store_partial,
+)
+from .records import Addresses
+from .rereads import Pair, Place
+from .stats import load_statistics, statistic_of
+from .steps import Tiles, line_of, load_modulation, modulated
 from .tiles import (
     Span,
-    columns_from,
-    load_tile,
+    add_edges,
+    cut_edges,
     load_vector,
     rows_from,
     share_of,
     store_tile,
     store_vector,
     sum_members,
-    sum_rows,
     whole_groups,
 )
 
-
-@triton.jit
-def _load_both(
-    addresses: "tuple[tl.tensor, ...]", flow: Flow, sample: tl.tensor, rows: "Span", columns: "Span"
-) -> "tuple[tl.tensor, ...]":
-    x, _ = load_tile(addresses[0], flow.input, sample, rows, columns)
-    return x, load_tile(addresses[1], flow.grad, sample, rows, columns)[0]
+Loaded = tuple[Place, Pair, Tiles, Tiles]
+"""A tile's place, its lowest and highest row, what ``load_flow`` gives for it, and its modulation."""
 
 
 @triton.jit
-def _centre(
-    loaded: "tuple[tl.tensor, ...]", line: "tuple[tl.tensor, ...]", ACT: tl.constexpr, QUICK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """``x - mean`` and ``d``."""
+def _load_rows(
+    at: Addresses,
+    grad: tl.tensor,
+    flow: Flow,
+    place: "Place",
+    bounds: "Pair",
+    DTYPE: tl.constexpr,
+) -> "Loaded":
+    loaded = load_flow(at, grad, flow, place, DTYPE)
+    return place, bounds, loaded, load_modulation(at, flow.steps, place[0], place[1], place[2], DTYPE)
+
+
+@triton.jit
+def _add_tile(
+    sums: "Tiles",
+    into: Addresses,
+    grad: tl.tensor,
+    flow: Flow,
+    tile: "Loaded",
+    line: "Tiles",
+    IN_WINDOW: tl.constexpr,
+    ACT: tl.constexpr,
+    QUICK: tl.constexpr,
+) -> "Tiles":
+    """Add a tile to the sums, and write its gradients. ``IN_WINDOW``, the modulation is left to the caller."""
+    place, bounds, loaded, modulation = tile
     centred = loaded[0] - line[0]
-    return centred, before_activation(loaded[1], centred * line[1] + line[2], ACT, QUICK)
+    d, of_arg = gradient_of_sum(grad, flow, place, bounds, loaded, centred, line, modulation, ACT, QUICK)
+    if flow.residual.dtype_code != 0:
+        store_tile(into.residual, flow.residual, place[0], place[1], place[2], d)
+    if flow.input.dtype_code != 0 and not flow.own:
+        store_tile(into.input, flow.input, place[0], place[1], place[2], modulated(d, flow.steps, modulation) * line[1])
+    if not IN_WINDOW:
+        store_modulation_gradients(into, flow, place, d, d * centred, line, 1)
+        d = modulated(d, flow.steps, modulation)
+    distances = sums[2] + tl.where(loaded[1], centred, 0.0) if flow.own and flow.sums >> INPUT_BIAS & 1 else sums[2]
+    return sums[0] + d, sums[1] + d * centred, distances, sums[3] + of_arg if flow.sums >> ACT_ARG & 1 else sums[3]
 
 
 @triton.jit
-def _sum_chunk(
-    addresses: "tuple[tl.tensor, ...]",
+def _sum_rows(
+    into: Addresses,
+    at: Addresses,
+    grad: tl.tensor,
     flow: Flow,
     sample: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
     columns: "Span",
-    line: "tuple[tl.tensor, ...]",
+    line: "Tiles",
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
     ACT: tl.constexpr,
     QUICK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """For each column, the sums of ``d`` and of ``d * (x - mean)``."""
-    sums = tl.full((ROWS, columns[0].shape[1]), 0, line[0].dtype)
-    products = sums
+) -> "Tiles":
+    """The first pass over some rows. Each of the sums is a tile, whose rows are still to be added."""
+    zeros = tl.full((ROWS, columns[0].shape[1]), 0, line[0].dtype)
+    sums = (zeros, zeros, zeros, zeros)
     while first < end:
-        pieces = ()  # type: tuple
+        tiles = ()  # type: tuple
         for p in tl.static_range(PIECES):
-            pieces = pieces + (_load_both(addresses, flow, sample, rows_from(first + p * ROWS, end, ROWS), columns),)
+            top = first + p * ROWS
+            place = (sample, rows_from(top, end, ROWS), columns)
+            tiles = tiles + (_load_rows(at, grad, flow, place, (top, top + ROWS - 1), zeros.dtype),)
         for p in tl.static_range(PIECES):
-            centred, d = _centre(pieces[p], line, ACT, QUICK)
-            sums += d
-            products += d * centred
+            sums = _add_tile(sums, into, grad, flow, tiles[p], line, False, ACT, QUICK)
         first += ROWS * PIECES
-    return sum_rows(sums, flow.input).to(sums.dtype), sum_rows(products, flow.input).to(sums.dtype)
+    return sums
 
 
 @triton.jit
-def _correction(
-    found: "tuple[tl.tensor, ...]", sums: tl.tensor, products: tl.tensor, count: tl.tensor, QUICK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """From a statistic's weighted sums to what its elements lose: ``(x - mean) * slope + level``."""
-    sums, products = over(sums, count, QUICK), over(products, count, QUICK)
-    return found[1] * products * found[1], found[1] * (sums + found[2] * products)
+def _sum_windows(
+    into: Addresses,
+    at: Addresses,
+    grad: tl.tensor,
+    flow: Flow,
+    windows: Windows,
+    sample: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    columns: "Span",
+    line: "Tiles",
+    ROWS: tl.constexpr,
+    PIECES: tl.constexpr,
+    ACT: tl.constexpr,
+    QUICK: tl.constexpr,
+) -> "Tiles":
+    """The same, window by window. A thread sums its own windows, so the modulation's gradients need no workspace."""
+    zeros = tl.full((ROWS, columns[0].shape[1]), 0, line[0].dtype)
+    sums = (zeros, zeros, zeros, zeros)
+    while first < end:
+        rows, live = rows_from(first, end, ROWS)
+        rows = offset_of(rows, windows.firsts)
+        lowest, highest = offset_of(first, windows.firsts), offset_of(first + ROWS - 1, windows.firsts)
+        modulation = load_modulation(at, flow.steps, sample, (rows, live), columns, zeros.dtype)
+        inner, done = (zeros, zeros, sums[2], sums[3]), tl.cast(0, first.dtype)
+        while done < windows.length:
+            tiles = ()  # type: tuple
+            for p in tl.static_range(PIECES):
+                step = offset_of(done + p, windows.steps)
+                place = (sample, (rows + step, live & (done + p < windows.length)), columns)
+                loaded = load_flow(at, grad, flow, place, zeros.dtype)
+                tiles = tiles + ((place, (lowest + step, highest + step), loaded, modulation),)
+            for p in tl.static_range(PIECES):
+                inner = _add_tile(inner, into, grad, flow, tiles[p], line, True, ACT, QUICK)
+            done += PIECES
+        whole = rows_from(first // windows.folded, end // windows.folded, ROWS // windows.folded)
+        store_modulation_gradients(into, flow, (sample, whole, columns), inner[0], inner[1], line, windows.folded)
+        of_d, of_products = modulated(inner[0], flow.steps, modulation), modulated(inner[1], flow.steps, modulation)
+        sums = (sums[0] + of_d, sums[1] + of_products, inner[2], inner[3])
+        first += ROWS
+    return sums
+
+
+@triton.jit
+def _second_pass(
+    into: Addresses,
+    grad: tl.tensor,
+    flow: Flow,
+    tile: "Loaded",
+    line: "Tiles",
+    lost: "Pair",
+    ACT: tl.constexpr,
+    QUICK: tl.constexpr,
+) -> None:
+    """Write a tile of the input's gradient. ``lost`` is what ``correction`` gives."""
+    place, bounds, loaded, modulation = tile
+    centred = loaded[0] - line[0]
+    d, _ = gradient_of_sum(grad, flow, place, bounds, loaded, centred, line, modulation, ACT, QUICK)
+    e = modulated(d, flow.steps, modulation)
+    gradient = e * line[1] - (centred * lost[0] + lost[1]) if flow.own else e * line[1]
+    store_tile(into.input, flow.input, place[0], place[1], place[2], gradient)
 
 
 @triton.jit
 def norm_backward_partial_kernel(
-    partials: tl.tensor,
-    input: tl.tensor,
+    into: Addresses,
+    at: Addresses,
     grad: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    mean: tl.tensor,
-    spread: tl.tensor,
-    shift: tl.tensor,
     eps: tl.tensor,
-    layout: Backward,
+    partials: tl.tensor,
+    layout: Partials,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PIECES: tl.constexpr,
-    SCALED: tl.constexpr,
     ACT: tl.constexpr,
     QUICK: tl.constexpr,
     DTYPE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One program sums a block of columns in a chunk of rows. Unless ``SCALED``, ``n`` is just ``x - mean``."""
-    sample, first, end, columns, slots = share_of(tl.program_id(0).to(INDEX), layout.grid, COLUMNS)
-    found = load_statistics((mean, spread, shift), eps, layout.statistics, sample, columns, DTYPE)
-    line = coefficients(found, weight, bias, layout.flow.affine, columns)
-    sums, products = _sum_chunk((input, grad), layout.flow, sample, first, end, columns, line, ROWS, PIECES, ACT, QUICK)
-    if SCALED:
-        products = products * found[1] + sums * found[2]
-    tl.store(scratch(partials, DTYPE) + slots, sums, columns[1])
-    tl.store(scratch(partials, DTYPE) + (slots + layout.plane), products, columns[1])
-
-
-@triton.jit
-def _add_terms(
-    partials: tl.tensor,
-    terms: Terms,
-    totals: "Span",
-    weight: tl.tensor,
-    layout: Totals,
-    TERMS: tl.constexpr,
-    WEIGHTED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    sums, first = tl.full((TERMS, totals[0].shape[1]), 0, tl.float64), tl.cast(0, totals[0].dtype)
-    products = sums
-    while first < terms.length:
-        _, slots, live = terms_from(first, terms, totals, TERMS)
-        factor = (
-            load_vector(weight, layout.affine.weight, (offset_of(slots, layout.channel_of), live), 1, tl.float64)
-            if WEIGHTED
-            else 1
-        )
-        sums += tl.load(partials + slots, live, 0).to(tl.float64) * factor
-        products += tl.load(partials + (slots + terms.plane), live, 0).to(tl.float64) * factor
-        first += TERMS
-    return tl.sum(sums, 0, keep_dims=True), tl.sum(products, 0, keep_dims=True)
-
-
-@triton.jit
-def norm_backward_merge_kernel(
-    partials: tl.tensor,
-    weight: tl.tensor,
-    stat_sums: tl.tensor,
-    weight_grad: tl.tensor,
-    bias_grad: tl.tensor,
-    layout: Totals,
-    TERMS: tl.constexpr,
-    TOTALS: tl.constexpr,
-    CHANNEL_TERMS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    CENTER: tl.constexpr,
-    DTYPE: tl.constexpr,
-    INDEX: tl.constexpr,
-) -> None:
-    """One program adds the partial sums of some statistics, or those of some channels, in fp64."""
-    program, partials = tl.program_id(0).to(INDEX), scratch(partials, DTYPE)
-    if program < layout.programs:
-        at = columns_from(program * TOTALS, layout.statistics.totals, TOTALS)
-        corrected = _add_terms(partials, layout.statistics, at, weight, layout, TERMS, True)
-        tl.store(scratch(stat_sums, DTYPE) + at[0], (corrected[0] * CENTER).to(DTYPE), at[1])
-        tl.store(scratch(stat_sums, DTYPE) + (at[0] + layout.statistics.totals), corrected[1].to(DTYPE), at[1])
+    """One program makes the first pass over a block of columns in a chunk of rows."""
+    program = tl.program_id(0).to(INDEX)
+    sample, chunk, stop, columns, slots = share_of(program, layout.grid, COLUMNS)
+    first, end, edges = cut_edges(at.input, layout.flow.steps.input, program, layout.grid, chunk, stop)
+    if layout.grid.edge != 0:
+        at_edges = _load_rows(at, grad, layout.flow, (sample, edges, columns), (chunk, stop - 1), DTYPE)
+    found = load_statistics(at, eps, layout.statistics, sample, columns, DTYPE)
+    line = line_of(at, layout.flow.steps, found, sample, columns)
+    if len(layout.windows.firsts) == 0:
+        tiles = _sum_rows(into, at, grad, layout.flow, sample, first, end, columns, line, ROWS, PIECES, ACT, QUICK)
     else:
-        channels = columns_from((program - layout.programs) * CHANNELS, layout.channels.totals, CHANNELS)
-        added = _add_terms(partials, layout.channels, channels, weight, layout, CHANNEL_TERMS, False)
-        if layout.affine.bias.dtype_code != 0:
-            store_vector(bias_grad, layout.affine.bias.dtype_code, channels, added[0])
-        if layout.affine.weight.dtype_code != 0:
-            store_vector(weight_grad, layout.affine.weight.dtype_code, channels, added[1])
+        tiles = _sum_windows(
+            into, at, grad, layout.flow, layout.windows, sample, first, end, columns, line, ROWS, PIECES, ACT, QUICK
+        )
+    if layout.grid.edge != 0:
+        zeros = tl.full(edges[0].shape, 0, DTYPE)
+        more = _add_tile((zeros, zeros, zeros, zeros), into, grad, layout.flow, at_edges, line, False, ACT, QUICK)
+        joined = ()  # type: tuple
+        for s in tl.static_range(len(tiles)):
+            joined = joined + (add_edges(tiles[s], more[s]),)
+        tiles = joined
+    sums = by_column(tiles, layout.flow)
+    for slot in tl.static_range(WEIGHT, PER_OFFSET + 1):
+        if layout.flow.sums >> slot & 1:
+            if slot == PER_SPREAD:
+                rows = (stop - chunk) * (1 if len(layout.windows.firsts) == 0 else layout.windows.length)
+                part = over(found[1] * (sums[2] * found[1] + rows * found[2]), layout.elements, False)
+            elif slot == PER_OFFSET:
+                part = over(found[1] * rows, layout.elements, False)
+            else:
+                part = column_gradient(sums, found, line, slot, layout.flow.own, layout.statistics.is_variance)
+            store_partial(partials, layout.plane, planes_before(layout.flow.sums, slot), (slots, columns[1]), part)
 
 
 @triton.jit
 def norm_backward_input_kernel(
-    result: tl.tensor,
-    stat_sums: tl.tensor,
-    input: tl.tensor,
+    into: Addresses,
+    at: Addresses,
     grad: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    mean: tl.tensor,
-    spread: tl.tensor,
-    shift: tl.tensor,
     eps: tl.tensor,
-    layout: Backward,
+    layout: InputGradient,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PIECES: tl.constexpr,
@@ -195,37 +248,36 @@ def norm_backward_input_kernel(
     DTYPE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One program writes a block of columns in a chunk of rows, last first. ``result`` may be ``grad`` itself."""
+    """One program writes a block of columns in a chunk of rows, last first. It may write over ``grad``."""
     program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(INDEX)
-    sample, first, end, columns, _ = share_of(program, layout.grid, COLUMNS)
+    sample, chunk, stop, columns, _ = share_of(program, layout.grid, COLUMNS)
+    first, end, edges = cut_edges(into.input, layout.flow.input, program, layout.grid, chunk, stop)
+    if layout.grid.edge != 0:
+        at_edges = _load_rows(at, grad, layout.flow, (sample, edges, columns), (chunk, stop - 1), DTYPE)
     for p in tl.static_range(PIECES):
-        rows = rows_from(first + p * ROWS, end, ROWS)
-        loaded = _load_both((input, grad), layout.flow, sample, rows, columns)
+        top = first + p * ROWS
+        tile = _load_rows(
+            at, grad, layout.flow, (sample, rows_from(top, end, ROWS), columns), (top, top + ROWS - 1), DTYPE
+        )
         if p == 0:
-            found = load_statistics((mean, spread, shift), eps, layout.statistics, sample, columns, DTYPE)
-            line = coefficients(found, weight, bias, layout.flow.affine, columns)
-            sums = load_vector(stat_sums, layout.stat_sums, (found[3], columns[1]), 0, DTYPE)
-            products = load_vector(stat_sums, layout.stat_sums, (found[3] + layout.total, columns[1]), 0, DTYPE)
-            slope, level = _correction(found, sums, products, layout.elements, QUICK)
-        centred, d = _centre(loaded, line, ACT, QUICK)
-        gradient = d * line[1] - (centred * slope + level) if layout.stat_sums.dtype_code != 0 else d * line[1]
-        store_tile(result, layout.flow.result, sample, rows, columns, gradient)
+            found = load_statistics(at, eps, layout.statistics, sample, columns, DTYPE)
+            line = line_of(at, layout.flow.steps, found, sample, columns)
+            statistic = statistic_of(layout.statistics, sample, columns)
+            of_spread = load_vector(into.spread, layout.stat_sums, statistic, 0, DTYPE)
+            of_offset = load_vector(into.offset, layout.stat_sums, statistic, 0, DTYPE)
+            lost = correction(found, of_spread, of_offset, layout.elements, QUICK)
+        _second_pass(into, grad, layout.flow, tile, line, lost, ACT, QUICK)
+    if layout.grid.edge != 0:
+        _second_pass(into, grad, layout.flow, at_edges, line, lost, ACT, QUICK)
 
 
 @triton.jit
 def norm_backward_one_pass_kernel(
-    result: tl.tensor,
-    partials: tl.tensor,
-    weight_grad: tl.tensor,
-    bias_grad: tl.tensor,
-    input: tl.tensor,
+    into: Addresses,
+    at: Addresses,
     grad: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    mean: tl.tensor,
-    spread: tl.tensor,
-    shift: tl.tensor,
     eps: tl.tensor,
+    partials: tl.tensor,
     layout: WholeBackward,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -239,40 +291,47 @@ def norm_backward_one_pass_kernel(
 ) -> None:
     """One program does both passes for a few groups, in one sample after another.
 
-    Its sums for weight and bias go to ``partials``. If that is 0, it has all the samples, and they go to whichever of
-    the two gradients has an address. A variance is a running one, which does not depend on the input.
+    Its sums go to ``partials``. If that is 0, it has all the samples, and they are the gradients themselves.
     """
     part, block = divide(tl.program_id(0).to(INDEX), layout.blocks)
     columns, _ = whole_groups(block, layout.groups, COLUMNS, MEMBERS)
-    addresses, first, end, sample = (input, grad), tl.cast(0, INDEX), layout.rows, part * layout.span
-    count, bias_sums = (first + end) * layout.groups.members, tl.full((1, COLUMNS), 0, DTYPE)
-    weight_sums = bias_sums
+    first, end, sample = tl.cast(0, INDEX), layout.rows, part * layout.span
+    totals = ()  # type: tuple
+    for _slot in tl.static_range(WEIGHT, ACT_ARG + 1):
+        totals = totals + (tl.full((1, COLUMNS), 0, DTYPE),)
     while sample < tl.minimum((part + 1) * layout.span, layout.samples):
-        found = load_statistics((mean, spread, shift), eps, layout.statistics, sample, columns, DTYPE)
-        line = coefficients(found, weight, bias, layout.flow.affine, columns)
-        sums, products = _sum_chunk(addresses, layout.flow, sample, first, end, columns, line, ROWS, PIECES, ACT, QUICK)
-        products = products * found[1] + sums * found[2]
-        if layout.flow.result.dtype_code != 0:
-            stat_sums = (sum_members(sums * line[3], MEMBERS), sum_members(products * line[3], MEMBERS))
-            slope, level = _correction(found, stat_sums[0], stat_sums[1], count, QUICK)
-            row = first
-            while row < end:
-                rows = rows_from(row, end, RESULT_ROWS)
-                centred, d = _centre(_load_both(addresses, layout.flow, sample, rows, columns), line, ACT, QUICK)
-                gradient = d * line[1] if layout.statistics.is_variance else d * line[1] - (centred * slope + level)
-                store_tile(result, layout.flow.result, sample, rows, columns, gradient)
-                row += RESULT_ROWS
-        bias_sums += sums
-        weight_sums += products
+        found = load_statistics(at, eps, layout.statistics, sample, columns, DTYPE)
+        line = line_of(at, layout.flow.steps, found, sample, columns)
+        tiles = _sum_rows(into, at, grad, layout.flow, sample, first, end, columns, line, ROWS, PIECES, ACT, QUICK)
+        sums = by_column(tiles, layout.flow)
+        if layout.flow.own:
+            of_spread = sum_members(column_gradient(sums, found, line, SPREAD, True, False), MEMBERS)
+            of_offset = sum_members(column_gradient(sums, found, line, OFFSET, True, False), MEMBERS)
+            lost = correction(found, of_spread, of_offset, (first + end) * layout.groups.members, QUICK)
+        if layout.flow.own and layout.flow.input.dtype_code != 0:
+            tl.debug_barrier()  # It may write over `grad`, which other warps may still be summing.
+            top = first
+            while top < end:
+                place = (sample, rows_from(top, end, RESULT_ROWS), columns)
+                tile = _load_rows(at, grad, layout.flow, place, (top, top + RESULT_ROWS - 1), DTYPE)
+                _second_pass(into, grad, layout.flow, tile, line, lost, ACT, QUICK)
+                top += RESULT_ROWS
+        added = ()  # type: tuple
+        for slot in tl.static_range(WEIGHT, ACT_ARG + 1):
+            total = totals[slot - WEIGHT]
+            if layout.flow.sums >> slot & 1:
+                total += column_gradient(sums, found, line, slot, layout.flow.own, False)
+                if slot == INPUT_BIAS and layout.flow.own:
+                    total -= sums[2] * lost[0] + end * lost[1]
+            added = added + (total,)
+        totals = added
         sample += 1
-    if partials != 0:
-        slots = part * layout.groups.groups * layout.groups.members + columns[0]
-        tl.store(scratch(partials, DTYPE) + slots, bias_sums, columns[1])
-        tl.store(scratch(partials, DTYPE) + (slots + layout.plane), weight_sums, columns[1])
-    else:
-        if layout.flow.affine.bias.dtype_code != 0:
-            at = (columns[0], columns[1] & (bias_grad != 0))
-            store_vector(bias_grad, layout.flow.affine.bias.dtype_code, at, bias_sums)
-        if layout.flow.affine.weight.dtype_code != 0:
-            at = (columns[0], columns[1] & (weight_grad != 0))
-            store_vector(weight_grad, layout.flow.affine.weight.dtype_code, at, weight_sums)
+    for slot in tl.static_range(WEIGHT, ACT_ARG + 1):
+        if layout.flow.sums >> slot & 1:
+            if partials != 0:
+                slots = (part * layout.groups.groups * layout.groups.members + columns[0], columns[1])
+                store_partial(
+                    partials, layout.plane, planes_before(layout.flow.sums, slot), slots, totals[slot - WEIGHT]
+                )
+            else:
+                store_vector(into[slot], layout.flow.steps[slot].dtype_code, columns, totals[slot - WEIGHT])

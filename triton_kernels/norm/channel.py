@@ -6,26 +6,28 @@ A row lies in several pieces. Three of 64 columns hold 192 channels, where one t
 import triton
 import triton.language as tl
 
-from ..common.floats import from_bits, inverse_root, over, scratch
-from .activations import activate, before_activation
-from .records import Channels, ChannelsBackward
-from .tiles import (
-    columns_from,
-    load_added,
-    load_sources,
-    load_tile,
-    load_vector,
-    rows_from,
-    store_result,
-    store_tile,
-    sum_rows,
+from ..common.floats import from_bits, inverse_root, over
+from ..common.indexing import divide
+from .backward_records import ChannelsBackward
+from .gradients import (
+    ACT_ARG,
+    INPUT_BIAS,
+    WEIGHT,
+    by_column,
+    column_gradient,
+    gradient_of_sum,
+    load_flow,
+    planes_before,
+    store_modulation_gradients,
+    store_partial,
 )
-
-Pieces = tuple[tl.tensor, ...]
+from .records import Addresses, Channels, Steps
+from .steps import Tiles, line_of, load_modulation, load_sources, modulated, no_statistics, write_steps
+from .tiles import Span, columns_from, load_line, rows_from, store_tile
 
 
 @triton.jit
-def _row_means(pieces: "Pieces", count: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
+def _row_means(pieces: "Tiles", count: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
     total = pieces[0]
     for p in tl.static_range(1, len(pieces)):
         total += pieces[p]
@@ -34,8 +36,8 @@ def _row_means(pieces: "Pieces", count: tl.tensor, QUICK: tl.constexpr) -> tl.te
 
 @triton.jit
 def _whiten(
-    pieces: "Pieces", count: tl.tensor, eps: tl.tensor, CENTER: tl.constexpr, QUICK: tl.constexpr
-) -> "tuple[Pieces, tl.tensor]":
+    pieces: "Tiles", count: tl.tensor, eps: tl.tensor, CENTER: tl.constexpr, QUICK: tl.constexpr
+) -> "tuple[Tiles, tl.tensor]":
     """The normalised pieces, with zeros beyond ``count`` columns, and ``inv_std``."""
     COLUMNS: tl.constexpr = pieces[0].shape[1]
     for _ in tl.static_range(CENTER * (1 if QUICK else 2)):  # A second round takes out the rounding of the mean.
@@ -61,14 +63,17 @@ def _sum_own_rows(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _biased(x: tl.tensor, at: Addresses, steps: Steps, sample: tl.tensor, columns: "Span") -> tl.tensor:
+    if steps.input_bias.dtype_code != 0:
+        x += load_line(at.input_bias, steps.input_bias, sample, columns, 0, x.dtype)
+    return x
+
+
+@triton.jit
 def channel_norm_kernel(
     result: tl.tensor,
-    input: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    prefix: tl.tensor,
+    at: Addresses,
     eps: tl.tensor,
-    added: tl.tensor,
     layout: Channels,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -80,37 +85,32 @@ def channel_norm_kernel(
     INDEX: tl.constexpr,
 ) -> None:
     """One program writes ``ROWS`` positions of the result."""
-    zero, first = tl.cast(0, INDEX), tl.program_id(0).to(INDEX) * ROWS
-    rows = rows_from(first, layout.rows, ROWS)
+    sample, chunk = divide(tl.program_id(0).to(INDEX), layout.chunks)
+    zero, rows = tl.cast(0, INDEX), rows_from(chunk * ROWS, layout.rows, ROWS)
     pieces, others = (), ()  # type: tuple, tuple
     for p in tl.static_range(PIECES):
         columns = columns_from(zero + p * COLUMNS, layout.columns, COLUMNS)
-        x, inside, border = load_sources(input, prefix, layout.epilogue, zero, first, rows, columns)
-        if layout.added.dtype_code != 0:
-            x += load_added(added, layout.added, columns, DTYPE)
-        pieces, others = pieces + (x,), others + ((columns, inside, border),)
+        sources = load_sources(at, layout.steps, layout.epilogue, sample, chunk * ROWS, rows, columns, DTYPE)
+        pieces = pieces + (_biased(sources[0][0], at, layout.steps, sample, columns),)
+        others = others + ((columns, sources),)
     pieces, _ = _whiten(pieces, layout.columns, from_bits(eps, DTYPE), CENTER, QUICK)
     for p in tl.static_range(PIECES):
-        columns, inside, border = others[p]
-        z = pieces[p] * load_vector(weight, layout.affine.weight, columns, 1, DTYPE)
-        z += load_vector(bias, layout.affine.bias, columns, 0, DTYPE)
-        store_result(result, layout.epilogue, zero, rows, columns, activate(z, ACT, QUICK), inside, border)
+        columns, sources = others[p]
+        line = line_of(at, layout.steps, no_statistics(columns, DTYPE), sample, columns)
+        write_steps(result, layout.steps, layout.epilogue, sample, rows, columns, pieces[p], line, sources, ACT, QUICK)
 
 
 @triton.jit
 def channel_norm_backward_kernel(
-    result: tl.tensor,
-    partials: tl.tensor,
-    input: tl.tensor,
+    into: Addresses,
+    at: Addresses,
     grad: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
     eps: tl.tensor,
+    partials: tl.tensor,
     layout: ChannelsBackward,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PIECES: tl.constexpr,
-    SUMMED: tl.constexpr,
     THREAD_ROWS: tl.constexpr,
     CENTER: tl.constexpr,
     ACT: tl.constexpr,
@@ -120,43 +120,58 @@ def channel_norm_backward_kernel(
 ) -> None:
     """One program takes a span of positions, and recomputes their statistics.
 
-    If ``SUMMED``, it also writes its partial sums for the gradients of weight and bias.
+    The third of its sums is that of the input's gradient, which is the gradient of the input's bias.
     """
     program, zero = tl.program_id(0).to(INDEX), tl.cast(0, INDEX)
-    first = program * layout.span
+    sample, chunk = divide(program, layout.chunks)
+    first = chunk * layout.span
     end = first + tl.minimum(layout.rows - first, layout.span)
     zeros = tl.full((ROWS // THREAD_ROWS, COLUMNS), 0, DTYPE)
-    columns, affine, sums = (), (), ()  # type: tuple, tuple, tuple
+    columns, lines, sums = (), (), ()  # type: tuple, tuple, tuple
     for p in tl.static_range(PIECES):
         columns = columns + (columns_from(zero + p * COLUMNS, layout.columns, COLUMNS),)
-        scale = load_vector(weight, layout.flow.affine.weight, columns[p], 1, DTYPE)
-        affine = affine + ((scale, load_vector(bias, layout.flow.affine.bias, columns[p], 0, DTYPE)),)
-        sums = sums + ((zeros, zeros),)
+        lines = lines + (line_of(at, layout.flow.steps, no_statistics(columns[p], DTYPE), sample, columns[p]),)
+        sums = sums + ((zeros, zeros, zeros, zeros),)
     while first < end:
-        rows = rows_from(first, end, ROWS)
-        pieces, grads = (), ()  # type: tuple, tuple
+        rows, bounds = rows_from(first, end, ROWS), (first, first + ROWS - 1)
+        pieces, loaded, modulations = (), (), ()  # type: tuple, tuple, tuple
         for p in tl.static_range(PIECES):
-            pieces = pieces + (load_tile(input, layout.flow.input, zero, rows, columns[p])[0],)
-            grads = grads + (load_tile(grad, layout.flow.grad, zero, rows, columns[p])[0],)
+            loaded = loaded + (load_flow(at, grad, layout.flow, (sample, rows, columns[p]), DTYPE),)
+            modulations = modulations + (load_modulation(at, layout.flow.steps, sample, rows, columns[p], DTYPE),)
+            pieces = pieces + (_biased(loaded[p][0], at, layout.flow.steps, sample, columns[p]),)
         # With an eps of 0, rows that do not exist would add NaN to the sums.
         pieces, inv_std = _whiten(pieces, layout.columns, tl.where(rows[1], from_bits(eps, DTYPE), 1.0), CENTER, QUICK)
-        weighted, products, added = (), (), ()  # type: tuple, tuple, tuple
+        weighted, products, terms = (), (), ()  # type: tuple, tuple, tuple
         for p in tl.static_range(PIECES):
-            d = before_activation(grads[p], pieces[p] * affine[p][0] + affine[p][1], ACT, QUICK)
-            weighted, products = weighted + (d * affine[p][0],), products + (d * affine[p][0] * pieces[p],)
-            added = added + (
-                (sums[p][0] + _sum_own_rows(d, THREAD_ROWS), sums[p][1] + _sum_own_rows(d * pieces[p], THREAD_ROWS)),
+            place = (sample, rows, columns[p])
+            d, of_arg = gradient_of_sum(
+                grad, layout.flow, place, bounds, loaded[p], pieces[p], lines[p], modulations[p], ACT, QUICK
             )
+            if layout.flow.residual.dtype_code != 0:
+                store_tile(into.residual, layout.flow.residual, sample, rows, columns[p], d)
+            store_modulation_gradients(into, layout.flow, place, d, d * pieces[p], lines[p], 1)
+            e = modulated(d, layout.flow.steps, modulations[p])
+            weighted, products = weighted + (e * lines[p][1],), products + (e * lines[p][1] * pieces[p],)
+            terms = terms + ((_sum_own_rows(e, THREAD_ROWS), _sum_own_rows(e * pieces[p], THREAD_ROWS), of_arg),)
         level = _row_means(weighted, layout.columns, QUICK) if CENTER else 0.0
-        slope = _row_means(products, layout.columns, QUICK)
-        for p in tl.static_range(PIECES if layout.flow.result.dtype_code != 0 else 0):
-            store_tile(
-                result, layout.flow.result, zero, rows, columns[p], (weighted[p] - level - pieces[p] * slope) * inv_std
-            )
-        if SUMMED:
+        slope, added = _row_means(products, layout.columns, QUICK), ()  # type: tl.tensor, tuple
+        for p in tl.static_range(PIECES):
+            gradient = (weighted[p] - level - pieces[p] * slope) * inv_std
+            if layout.flow.input.dtype_code != 0:
+                store_tile(into.input, layout.flow.input, sample, rows, columns[p], gradient)
+            of_bias, of_arg = sums[p][2], sums[p][3]
+            if layout.flow.sums >> INPUT_BIAS & 1:
+                of_bias += _sum_own_rows(gradient, THREAD_ROWS)
+            if layout.flow.sums >> ACT_ARG & 1:
+                of_arg += _sum_own_rows(terms[p][2], THREAD_ROWS)
+            added = added + ((sums[p][0] + terms[p][0], sums[p][1] + terms[p][1], of_bias, of_arg),)
+        if layout.flow.sums != 0:
             sums = added
         first += ROWS
-    for p in tl.static_range(PIECES if SUMMED else 0):
-        slots = scratch(partials, DTYPE) + (program * layout.columns + columns[p][0])
-        tl.store(slots, sum_rows(sums[p][0], layout.flow.input).to(DTYPE), columns[p][1])
-        tl.store(slots + layout.plane, sum_rows(sums[p][1], layout.flow.input).to(DTYPE), columns[p][1])
+    for p in tl.static_range(PIECES if layout.flow.sums != 0 else 0):
+        totals, found = by_column(sums[p], layout.flow), no_statistics(columns[p], DTYPE)
+        slots = (program * layout.columns + columns[p][0], columns[p][1])
+        for slot in tl.static_range(WEIGHT, ACT_ARG + 1):
+            if layout.flow.sums >> slot & 1:
+                part = totals[2] if slot == INPUT_BIAS else column_gradient(totals, found, lines[p], slot, True, False)
+                store_partial(partials, layout.plane, planes_before(layout.flow.sums, slot), slots, part)

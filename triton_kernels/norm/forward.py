@@ -1,67 +1,32 @@
-"""The pass that writes a norm's result: a pad's gather with arithmetic in the middle."""
+"""The pass that writes a norm's result: a pad's gather with the fused steps in the middle."""
 
 import triton
 import triton.language as tl
 
-from ..common.floats import multiply_add
 from ..common.indexing import divide, locate
-from .activations import activate
-from .records import Affine, Apply, Origins, WholeGroups
+from .records import Addresses, Apply, Origins, WholeGroups
 from .stats import centred_sums, conclude, load_statistics, merge, record, statistic_of
-from .tiles import (
-    Span,
-    load_added,
-    load_sources,
-    load_tile,
-    load_vector,
-    rows_from,
-    share_of,
-    store_result,
-    whole_groups,
-)
+from .steps import line_of, load_sources, write_steps
+from .tiles import Span, cut_edges, load_line, rows_from, share_of, whole_groups
 
 
 @triton.jit
-def coefficients(
-    found: "tuple[tl.tensor, ...]", weight: tl.tensor, bias: tl.tensor, affine: Affine, channels: "Span"
-) -> "tuple[tl.tensor, ...]":
-    """``(mean, scale, offset)`` for ``(x - mean) * scale + offset``, and the weight. ``found`` are the statistics."""
-    weight = load_vector(weight, affine.weight, channels, 1, found[0].dtype)
-    bias = load_vector(bias, affine.bias, channels, 0, found[0].dtype)
-    return found[0], found[1] * weight, found[2] * weight + bias, weight
-
-
-@triton.jit
-def _normalized(x: tl.tensor, line: "tuple[tl.tensor, ...]") -> tl.tensor:
-    return multiply_add(x - line[0], line[1], line[2])
-
-
-@triton.jit
-def _source_channels(origins: Origins, sample: tl.tensor, columns: "Span") -> "tuple[tl.tensor, Span]":
-    """The sample and the channels of the input that those of the result show."""
+def _source_columns(origins: Origins, sample: tl.tensor, columns: "Span") -> "tuple[tl.tensor, Span]":
+    """The sample and the columns of the input that those of the result show."""
     sample, has_sample = locate(sample, origins.samples)
-    channel, has_channel = locate(columns[0], origins.channels)
-    return sample + origins.first_sample, (channel + origins.first_channel, columns[1] & has_channel & has_sample)
+    column, has_column = locate(columns[0], origins.columns)
+    return sample + origins.first_sample, (column + origins.first_column, columns[1] & has_column & has_sample)
 
 
 @triton.jit
 def norm_forward_kernel(
     result: tl.tensor,
-    input: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    prefix: tl.tensor,
-    mean: tl.tensor,
-    spread: tl.tensor,
-    shift: tl.tensor,
+    at: Addresses,
     running_mean: tl.tensor,
     running_var: tl.tensor,
     eps: tl.tensor,
     momentum: tl.tensor,
     partials: tl.tensor,
-    added: tl.tensor,
-    scales: tl.tensor,
-    shifts: tl.tensor,
     layout: Apply,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -78,44 +43,38 @@ def norm_forward_kernel(
     partial sums that it needs, which saves a small input a launch.
     """
     program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(INDEX)
-    sample, first, end, columns, _ = share_of(program, layout.grid, COLUMNS)
+    sample, chunk, end, columns, _ = share_of(program, layout.grid, COLUMNS)
+    first, end, edges = cut_edges(result, layout.epilogue.result, program, layout.grid, chunk, end)
+    if layout.grid.edge != 0:
+        at_edges = load_sources(at, layout.steps, layout.epilogue, sample, chunk, edges, columns, DTYPE)
     for p in tl.static_range(PIECES):
         rows = rows_from(first + p * ROWS, end, ROWS)
-        x, inside, border = load_sources(input, prefix, layout.epilogue, sample, first + p * ROWS, rows, columns)
+        sources = load_sources(at, layout.steps, layout.epilogue, sample, first + p * ROWS, rows, columns, DTYPE)
         if p == 0:  # These wait for the cache while the first tile is on its way from memory.
-            origin, channels = _source_channels(layout.origins, sample, columns)
+            origin, channels = _source_columns(layout.origins, sample, columns)
             if TERMS == 0:
-                found = load_statistics((mean, spread, shift), eps, layout.statistics, origin, channels, DTYPE)
+                found = load_statistics(at, eps, layout.statistics, origin, channels, DTYPE)
             else:
-                at = statistic_of(layout.statistics, origin, channels)
-                found = merge(partials, layout.merge, at, eps, TERMS, True, DTYPE)
-                addresses = (mean, spread, shift, running_mean, running_var)
-                record(addresses, momentum, layout.merge.outputs, (at[0], at[1] & (first == 0)), found)
-            line = coefficients(found, weight, bias, layout.affine, channels)
-            if layout.added.dtype_code != 0:
-                line = (line[0] - load_added(added, layout.added, channels, DTYPE), line[1], line[2])
-        z = _normalized(x, line)
-        if layout.modulation.dtype_code != 0:
-            scale = load_tile(scales, layout.modulation, sample, rows, columns)[0]
-            z = z * scale + load_tile(shifts, layout.modulation, sample, rows, columns)[0]
-        store_result(result, layout.epilogue, sample, rows, columns, activate(z, ACT, QUICK), inside, border)
+                statistic = statistic_of(layout.statistics, origin, channels)
+                found = merge(partials, layout.merge, statistic, eps, TERMS, True, DTYPE)
+                addresses = (at.mean, at.spread, at.offset, running_mean, running_var)
+                record(addresses, momentum, layout.merge.outputs, (statistic[0], statistic[1] & (chunk == 0)), found)
+            line = line_of(at, layout.steps, found, sample, columns)
+        centred = sources[0][0] - line[0]
+        write_steps(result, layout.steps, layout.epilogue, sample, rows, columns, centred, line, sources, ACT, QUICK)
+    if layout.grid.edge != 0:
+        centred = at_edges[0][0] - line[0]
+        write_steps(result, layout.steps, layout.epilogue, sample, edges, columns, centred, line, at_edges, ACT, QUICK)
 
 
 @triton.jit
 def norm_one_pass_kernel(
     result: tl.tensor,
-    input: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    prefix: tl.tensor,
-    mean: tl.tensor,
-    inv_std: tl.tensor,
-    shift: tl.tensor,
+    at: Addresses,
     running_mean: tl.tensor,
     running_var: tl.tensor,
     eps: tl.tensor,
     momentum: tl.tensor,
-    added: tl.tensor,
     layout: WholeGroups,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -130,24 +89,33 @@ def norm_one_pass_kernel(
     """One program computes a few statistics, then reads their elements again from the cache to write any result."""
     sample, block = divide(tl.program_id(0).to(INDEX), layout.blocks)
     columns, group = whole_groups(block, layout.groups, COLUMNS, MEMBERS)
-    first, members = tl.cast(0, INDEX), layout.groups.members
-    if layout.added.dtype_code != 0:
-        offsets = load_added(added, layout.added, columns, DTYPE)
-    else:
-        offsets = None
+    first, added = tl.cast(0, INDEX), load_line(at.input_bias, layout.steps.input_bias, sample, columns, 0, DTYPE)
     moments = centred_sums(
-        input, layout.input, sample, first, layout.rows, columns, members, offsets, ROWS, PIECES, MEMBERS, DTYPE
+        at.input,
+        layout.input,
+        sample,
+        first,
+        layout.rows,
+        columns,
+        layout.groups.members,
+        added if layout.steps.input_bias.dtype_code != 0 else None,
+        None,
+        ROWS,
+        PIECES,
+        MEMBERS,
+        DTYPE,
     )
     found = conclude(moments, layout.outputs, eps, DTYPE, QUICK)
-    at = (sample * layout.groups.groups + group[0], group[1])
-    record((mean, inv_std, shift, running_mean, running_var), momentum, layout.outputs, at, found)
+    statistic = (sample * layout.groups.groups + group[0], group[1])
+    record((at.mean, at.spread, at.offset, running_mean, running_var), momentum, layout.outputs, statistic, found)
     if layout.epilogue.result.dtype_code != 0:
-        line = coefficients(found, weight, bias, layout.affine, columns)
-        if layout.added.dtype_code != 0:
-            line = (line[0] - offsets, line[1], line[2])
+        line = line_of(at, layout.steps, found, sample, columns)
+        tl.debug_barrier()  # The result may be the input, which other warps may still be summing.
         while first < layout.result_rows:
             rows = rows_from(first, layout.result_rows, RESULT_ROWS)
-            x, inside, border = load_sources(input, prefix, layout.epilogue, sample, first, rows, columns)
-            z = activate(_normalized(x, line), ACT, QUICK)
-            store_result(result, layout.epilogue, sample, rows, columns, z, inside, border)
+            sources = load_sources(at, layout.steps, layout.epilogue, sample, first, rows, columns, DTYPE)
+            centred = sources[0][0] - line[0]
+            write_steps(
+                result, layout.steps, layout.epilogue, sample, rows, columns, centred, line, sources, ACT, QUICK
+            )
             first += RESULT_ROWS

@@ -26,29 +26,63 @@ class View(NamedTuple):
     columns: tuple[Axis, ...] = ()
 
 
+class Addresses(NamedTuple):
+    """The address of each operand of a norm or of each gradient, or 0. A kernel takes them as one leading parameter."""
+
+    input: Any
+    weight: Any
+    bias: Any
+    input_bias: Any
+    scale: Any
+    shift: Any
+    act_arg: Any
+    """Where it is a number and no tensor, this holds its bits as an fp64."""
+    residual: Any
+    prefix: Any
+    mean: Any
+    spread: Any
+    """``inv_std``, or the variance."""
+    offset: Any
+
+
+class Steps(NamedTuple):
+    """Where to read the operands of ``act((norm(input + input_bias) * weight + bias) * scale + shift + residual)``.
+
+    They are in the order of ``Addresses``. A view without rows has one number for each column of a sample, and is a
+    *line*. Only ``input`` and ``residual`` never are lines, and only ``scale`` and ``shift`` may be either. The shift
+    is a line only if the scale is, or is absent.
+    """
+
+    input: View
+    weight: View
+    bias: View
+    input_bias: View
+    scale: View
+    shift: View
+    act_arg: View
+    residual: View
+    has_offset: Constant
+    """Whether anything is added after the lines have scaled the input. Adding 0 would turn -0.0 into 0.0."""
+
+
 class Vector(NamedTuple):
-    """A number for each channel or statistic."""
+    """A number for each statistic."""
 
     dtype_code: Constant
     vector_size: Any
     stride: Any
 
 
-class Affine(NamedTuple):
-    weight: Vector
-    bias: Vector
-
-
 class Statistics(NamedTuple):
-    """How to read what makes ``(x - mean) * inv_std + shift``. The shift undoes the rounding of the mean."""
+    """How to read what makes ``(x - mean) * inv_std + offset``. The offset undoes the rounding of the mean."""
 
     mean: Vector
     spread: Vector
-    """``inv_std``, or the variance."""
-    shift: Vector
+    offset: Vector
     groups: int
+    """From a sample's statistics to those of the next, which is 0 if all samples share them."""
     group_of: tuple[Step, ...]
-    """From a channel to its group."""
+    """From a column to its group."""
     is_variance: Constant
 
 
@@ -86,6 +120,8 @@ class Grid(NamedTuple):
     """How many blocks there are if ``blocks_first``, or else chunks. Programs follow the order of memory."""
     outer: FastDivmod
     blocks_first: int
+    edge: Constant
+    """If not 0, vectors begin anywhere in a chunk. ``cut_edges`` then aligns its rows to so many elements."""
 
 
 class Tile(NamedTuple):
@@ -99,6 +135,8 @@ class Tile(NamedTuple):
     """The most that a thread takes side by side."""
     written: int = 0
     """The rows that a program writes at once, after it has summed whole statistics."""
+    edge: int = 0
+    """That of its ``Grid``."""
 
 
 class Terms(NamedTuple):
@@ -115,10 +153,9 @@ class Terms(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """A result, and the elements of the input and of any prefix that it shows."""
+    """A result, and the elements of any prefix that it shows."""
 
     result: View
-    source: View
     prefix: View
     period: Any
     """A ``FastDivmod``, or None. In each run of so many rows, the prefix shows only in the first ``prefix_rows``."""
@@ -132,25 +169,15 @@ class Origins(NamedTuple):
 
     first_sample: int
     samples: tuple[Axis, ...]
-    first_channel: int
-    channels: tuple[Axis, ...]
-
-
-class Flow(NamedTuple):
-    """The tensors of a backward pass. All have the shape of the input."""
-
-    input: View
-    grad: View
-    result: View
-    affine: Affine
+    first_column: int
+    columns: tuple[Axis, ...]
 
 
 class PartialStats(NamedTuple):
     grid: Grid
     input: View
     plane: int
-    added: Vector
-    """Added to each channel of the input first: the bias of the convolution that made it."""
+    input_bias: View
     seal: None = None
 
 
@@ -163,16 +190,15 @@ class Merge(NamedTuple):
 
 
 class Apply(NamedTuple):
+    """The views of ``steps`` follow the rows of the result, in this record and in the next two."""
+
     grid: Grid
+    steps: Steps
     epilogue: Epilogue
     origins: Origins
     statistics: Statistics
-    affine: Affine
     merge: Any
     """A ``Merge``, or None if the statistics are finished."""
-    added: Vector
-    modulation: View
-    """The layout of both the scales and the shifts that come between the norm and its activation."""
     seal: None = None
 
 
@@ -183,75 +209,16 @@ class WholeGroups(NamedTuple):
     result_rows: int
     input: View
     outputs: Outputs
+    steps: Steps
     epilogue: Epilogue
-    affine: Affine
-    added: Vector
-    seal: None = None
-
-
-class Backward(NamedTuple):
-    grid: Grid
-    flow: Flow
-    statistics: Statistics
-    plane: int
-    elements: int
-    """The elements in a statistic."""
-    total: int
-    """The statistics."""
-    stat_sums: Vector
-    """Absent where the statistics do not depend on the input."""
-    seal: None = None
-
-
-class Totals(NamedTuple):
-    """The sums of a backward pass: first those of the statistics, then those of the channels."""
-
-    statistics: Terms
-    programs: int
-    """How many programs take statistics."""
-    channels: Terms
-    channel_of: tuple[Step, ...]
-    """From the offset of a partial sum to its channel."""
-    affine: Affine
-    seal: None = None
-
-
-class WholeBackward(NamedTuple):
-    blocks: FastDivmod
-    groups: Groups
-    rows: int
-    samples: int
-    span: int
-    """The samples that a program takes in turn."""
-    plane: int
-    flow: Flow
-    statistics: Statistics
     seal: None = None
 
 
 class Channels(NamedTuple):
     rows: int
     columns: int
+    chunks: FastDivmod
+    """The programs of a sample."""
+    steps: Steps
     epilogue: Epilogue
-    affine: Affine
-    added: Vector
-    seal: None = None
-
-
-class Addition(NamedTuple):
-    grid: Grid
-    result: View
-    input: View
-    other: View
-    bias: Vector
-    seal: None = None
-
-
-class ChannelsBackward(NamedTuple):
-    rows: int
-    columns: int
-    span: int
-    """The rows of a program."""
-    plane: int
-    flow: Flow
     seal: None = None

@@ -9,11 +9,13 @@ import triton.language as tl
 
 from ..common.floats import from_bits, inverse_root, over, scratch
 from ..common.indexing import divide, offset_of
-from .records import Merge, Outputs, PartialStats, Statistics, Terms, Vector, View
+from .records import Addresses, Merge, Outputs, PartialStats, Statistics, Terms, Vector, View
 from .tiles import (
     Span,
+    add_edges,
     columns_from,
-    load_added,
+    cut_edges,
+    load_line,
     load_tile,
     load_vector,
     rows_from,
@@ -61,6 +63,7 @@ def centred_sums(
     columns: "Span",
     members: tl.tensor,
     added: tl.tensor | None,
+    edges: "Span | None",
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
     MEMBERS: tl.constexpr,
@@ -68,7 +71,7 @@ def centred_sums(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For the group of each column: a pivot, and the sums of ``x - pivot`` and of its square over these rows.
 
-    Any ``added`` is a number for each column, which counts as part of ``x``.
+    Any ``added`` is a number for each column, which counts as part of ``x``. Any ``edges`` are further rows.
     """
     TILE: tl.constexpr = (ROWS, PIECES)
     head = _load_pieces(input, view, sample, first, end, columns, TILE)
@@ -76,7 +79,12 @@ def centred_sums(
     total = zeros
     for p in tl.static_range(PIECES):
         total += head[p][0].to(DTYPE)
+    if edges is not None:
+        edge = load_tile(input, view, sample, edges, columns)
     total, rows = tl.sum(total, 0, keep_dims=True), tl.minimum(end - first, ROWS * PIECES)
+    if edges is not None:
+        if rows == 0:
+            total, rows = tl.sum(edge[0].to(DTYPE), 1, keep_dims=True), tl.sum(edges[1].to(rows.dtype))
     if added is not None:
         total += rows * added
     pivot = over(sum_members(total, MEMBERS), rows * members, True)
@@ -88,6 +96,9 @@ def centred_sums(
     while first < end:
         sums, squares = _accumulate(sums, squares, _load_pieces(input, view, sample, first, end, columns, TILE), centre)
         first += ROWS * PIECES
+    if edges is not None:
+        centred = tl.where(edge[1], edge[0].to(DTYPE) - centre, 0.0)
+        sums, squares = add_edges(sums, centred), add_edges(squares, centred * centred)
     sums, squares = sum_rows(sums, view), sum_rows(squares, view)
     return pivot.to(sums.dtype), sum_members(sums, MEMBERS), sum_members(squares, MEMBERS)
 
@@ -96,15 +107,15 @@ def centred_sums(
 def conclude(
     moments: "tuple[tl.tensor, ...]", outputs: Outputs, eps: tl.tensor, DTYPE: tl.constexpr, QUICK: tl.constexpr
 ) -> "tuple[tl.tensor, ...]":
-    """``(mean, inv_std, shift, variance)`` in ``DTYPE``, from a pivot and the two sums around it."""
+    """``(mean, inv_std, offset, variance)`` in ``DTYPE``, from a pivot and the two sums around it."""
     pivot, sums, squares = moments
-    offset = over(sums, outputs.elements, QUICK)
-    squares -= sums * offset
+    distance = over(sums, outputs.elements, QUICK)
+    squares -= sums * distance
     variance = over(tl.where(squares < 0, 0.0, squares), outputs.elements - outputs.correction, QUICK)
     inv_std = inverse_root(variance + from_bits(eps, variance.dtype), QUICK)
-    mean = (pivot + offset).to(DTYPE)
-    shift = (mean.to(pivot.dtype) - pivot - offset) * inv_std
-    return mean, inv_std.to(DTYPE), shift.to(DTYPE), variance.to(DTYPE)
+    mean = (pivot + distance).to(DTYPE)
+    offset = (mean.to(pivot.dtype) - pivot - distance) * inv_std
+    return mean, inv_std.to(DTYPE), offset.to(DTYPE), variance.to(DTYPE)
 
 
 @triton.jit
@@ -122,40 +133,35 @@ def record(
     at: "Span",
     found: "tuple[tl.tensor, ...]",
 ) -> None:
-    """Write what ``conclude`` found to the addresses that are not 0. The variances follow the shifts."""
-    mean, inv_std, shift, running_mean, running_var = addresses
+    """Write what ``conclude`` found to the addresses that are not 0. The variances follow the offsets."""
+    mean, inv_std, offset, running_mean, running_var = addresses
     if mean != 0:
         store_vector(mean, outputs.dtype_code, at, found[0])
         store_vector(inv_std, outputs.dtype_code, at, found[1])
-    if shift != 0:
-        store_vector(shift, outputs.dtype_code, at, found[2])
-        store_vector(shift, outputs.dtype_code, (at[0] + outputs.total, at[1]), found[3])
+    if offset != 0:
+        store_vector(offset, outputs.dtype_code, at, found[2])
+        store_vector(offset, outputs.dtype_code, (at[0] + outputs.total, at[1]), found[3])
     if outputs.running_mean.dtype_code != 0:
         _blend(running_mean, outputs.running_mean, at, found[0], momentum)
         _blend(running_var, outputs.running_var, at, found[3] + over(found[3], outputs.elements - 1, True), momentum)
 
 
 @triton.jit
-def statistic_of(statistics: Statistics, sample: tl.tensor, channels: "Span") -> "Span":
-    return sample * statistics.groups + offset_of(channels[0], statistics.group_of), channels[1]
+def statistic_of(statistics: Statistics, sample: tl.tensor, columns: "Span") -> "Span":
+    return sample * statistics.groups + offset_of(columns[0], statistics.group_of), columns[1]
 
 
 @triton.jit
 def load_statistics(
-    addresses: "tuple[tl.tensor, ...]",
-    eps: tl.tensor,
-    statistics: Statistics,
-    sample: tl.tensor,
-    channels: "Span",
-    DTYPE: tl.constexpr,
+    at: Addresses, eps: tl.tensor, statistics: Statistics, sample: tl.tensor, columns: "Span", DTYPE: tl.constexpr
 ) -> "tuple[tl.tensor, ...]":
-    """``(mean, inv_std, shift)`` for each channel, and the number of its statistic."""
-    at = statistic_of(statistics, sample, channels)
-    mean = load_vector(addresses[0], statistics.mean, at, 0, DTYPE)
-    spread = load_vector(addresses[1], statistics.spread, at, 1, DTYPE)
+    """``(mean, inv_std, offset)`` for each column. Without a norm they are 0, 1 and 0."""
+    statistic = statistic_of(statistics, sample, columns)
+    mean = load_vector(at.mean, statistics.mean, statistic, 0, DTYPE)
+    spread = load_vector(at.spread, statistics.spread, statistic, 1, DTYPE)
     if statistics.is_variance:
-        spread = inverse_root(tl.where(at[1], spread + from_bits(eps, DTYPE), 1.0), False)
-    return mean, spread, load_vector(addresses[2], statistics.shift, at, 0, DTYPE), at[0]
+        spread = inverse_root(tl.where(columns[1], spread + from_bits(eps, DTYPE), 1.0), False)
+    return mean, spread, load_vector(at.offset, statistics.offset, statistic, 0, DTYPE)
 
 
 @triton.jit
@@ -198,7 +204,7 @@ def merge(
 def norm_stats_partial_kernel(
     partials: tl.tensor,
     input: tl.tensor,
-    added: tl.tensor,
+    input_bias: tl.tensor,
     layout: PartialStats,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -207,10 +213,25 @@ def norm_stats_partial_kernel(
     INDEX: tl.constexpr,
 ) -> None:
     """One program sums a block of columns in a chunk of rows."""
-    sample, first, end, columns, slots = share_of(tl.program_id(0).to(INDEX), layout.grid, COLUMNS)
-    moments = centred_sums(input, layout.input, sample, first, end, columns, 1, None, ROWS, PIECES, 1, DTYPE)
-    if layout.added.dtype_code != 0:  # It moves the pivot, and leaves the sums around that as they are.
-        moments = (moments[0] + load_added(added, layout.added, columns, DTYPE), moments[1], moments[2])
+    program = tl.program_id(0).to(INDEX)
+    sample, first, end, columns, slots = share_of(program, layout.grid, COLUMNS)
+    first, end, edges = cut_edges(input, layout.input, program, layout.grid, first, end)
+    added = load_line(input_bias, layout.input_bias, sample, columns, 0, DTYPE)
+    moments = centred_sums(
+        input,
+        layout.input,
+        sample,
+        first,
+        end,
+        columns,
+        1,
+        added if layout.input_bias.dtype_code != 0 else None,
+        edges if layout.grid.edge != 0 else None,
+        ROWS,
+        PIECES,
+        1,
+        DTYPE,
+    )
     for m in tl.static_range(3):
         tl.store(scratch(partials, DTYPE) + slots, moments[m].to(DTYPE), columns[1])
         slots += layout.plane
@@ -221,7 +242,7 @@ def norm_stats_merge_kernel(
     partials: tl.tensor,
     mean: tl.tensor,
     inv_std: tl.tensor,
-    shift: tl.tensor,
+    offset: tl.tensor,
     running_mean: tl.tensor,
     running_var: tl.tensor,
     eps: tl.tensor,
@@ -236,4 +257,4 @@ def norm_stats_merge_kernel(
     """One program finishes ``TOTALS`` statistics."""
     totals = columns_from(tl.program_id(0).to(INDEX) * TOTALS, layout.terms.totals, TOTALS)
     found = merge(partials, layout, totals, eps, TERMS, CENTER, DTYPE)
-    record((mean, inv_std, shift, running_mean, running_var), momentum, layout.outputs, totals, found)
+    record((mean, inv_std, offset, running_mean, running_var), momentum, layout.outputs, totals, found)

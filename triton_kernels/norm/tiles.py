@@ -35,14 +35,50 @@ def columns_from(first: tl.tensor, end: tl.tensor, COLUMNS: tl.constexpr) -> "Sp
 
 
 @triton.jit
-def share_of(program: tl.tensor, grid: Grid, COLUMNS: tl.constexpr) -> "tuple[tl.tensor, ...]":
-    """A program's sample, its first row and the end of its rows, its columns, and where their partial sums go."""
+def _place_of(program: tl.tensor, grid: Grid) -> "tuple[tl.tensor, ...]":
+    """A program's sample, block and chunk."""
     rest, inner = divide(program, grid.inner)
     sample, outer = divide(rest, grid.outer)
-    block, chunk = tl.where(grid.blocks_first != 0, inner, outer), tl.where(grid.blocks_first != 0, outer, inner)
+    return sample, tl.where(grid.blocks_first != 0, inner, outer), tl.where(grid.blocks_first != 0, outer, inner)
+
+
+@triton.jit
+def share_of(program: tl.tensor, grid: Grid, COLUMNS: tl.constexpr) -> "tuple[tl.tensor, ...]":
+    """A program's sample, its first row and the end of its rows, its columns, and where their partial sums go."""
+    sample, block, chunk = _place_of(program, grid)
     first, columns = chunk * grid.span, columns_from(block * COLUMNS, grid.columns, COLUMNS)
     slots = (sample * grid.columns + columns[0]) * grid.chunks + chunk
     return sample, first, first + tl.minimum(grid.rows - first, grid.span), columns, slots
+
+
+@triton.jit
+def cut_edges(
+    address: tl.tensor, view: View, program: tl.tensor, grid: Grid, first: tl.tensor, end: tl.tensor
+) -> "tuple[tl.tensor, tl.tensor, Span]":
+    """For a chunk of one column, whose rows are adjacent: the first and the end of its aligned rows, and the others.
+
+    Those edges lie along dim 1 of their tile. Its dim 0 then has no run, so the hints claim no vectors for it.
+    """
+    EDGE: tl.constexpr = grid.edge
+    if EDGE == 0:
+        return first, end, columns_from(first, first, 1)
+    else:
+        sample, column, _ = _place_of(program, grid)
+        origin = tl.cast(address, tl.int64) // (
+            numbers_at(address, view.dtype_code).dtype.element_ty.primitive_bitwidth // 8
+        )
+        origin = origin.to(first.dtype) + locate(sample, view.samples)[0] + locate(column, view.columns)[0]
+        start = first + (-(origin + view.start + first) & (EDGE - 1))
+        stop = start + (tl.maximum(end - start, 0) & -EDGE)
+        place = tl.arange(0, 2 * EDGE)[None, :]
+        rows = tl.where(place < EDGE, first, stop - EDGE) + place
+        return start, stop, (rows, (rows < end) & ((place >= EDGE) | (rows < start)))
+
+
+@triton.jit
+def add_edges(sums: tl.tensor, edges: tl.tensor) -> tl.tensor:
+    """Running sums of one column, with all that a tile of edges holds added to the first."""
+    return sums + tl.where(tl.arange(0, sums.shape[0])[:, None] == 0, tl.sum(edges), 0.0)
 
 
 @triton.jit
@@ -72,11 +108,19 @@ def sum_members(row: tl.tensor, MEMBERS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _pointers(
-    address: tl.tensor, view: View, sample: tl.tensor, rows: "Span", columns: "Span", PREFIX: tl.constexpr
+    address: tl.tensor,
+    view: View,
+    sample: tl.tensor,
+    rows: "Span",
+    columns: "Span",
+    PREFIX: tl.constexpr = False,
+    moved: tl.tensor | None = None,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The pointers of a tile, and which of them lie in the tensor."""
+    """The pointers of a tile, and which of them lie in the tensor. Each row may be ``moved`` by some elements."""
     offset, in_sample = locate(sample, view.samples, PREFIX)
     down, in_rows = locate(rows[0], view.rows, PREFIX)
+    if moved is not None:
+        down += moved
     across, in_columns = locate(columns[0], view.columns, PREFIX)
     pointers = (numbers_at(address, view.dtype_code) + (offset + view.start + across)) + down
     mask = (rows[1] & in_rows) & (columns[1] & in_columns & in_sample)
@@ -114,15 +158,23 @@ def load_tile(
     address: tl.tensor, view: View, sample: tl.tensor, rows: "Span", columns: "Span"
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile in at least fp32 with zeros outside the tensor, and which elements are inside."""
-    pointers, inside = _pointers(address, view, sample, rows, columns, False)
+    pointers, inside = _pointers(address, view, sample, rows, columns)
     return widen(_load(pointers, inside, view)), inside
+
+
+@triton.jit
+def load_moved(
+    address: tl.tensor, view: View, sample: tl.tensor, rows: "Span", columns: "Span", moved: tl.tensor
+) -> tl.tensor:
+    pointers, inside = _pointers(address, view, sample, rows, columns, False, moved)
+    return widen(_load(pointers, inside, view))
 
 
 @triton.jit
 def store_tile(
     address: tl.tensor, view: View, sample: tl.tensor, rows: "Span", columns: "Span", tile: tl.tensor
 ) -> None:
-    pointers, live = _pointers(address, view, sample, rows, columns, False)
+    pointers, live = _pointers(address, view, sample, rows, columns)
     _store(pointers, narrow(tile, pointers.dtype.element_ty), live, view)
 
 
@@ -133,27 +185,21 @@ def _load_prefix(prefix: tl.tensor, view: View, sample: tl.tensor, rows: "Span",
 
 
 @triton.jit
-def load_sources(
-    input: tl.tensor,
-    prefix: tl.tensor,
-    epilogue: Epilogue,
-    sample: tl.tensor,
-    first: tl.tensor,
-    rows: "Span",
-    columns: "Span",
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For a tile of the result from row ``first``: the input, the mask of where it shows, and the prefix or zeros."""
-    x, inside = load_tile(input, epilogue.source, sample, rows, columns)
+def load_border(
+    prefix: tl.tensor, epilogue: Epilogue, sample: tl.tensor, first: tl.tensor, rows: "Span", columns: "Span"
+) -> tl.tensor:
+    """What a tile of the result from row ``first`` shows where it does not show the input: the prefix, or zeros."""
     if epilogue.prefix.dtype_code == 0:
-        return x, inside, tl.full((1, 1), 0, tl.float32)
+        return tl.full((1, 1), 0, tl.float32)
     elif isinstance(epilogue.prefix_rows, tl.tensor):
-        border = tl.full(x.shape, 0, numbers_at(prefix, epilogue.prefix.dtype_code).dtype.element_ty)
+        SHAPE: tl.constexpr = (rows[0].shape[0], columns[0].shape[1])
+        border = tl.full(SHAPE, 0, numbers_at(prefix, epilogue.prefix.dtype_code).dtype.element_ty)
         _, place = divide(first, epilogue.period)
-        if (place < epilogue.prefix_rows) | (place + x.shape[0] > epilogue.period.value):
+        if (place < epilogue.prefix_rows) | (place + rows[0].shape[0] > epilogue.period.value):
             border = _load_prefix(prefix, epilogue.prefix, sample, rows, columns)
-        return x, inside, border
+        return border
     else:
-        return x, inside, _load_prefix(prefix, epilogue.prefix, sample, rows, columns)
+        return _load_prefix(prefix, epilogue.prefix, sample, rows, columns)
 
 
 @triton.jit
@@ -167,7 +213,7 @@ def store_result(
     inside: tl.tensor,
     border: tl.tensor,
 ) -> None:
-    pointers, live = _pointers(result, epilogue.result, sample, rows, columns, False)
+    pointers, live = _pointers(result, epilogue.result, sample, rows, columns)
     tile = narrow(tile, pointers.dtype.element_ty)
     if epilogue.bordered:
         tile = tl.where(inside, tile, border.to(tile.dtype))
@@ -175,24 +221,40 @@ def store_result(
 
 
 @triton.jit
-def load_vector(address: tl.tensor, vector: Vector, at: "Span", ABSENT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """A number for each column. Columns that do not exist get 0."""
-    if vector.dtype_code == 0:
-        return tl.full(at[0].shape, ABSENT, DTYPE)
-    else:
-        pointers, live = numbers_at(address, vector.dtype_code) + at[0] * vector.stride, at[1]
-        VECTOR_SIZE: tl.constexpr = min(vector.vector_size, pointers.shape[1])
-        if VECTOR_SIZE > 1:
-            ITEM: tl.constexpr = pointers.dtype.element_ty.primitive_bitwidth // 8
-            pointers = tl.multiple_of(tl.max_contiguous(pointers, (1, VECTOR_SIZE)), (ITEM, VECTOR_SIZE * ITEM))
-            live = tl.max_constancy(live & (at[0] >= 0), (1, VECTOR_SIZE))  # A hint needs an operation to sit on.
-        return widen(tl.load(pointers, live, 0)).to(DTYPE)
+def _load_across(first: tl.tensor, offsets: tl.tensor, at: "Span", VECTOR_SIZE: tl.constexpr) -> tl.tensor:
+    pointers, live = first + offsets, at[1]
+    RUN: tl.constexpr = min(VECTOR_SIZE, pointers.shape[1])
+    if RUN > 1:
+        ITEM: tl.constexpr = pointers.dtype.element_ty.primitive_bitwidth // 8
+        pointers = tl.multiple_of(tl.max_contiguous(pointers, (1, RUN)), (ITEM, RUN * ITEM))
+        live = tl.max_constancy(live & (at[0] >= 0), (1, RUN))  # A hint needs an operation to sit on.
+    return widen(tl.load(pointers, live, 0))
 
 
 @triton.jit
-def load_added(address: tl.tensor, vector: Vector, at: "Span", DTYPE: tl.constexpr) -> tl.tensor:
-    """What is added to each channel of the input first. An address of 0 adds nothing, with the same kernel."""
-    return load_vector(address, vector, (at[0], at[1] & (address != 0)), 0, DTYPE)
+def load_vector(address: tl.tensor, vector: Vector, at: "Span", ABSENT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """A number of its statistic for each column. Columns that do not exist get 0."""
+    if vector.dtype_code == 0:
+        return tl.full(at[0].shape, ABSENT, DTYPE)
+    else:
+        first = numbers_at(address, vector.dtype_code)
+        return _load_across(first, at[0] * vector.stride, at, vector.vector_size).to(DTYPE)
+
+
+@triton.jit
+def load_line(
+    address: tl.tensor, view: View, sample: tl.tensor, columns: "Span", ABSENT: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """The same for an operand. It counts as absent unless it is a line."""
+    if view.dtype_code == 0 or len(view.rows) > 0:
+        return tl.full(columns[0].shape, ABSENT, DTYPE)
+    else:
+        offset, in_sample = locate(sample, view.samples)
+        across, in_columns = locate(columns[0], view.columns)
+        first = numbers_at(address, view.dtype_code) + (offset + view.start)
+        return _load_across(first, across, (columns[0], columns[1] & in_columns & in_sample), view.vector_size).to(
+            DTYPE
+        )
 
 
 @triton.jit

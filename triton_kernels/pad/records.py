@@ -58,6 +58,21 @@ class GatherLayout(NamedTuple):
     index_bits: int
 
 
+class Strided(NamedTuple):
+    """A result that is any view. Strides are in words."""
+
+    total: int
+    axes: tuple[Axis, ...]
+    targets: tuple[Step, ...]
+
+
+class StridedLayout(NamedTuple):
+    words: Strided
+    word: int
+    joined: bool
+    index_bits: int
+
+
 class Seams(NamedTuple):
     """Long rows that are adjacent words of the source, but for a seam: the borders between one row and the next."""
 

@@ -1,0 +1,138 @@
+"""Which numbers make up each sum of a norm: partial sums in their planes, windows of rows, and the terms under a pad."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..kernels.common.records import Constant, Step
+from ..kernels.norm.backward_records import Reread, Windows
+from ..kernels.norm.records import Terms
+from .integers import alignment, fast_divmod, merged
+from .norm import Matrices
+from .norm_views import TensorLayout, joined_dims
+from .pad import Border
+from .pad_backward import fan_in, read_once
+from .symbols import gcd
+
+NO_WINDOWS = Windows((), (), None, Constant(1))
+
+_MOST_WINDOW = 256
+"""A thread sums a window alone, so larger ones would leave the GPU too few threads."""
+_MOST_FOLDED = 8
+_MOST_REREADS = 8
+"""Along one dim. All the elements of a tile wait for the one that has most."""
+
+Dims = Sequence[tuple[int, int]]
+"""Sizes and strides, innermost first."""
+
+
+class Plane(NamedTuple):
+    """Partial sums as a tensor of the input's rank, and the ``others`` of its dims, which every total adds up."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    others: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * math.prod(size for size, _ in self.others)
+
+
+def column_plane(matrices: Matrices, chunks: int, *, chunks_first: bool = True) -> Plane:
+    """One of ``[samples, columns, chunks]``, or else of ``[samples, chunks, columns]``."""
+    shape, strides, columns = [1] * len(matrices.shape), [0] * len(matrices.shape), matrices.size(matrices.columns)
+    for place, dim in enumerate(matrices.samples):
+        shape[dim], strides[dim] = matrices.shape[dim], matrices.size(matrices.samples[:place]) * columns * chunks
+    inner = matrices.size(matrices.planes) * chunks
+    shape[1], strides[1] = matrices.shape[1], inner if chunks_first else 1
+    return Plane(tuple(shape), tuple(strides), ((inner, 1) if chunks_first else (chunks, columns),))
+
+
+def operand_terms(plane: Plane, shape: Sequence[int], order: Sequence[int], bits: int) -> Terms:
+    """The terms of a gradient that has this shape, and whose dims lie in this order."""
+    times = [many // few for many, few in zip(plane.shape, shape, strict=True)]
+    kept = [(shape[dim], plane.strides[dim] * times[dim]) for dim in order]
+    summed = [*plane.others, *((times[dim], plane.strides[dim]) for dim in order)]
+    return _terms(merged(kept), merged(summed), plane.size, bits)
+
+
+def statistic_terms(matrices: Matrices, chunks: int, bits: int) -> Terms:
+    """Each statistic adds its columns in every chunk. The chunks are the first of its steps."""
+    (samples, _, columns), (group_step, member_step) = matrices.sizes, matrices.steps
+    kept, summed = [(matrices.groups, group_step * chunks)], [(chunks, 1), (matrices.width, member_step * chunks)]
+    (summed if matrices.shared else kept).append((samples, columns * chunks))
+    return _terms(kept, summed, samples * columns * chunks, bits)
+
+
+def statistic_of_term(matrices: Matrices, chunks: int, bits: int) -> tuple[Step, ...]:
+    """From the offset of a partial sum to its statistic."""
+    group, member = (matrices.groups, 1), (matrices.width, 0)
+    samples = (matrices.size(matrices.samples), 0 if matrices.shared else matrices.groups)
+    return _steps([(chunks, 0), *((group, member) if matrices.strided else (member, group)), samples], bits)
+
+
+def windows_of(
+    modulation: Sequence[TensorLayout], matrices: Matrices, inner_dim: int, bits: int
+) -> tuple[Windows, tuple[int, ...]]:
+    """Windows in which all these tensors are constant, and the shape that has one element for each window."""
+    shape, firsts, steps, folded, room = list(matrices.shape), [], [], 1, _MOST_WINDOW
+    for place, dim in enumerate(matrices.rows):
+        times = gcd(*(shape[dim] // tensor.shape[dim] for tensor in modulation))
+        stride = matrices.size(matrices.rows[:place])
+        if place == 0 and inner_dim == 0:  # Neighbouring threads must read neighbouring rows.
+            folded, times = alignment(_MOST_FOLDED, times), 1
+            room //= folded
+        elif times > room:
+            times = gcd(times, 1 << (room.bit_length() - 1))
+        firsts.append((shape[dim] // times, stride * times))
+        steps.append((times, stride))
+        shape[dim], room = shape[dim] // (folded if place == 0 and inner_dim == 0 else times), room // times
+    length = math.prod(size for size, _ in steps)
+    if length * folded == 1:
+        return NO_WINDOWS, matrices.shape
+    windows = Windows(_steps(merged(firsts) or [(1, 0)], bits), _steps(merged(steps), bits), length, Constant(folded))
+    return windows, tuple(shape)
+
+
+def reads_in_place(shape: Sequence[int], borders: Sequence[Border], before: int) -> bool:
+    """Whether the kernels can sum the gradient under this pad themselves. ``before`` is the size of any prefix."""
+    if any(lower < 0 or upper < 0 for lower, upper, _ in borders):
+        return False
+    dims = joined_dims(shape, [0] * len(shape), borders, before or None)[1]
+    return not dims[1].mode.rereads and all(fan_in(dim) <= _MOST_REREADS for dim in dims)
+
+
+def rereads_of(
+    grad: TensorLayout, matrices: Matrices, borders: Sequence[Border], before: int, bits: int
+) -> tuple[tuple[Reread, ...], int, int]:
+    """The dims along which the pad reads elements again. Then the longest vectors down and across that they allow."""
+    dims, rereads, down, across = joined_dims(matrices.shape, grad.strides, borders, before or None)[1], [], 8, 8
+    for some in (matrices.rows, matrices.samples):
+        for place, d in enumerate(some):
+            dim, inner, of_samples = dims[d], matrices.size(some[:place]), some is matrices.samples
+            if dim.mode.rereads:
+                once, across = read_once(dim), alignment(across, dim.stride)
+                down = alignment(down, dim.stride, 0 if of_samples else inner)
+                reread = Reread(
+                    inner=fast_divmod(inner, bits) if place else (),
+                    size=fast_divmod(matrices.shape[d], bits),
+                    before=before if d == 2 else 0,
+                    padded=dim._replace(split=None).axis(bits),
+                    extent=dim.extent,
+                    lower=dim.lower,
+                    once_start=once.start,
+                    once_stop=once.stop,
+                    most=fan_in(dim),
+                    of_samples=Constant(int(of_samples)),
+                )
+                rereads.append(reread)
+    return tuple(rereads), down, across
+
+
+def _terms(kept: Dims, summed: Dims, plane: int, bits: int) -> Terms:
+    totals, length = (math.prod(size for size, _ in dims) for dims in (kept, summed))
+    return Terms(totals, length, plane, _steps(kept, bits), _steps(summed, bits))
+
+
+def _steps(dims: Dims, bits: int) -> tuple[Step, ...]:
+    return tuple(Step(fast_divmod(size, bits), stride) for size, stride in dims)

@@ -1,0 +1,143 @@
+"""The fused steps of one tile, which every kernel of the norms shares, forward and backward.
+
+All that is constant down a column folds into a *line*, so an element costs the same with or without those steps:
+
+    z = ((x - centre) * gain + offset) * scale + shift + residual
+
+Here ``scale`` and ``shift`` are only those that vary from row to row, which are the *modulation*. Whether a step is
+present is compiled in, so one that is absent leaves no instruction.
+"""
+
+import triton
+import triton.language as tl
+
+from ..common.floats import from_bits, multiply_add
+from .activations import activate, activation_gradients
+from .records import Addresses, Epilogue, Steps, View
+from .tiles import Span, load_border, load_line, load_tile, store_result
+
+Tiles = tuple[tl.tensor, ...]
+
+
+@triton.jit
+def line_of(at: Addresses, steps: Steps, found: "Tiles", sample: tl.tensor, columns: "Span") -> "Tiles":
+    """``(centre, gain, offset, act_arg)`` for each column, from the statistics that were ``found``.
+
+    Then come the weight, the bias and the scale that went into them.
+    """
+    DTYPE: tl.constexpr = found[0].dtype
+    weight = load_line(at.weight, steps.weight, sample, columns, 1, DTYPE)
+    bias = load_line(at.bias, steps.bias, sample, columns, 0, DTYPE)
+    scale = load_line(at.scale, steps.scale, sample, columns, 1, DTYPE)
+    centre = found[0] - load_line(at.input_bias, steps.input_bias, sample, columns, 0, DTYPE)
+    offset = (found[2] * weight + bias) * scale
+    if steps.shift.dtype_code != 0 and len(steps.shift.rows) == 0:
+        offset += load_line(at.shift, steps.shift, sample, columns, 0, DTYPE)
+    if steps.act_arg.dtype_code != 0:
+        arg = load_line(at.act_arg, steps.act_arg, sample, columns, 0, DTYPE)
+    else:
+        arg = from_bits(at.act_arg, DTYPE) + tl.full((1, 1), 0, DTYPE)
+    return centre, found[1] * weight * scale, offset, arg, weight, bias, scale
+
+
+@triton.jit
+def no_statistics(columns: "Span", DTYPE: tl.constexpr) -> "Tiles":
+    zeros = tl.full(columns[0].shape, 0, DTYPE)
+    return zeros, tl.full(columns[0].shape, 1, DTYPE), zeros
+
+
+@triton.jit
+def _load_varying(
+    address: tl.tensor, view: View, sample: tl.tensor, rows: "Span", columns: "Span", DTYPE: tl.constexpr
+) -> tl.tensor:
+    if len(view.rows) == 0:
+        return tl.full((1, 1), 0, DTYPE)
+    else:
+        return load_tile(address, view, sample, rows, columns)[0].to(DTYPE)
+
+
+@triton.jit
+def load_inputs(
+    at: Addresses, steps: Steps, sample: tl.tensor, rows: "Span", columns: "Span", DTYPE: tl.constexpr
+) -> "Tiles":
+    """The input, the mask of where it shows, and the residual."""
+    x, inside = load_tile(at.input, steps.input, sample, rows, columns)
+    return x.to(DTYPE), inside, _load_varying(at.residual, steps.residual, sample, rows, columns, DTYPE)
+
+
+@triton.jit
+def load_modulation(
+    at: Addresses, steps: Steps, sample: tl.tensor, rows: "Span", columns: "Span", DTYPE: tl.constexpr
+) -> "Tiles":
+    scale = _load_varying(at.scale, steps.scale, sample, rows, columns, DTYPE)
+    return scale, _load_varying(at.shift, steps.shift, sample, rows, columns, DTYPE)
+
+
+@triton.jit
+def modulated(tile: tl.tensor, steps: Steps, modulation: "Tiles") -> tl.tensor:
+    """A tile times the scale, if that varies from row to row."""
+    return tile * modulation[0] if len(steps.scale.rows) > 0 else tile
+
+
+@triton.jit
+def _before_activation(
+    centred: tl.tensor, steps: Steps, line: "Tiles", modulation: "Tiles", residual: tl.tensor
+) -> tl.tensor:
+    z = modulated(multiply_add(centred, line[1], line[2]) if steps.has_offset else centred * line[1], steps, modulation)
+    if len(steps.shift.rows) > 0:
+        z += modulation[1]
+    if len(steps.residual.rows) > 0:
+        z += residual
+    return z
+
+
+@triton.jit
+def load_sources(
+    at: Addresses,
+    steps: Steps,
+    epilogue: Epilogue,
+    sample: tl.tensor,
+    first: tl.tensor,
+    rows: "Span",
+    columns: "Span",
+    DTYPE: tl.constexpr,
+) -> "tuple[Tiles, Tiles, tl.tensor]":
+    """All that a tile of the result from row ``first`` is made of: the inputs, the modulation and the border."""
+    inputs = load_inputs(at, steps, sample, rows, columns, DTYPE)
+    modulation = load_modulation(at, steps, sample, rows, columns, DTYPE)
+    return inputs, modulation, load_border(at.prefix, epilogue, sample, first, rows, columns)
+
+
+@triton.jit
+def write_steps(
+    result: tl.tensor,
+    steps: Steps,
+    epilogue: Epilogue,
+    sample: tl.tensor,
+    rows: "Span",
+    columns: "Span",
+    centred: tl.tensor,
+    line: "Tiles",
+    sources: "tuple[Tiles, Tiles, tl.tensor]",
+    ACT: tl.constexpr,
+    QUICK: tl.constexpr,
+) -> None:
+    """Write a tile of the result, from the input less its centre."""
+    z = _before_activation(centred, steps, line, sources[1], sources[0][2])
+    store_result(result, epilogue, sample, rows, columns, activate(z, line[3], ACT, QUICK), sources[0][1], sources[2])
+
+
+@triton.jit
+def undo_activation(
+    grad: tl.tensor,
+    centred: tl.tensor,
+    steps: Steps,
+    line: "Tiles",
+    modulation: "Tiles",
+    residual: tl.tensor,
+    ACT: tl.constexpr,
+    QUICK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """From the gradient of the activation to that of ``z``, and to the terms of that of ``act_arg``."""
+    z = _before_activation(centred, steps, line, modulation, residual)
+    return activation_gradients(grad, z, line[3], ACT, QUICK)
