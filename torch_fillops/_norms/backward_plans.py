@@ -228,6 +228,7 @@ def _flow(call: _Pass, run: int, *, has_statistics: bool) -> Flow:
         steps=steps.steps_of(call.sources, matrices, bits, inner_dim=inner_dim, run=run, has_statistics=has_statistics),
         grad=views.with_vector_size(views.view_of(call.grad, matrices, bits, crop, inner_dim=inner_dim), down, across),
         rereads=rereads,
+        is_eager=Constant(int(sums.is_eager(rereads))),
         input=of_input,
         scale=views.ABSENT,
         shift=views.ABSENT,
@@ -286,7 +287,7 @@ class _Workspace:
         return {slot: self.first_plane + number * size for number, slot in enumerate(sorted(slots))}
 
     def plan(self, first: "Launch") -> BackwardPlan:
-        totals = totals_launches(self.sums, self.call.plan.dtype, self.call.bits)
+        totals = totals_launches(self.sums, self.call.plan.dtype, self.call.bits, tiles.is_chained(self.call.matrices))
         layout = dict(workspace=self.size, planes=self.first_plane, staged=tuple(self.staged))
         return self.call.plan._replace(first=first, totals=totals, **layout)  # type: ignore[arg-type]
 
@@ -309,7 +310,13 @@ def _in_channels(call: _Pass) -> BackwardPlan:
     )
     x = flow.steps.input
     thread_rows = 1 if x.inner_dim.value else min(x.vector_size.value, tile.vector_size, tile.rows)
-    constants = dict(THREAD_ROWS=thread_rows, CENTER=call.center, **call.arithmetic._asdict())
+    constants = dict(
+        STAGES=tile.stages,
+        RELEASES=tiles.is_chained(call.matrices),
+        THREAD_ROWS=thread_rows,
+        CENTER=call.center,
+        **call.arithmetic._asdict(),
+    )
     return workspace.plan(tiled(channel_norm_backward_kernel, samples * chunks, layout, call.bits, tile, **constants))
 
 
@@ -375,7 +382,8 @@ def _with_first_pass(call: _Pass, flow: Flow, statistics: Statistics) -> Backwar
                 statistic_of=statistic_of, corrections=starts[Slot.PER_SPREAD]
             )
     layout = records.Partials(grid, _summing(flow, slots), statistics, windows, plane.size, matrices.elements)
-    first = tiled(norm_backward_partial_kernel, programs, layout, bits, tile, down, **call.arithmetic._asdict())
+    constants = dict(STAGES=tile.stages, RELEASES=tiles.is_chained(matrices), **call.arithmetic._asdict())
+    first = tiled(norm_backward_partial_kernel, programs, layout, bits, tile, down, **constants)
     return workspace.plan(first)._replace(kept=kept)
 
 
@@ -394,4 +402,5 @@ def _second_pass(call: _Pass, flow: Flow, statistics: Statistics, reads_residual
     grid, programs = tiles.write_grid(flow.input, tile, *matrices.sizes, bits)
     stat_sums = statistics.mean if call.own else views.vector_of(None)
     layout = records.InputGradient(grid, flow, statistics, matrices.elements, stat_sums)
-    return tiled(norm_backward_input_kernel, programs, layout, bits, tile, **arithmetic._asdict())
+    constants = dict(WAITS=call.own and tiles.is_chained(matrices), FRESH_GRAD=reads_residual, **arithmetic._asdict())
+    return tiled(norm_backward_input_kernel, programs, layout, bits, tile, **constants)

@@ -218,7 +218,7 @@ def _plan(key: Key, norm: Norm) -> Plan | None:
     reduction = reduction_of(input, matrices, outputs, dtype, bits, center, sources.input_bias)
     if is_once and reduction.merge_layout and tiles.merges_again(matrices, reduction.merge_layout.terms):
         merge, reduction = reduction.merge_layout, reduction._replace(merge=None)
-    write = _write_launch(result, matrices, table_rows(checked, input), False, merge)
+    write = _write_launch(result, matrices, table_rows(checked, input), merge=merge, waits=tiles.is_chained(matrices))
     return plan._replace(reduction=reduction, write=write)
 
 
@@ -236,8 +236,9 @@ def _write_launch(
     result: _Result,
     matrices: Matrices,
     vectors: Sequence[TensorLayout | None],
-    is_variance: bool,
+    is_variance: bool = False,
     merge: records.Merge | None = None,
+    waits: bool = False,
 ) -> "Launch":
     """``vectors`` hold the statistics, if there are any."""
     written, bits = matrices._replace(shape=result.layout.shape), result.bits
@@ -256,5 +257,5 @@ def _write_launch(
     run = 1 if 1 in result.moved else views.run_of(epilogue.result, matrices)
     statistics = views.statistics_of(vectors, is_variance, matrices, bits, run)
     layout = records.Apply(grid, shown, epilogue, origins, statistics, merge)
-    constants = dict(TERMS=16 if merge else 0, **result.arithmetic._asdict())
+    constants = dict(TERMS=16 if merge else 0, WAITS=waits, **result.arithmetic._asdict())
     return tiled(norm_forward_kernel, programs, layout, bits, tile, **constants)

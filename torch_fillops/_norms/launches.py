@@ -51,6 +51,7 @@ def tiled(
         layout,
         bits,
         warps=tile.warps,
+        registers=tile.registers,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         PIECES=tile.pieces,

@@ -89,7 +89,9 @@ def reduction_of(
     grid, programs = tiles.sum_grid([view], tile, *sizes, bits)
     terms = statistic_terms(matrices, grid.chunks, bits)
     layout = records.PartialStats(grid, view, terms.plane, added)
-    partial = tiled(norm_stats_partial_kernel, programs, layout, bits, tile, DTYPE=arithmetic_dtype)
+    chained = tiles.is_chained(matrices)
+    constants = {"STAGES": tile.stages, "RELEASES": chained, "DTYPE": arithmetic_dtype}
+    partial = tiled(norm_stats_partial_kernel, programs, layout, bits, tile, **constants)
     (at_once, totals), merge_layout = tiles.terms_tile(terms), records.Merge(terms, rows, grid.span, outputs)
     merge = Launch.of(
         norm_stats_merge_kernel,
@@ -100,6 +102,7 @@ def reduction_of(
         TERMS=at_once,
         TOTALS=totals,
         CENTER=center,
+        WAITS=chained,
         DTYPE=arithmetic_dtype,
     )
     workspace = ceil_div(3 * terms.plane, 4) * 4  # What follows the partial sums is aligned.

@@ -29,13 +29,13 @@ class Sum(NamedTuple):
     """These two are as in a ``Job``."""
 
 
-def totals_launches(sums: Sequence[Sum], dtype: torch.dtype, bits: int) -> "tuple[Launch, ...]":
+def totals_launches(sums: Sequence[Sum], dtype: torch.dtype, bits: int, waits: bool) -> "tuple[Launch, ...]":
     """One launch for all the sums, and another for any that need the first's sums of the statistics."""
     stages = ([one for one in sums if bool(one.statistic_of) == is_later] for is_later in (False, True))
-    return tuple(_launch(stage, dtype, bits) for stage in stages if stage)
+    return tuple(_launch(stage, dtype, bits, waits) for stage in stages if stage)
 
 
-def _launch(sums: Sequence[Sum], dtype: torch.dtype, bits: int) -> "Launch":
+def _launch(sums: Sequence[Sum], dtype: torch.dtype, bits: int, waits: bool) -> "Launch":
     jobs, programs = [], 0
     while sums:
         _, _, terms, _, statistic_of, corrections = sums[0]
@@ -45,4 +45,6 @@ def _launch(sums: Sequence[Sum], dtype: torch.dtype, bits: int) -> "Launch":
         first, programs = programs, programs + ceil_div(terms.totals, totals_at_once)
         tile = Constant(terms_at_once), Constant(totals_at_once)
         jobs.append(Job(terms, first, programs, totals, statistic_of, corrections, *tile))
-    return Launch.of(norm_backward_merge_kernel, programs, Jobs(tuple(jobs)), bits, warps=8, DTYPE=STORED_AS[dtype])
+    return Launch.of(
+        norm_backward_merge_kernel, programs, Jobs(tuple(jobs)), bits, warps=8, WAITS=waits, DTYPE=STORED_AS[dtype]
+    )

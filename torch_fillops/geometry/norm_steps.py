@@ -11,8 +11,9 @@ from .integers import alignment, contiguous_strides
 from .norm import Matrices
 from .norm_views import ABSENT, TensorLayout, joined_dims, view_along
 from .pad import Border
+from .symbols import gcd
 
-NO_STEPS = Steps(*[ABSENT] * 8, has_offset=Constant(0))
+NO_STEPS = Steps(ABSENT, ABSENT, ABSENT, ABSENT, ABSENT, ABSENT, ABSENT, ABSENT, has_offset=Constant(0))
 
 _LEAST_PLANE_ROWS = 64
 """With planes as columns, the rows are the batch. A smaller one would make the partial sums too large."""
@@ -105,7 +106,7 @@ def steps_of(
     def line(tensor: TensorLayout | None) -> View:
         return line_view(tensor, matrices, bits, run, borders, before)
 
-    return Steps(
+    steps = Steps(
         input=tile(layouts.input),
         weight=line(layouts.weight),
         bias=line(layouts.bias),
@@ -116,6 +117,9 @@ def steps_of(
         residual=tile(layouts.residual),
         has_offset=Constant(int(has_statistics or bool(layouts.bias or (layouts.shift and not shift)))),
     )
+    varying = [view for view in (steps.scale, steps.shift) if view.rows]
+    repeats = alignment(8, *map(_repeats, varying)) if varying and not inner_dim else 1
+    return steps._replace(alike=Constant(int(bool(scale) and steps.scale == steps.shift)), repeats=Constant(repeats))
 
 
 def line_view(
@@ -152,7 +156,8 @@ def realigned(view: View, tensor: TensorLayout | None, leader: TensorLayout, mat
 def realigned_steps(steps: Steps, layouts: StepLayouts | None, leader: TensorLayout, matrices: Matrices) -> Steps:
     tensors = layouts or [None] * len(StepLayouts._fields)
     views = (realigned(view, tensor, leader, matrices) for view, tensor in zip(steps, tensors, strict=False))  # type: ignore[arg-type]
-    return Steps._make((*views, steps.has_offset))
+    cut = Steps._make((*views, steps.has_offset, Constant(0), Constant(1)))
+    return cut._replace(alike=Constant(int(steps.alike.value and cut.scale == cut.shift)))
 
 
 def tile_views(steps: Steps) -> list[View]:
@@ -163,6 +168,15 @@ def tile_views(steps: Steps) -> list[View]:
 def at_rank(tensor: TensorLayout, rank: int) -> TensorLayout:
     strides = tensor.strides if len(tensor.strides) > 1 else (0, *tensor.strides)
     return tensor._replace(shape=shape_at_rank(tensor.shape, rank), strides=(*strides, *[0] * rank)[:rank])
+
+
+def _repeats(view: View) -> int:
+    """The aligned runs of rows in which a view reads one element. It is 0 if all rows do."""
+    axis = view.rows[0]
+    if axis.rule is not Rule.KEEP or axis.split is not None:
+        return 1
+    size = axis.size.value if len(view.rows) > 1 else 0
+    return gcd(size, axis.repeat.times.value, axis.repeat.skipped) if axis.repeat else 1 if axis.stride else size
 
 
 def _tile_view(

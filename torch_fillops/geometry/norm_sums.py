@@ -4,15 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..kernels.common.records import Constant, Step
-from ..kernels.norm.backward_records import Reread, Windows
+from ..kernels.common.records import Constant, Rule, Step
+from ..kernels.norm.backward_records import Reread, Side, Windows
 from ..kernels.norm.records import Terms
+from .dims import Dim
 from .integers import alignment, fast_divmod, merged
 from .norm import Matrices
 from .norm_views import TensorLayout, joined_dims
 from .pad import Border
-from .pad_backward import fan_in, read_once
-from .symbols import gcd
+from .pad_backward import read_once
+from .symbols import gcd, largest
 
 NO_WINDOWS = Windows((), (), None, Constant(1))
 
@@ -21,6 +22,7 @@ _MOST_WINDOW = 256
 _MOST_FOLDED = 8
 _MOST_REREADS = 8
 """Along one dim. All the elements of a tile wait for the one that has most."""
+_EAGER_ROWS = 4096
 
 Dims = Sequence[tuple[int, int]]
 """Sizes and strides, innermost first."""
@@ -99,7 +101,8 @@ def reads_in_place(shape: Sequence[int], borders: Sequence[Border], before: int)
     if any(lower < 0 or upper < 0 for lower, upper, _ in borders):
         return False
     dims = joined_dims(shape, [0] * len(shape), borders, before or None)[1]
-    return not dims[1].mode.rereads and all(fan_in(dim) <= _MOST_REREADS for dim in dims)
+    rereading = (dim for dim in dims if dim.mode.rereads)
+    return not dims[1].mode.rereads and all(max(dim.lower, dim.upper) <= _widest_border(dim) for dim in rereading)
 
 
 def rereads_of(
@@ -111,22 +114,50 @@ def rereads_of(
         for place, d in enumerate(some):
             dim, inner, of_samples = dims[d], matrices.size(some[:place]), some is matrices.samples
             if dim.mode.rereads:
-                once, across = read_once(dim), alignment(across, dim.stride)
-                down = alignment(down, dim.stride, 0 if of_samples else inner)
+                once, skipped, across = read_once(dim), before if d == 2 else 0, alignment(across, dim.stride)
+                down, (low, high) = alignment(down, dim.stride, 0 if of_samples else inner), _sides(dim, skipped)
                 reread = Reread(
                     inner=fast_divmod(inner, bits) if place else (),
                     size=fast_divmod(matrices.shape[d], bits),
-                    before=before if d == 2 else 0,
-                    padded=dim._replace(split=None).axis(bits),
-                    extent=dim.extent,
-                    lower=dim.lower,
-                    once_start=once.start,
-                    once_stop=once.stop,
-                    most=fan_in(dim),
+                    stride=dim.stride,
+                    low=low,
+                    high=high,
+                    once_start=once.start - skipped,
+                    once_stop=once.stop - skipped,
+                    most=1 + largest(low.terms, high.skipped + high.terms),
+                    mirrors=Constant(int(dim.mode.mirrors)),
                     of_samples=Constant(int(of_samples)),
                 )
                 rereads.append(reread)
     return tuple(rereads), down, across
+
+
+def is_eager(rereads: Sequence[Reread]) -> bool:
+    """Whether the borders of the first dim come so often among the rows that most tiles reach one."""
+    first = next(iter(rereads), None)
+    return first is not None and not (first.of_samples.value or first.inner) and first.size.value <= _EAGER_ROWS
+
+
+def _widest_border(dim: Dim) -> int:
+    """A wider one has too many terms for an element, or repeats its pattern."""
+    if dim.mode.rule is Rule.CLAMP:
+        return _MOST_REREADS
+    return dim.extent - (dim.mode.mirrors and not dim.mode.repeats_edge)
+
+
+def _sides(dim: Dim, before: int) -> tuple[Side, Side]:
+    """The lower and the upper border. The elements are the input's, which follow ``before`` of a prefix."""
+    lower, upper, last, edge = dim.lower, dim.upper, dim.extent - 1, int(dim.mode.repeats_edge)
+    if dim.mode.rule is Rule.CLAMP:
+        low, high = Side(0, 1, 0, lower, -1), Side(last, 1, 0, upper, 1)
+    elif dim.mode.mirrors:
+        low = Side(1 - edge, lower, 0, 1, -edge - 2 * before)
+        high = Side(last - upper + edge, upper, 0, 1, 2 * (last - before) + edge)
+    else:
+        low, high = Side(dim.extent - lower, lower, 0, 1, -dim.extent), Side(0, upper, 0, 1, dim.extent)
+    # Terms of both borders can have the same numbers, unless an element has some in each.
+    meet = low.first < high.first + high.count and high.first < low.first + low.count
+    return low._replace(first=low.first - before), high._replace(first=high.first - before, skipped=low.terms * meet)
 
 
 def _terms(kept: Dims, summed: Dims, plane: int, bits: int) -> Terms:

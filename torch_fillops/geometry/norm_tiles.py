@@ -19,6 +19,7 @@ LEAST_CUT_ROWS = 512
 """Shorter rows are mostly edge."""
 
 _LEAST_VECTOR_BYTES = 8
+_LEAST_VECTOR_SIZE = 4
 _MOST_STEPS = 64
 """A thread adds its terms one after another, and the error grows with their number."""
 _MOST_MEMBERS = 128
@@ -33,6 +34,11 @@ _ONE_WAVE = 528
 
 def is_small(matrices: Matrices) -> bool:
     return math.prod(matrices.shape) <= _SMALL_ELEMENTS
+
+
+def is_chained(matrices: Matrices) -> bool:
+    """Whether each launch of a call should overlap the one before it. Those of a small call wait for the host."""
+    return not is_small(matrices)
 
 
 def sum_tile(views: Sequence[View], rows: int, columns: int) -> Tile:
@@ -89,6 +95,7 @@ def whole_tile(views: Sequence[View], matrices: Matrices) -> Tile | None:
     width = max(members, _width(columns, 64 if is_short else 16) if across else 1)
     elements = rows * width
     is_many = matrices.total >= _FULL_GPU and len(views) == 1 and not across and len(views[0].rows) == 1
+    is_many = is_many and views[0].vector_size.value >= _LEAST_VECTOR_SIZE
     if not (is_short or (elements <= _CACHED_ELEMENTS and (is_small(matrices) or is_many))):
         return None
     vector_size = min(views[0].vector_size.value, groups_run(matrices) if across else 8)
@@ -140,7 +147,7 @@ def sum_grid(
     programs = _ONE_WAVE * (len(views) if _across(views) else 8 if _gathers(views) else 32)
     if window:
         return _grid(views[0], tile, samples, rows, columns, ceil_div(LEAST_SPAN, window * tile.rows) * tile.rows, bits)
-    chunks = ceil_div(programs, samples * ceil_div(columns, tile.columns))
+    chunks = max(programs // (samples * ceil_div(columns, tile.columns)), 1)
     chunks = min(chunks, _FEW_TERMS) if samples * rows * columns <= _SMALL_ELEMENTS else chunks
     span = max(min(ceil_div(rows, chunks), _MOST_STEPS * step), LEAST_SPAN, 2 * step)
     return _grid(views[0], tile, samples, rows, columns, ceil_div(span, step) * step, bits)

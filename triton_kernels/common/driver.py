@@ -27,9 +27,11 @@ _Frame = tuple[memoryview, Any, Any]
 _GRID_X = "I"
 _REST_OF_SHAPE = struct.Struct("=6I4x")  # Grid y and z, block x, y and z, and the bytes of shared memory.
 _STREAM = "Q"
-_NO_ATTRIBUTES_AND_SIZE = struct.Struct("=16xQ")
+_ATTRIBUTES_AND_SIZE = struct.Struct("=QI4xQ")
 _SIZE_AT, _PARAMETERS_AT, _MOST_PARAMETER_BYTES = 56, 64, 4096
 _END, _BUFFER_POINTER, _BUFFER_SIZE = range(3)  # The driver's CU_LAUNCH_PARAM_* markers.
+_MAY_OVERLAP = (ctypes.c_uint64 * 9)(6, 1)
+"""A CUlaunchAttribute that turns on CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, for ``chain.py``."""
 
 
 class _Thread(threading.local):
@@ -53,6 +55,7 @@ class LoadedKernel:
         with self._in_context():
             self._function = ctypes.c_void_p.from_param(internals.load_function(compiled, device))
         self._shape = _REST_OF_SHAPE.pack(1, 1, 32 * compiled.metadata.num_warps, 1, 1, compiled.metadata.shared)
+        self._attributes = (ctypes.addressof(_MAY_OVERLAP), 1) if compiled.metadata.launch_pdl else (0, 0)
 
     def binder(self, trailing_size: int, public: Binder) -> Binder:
         """Both binders take the parameters after the leading ones as bytes, and launch on the current stream.
@@ -61,7 +64,8 @@ class LoadedKernel:
         """
         launch = self._cuda.cuLaunchKernelEx if self._is_only_gpu else self._launch_in_context
         runtime, device, function, shape = triton.knobs.runtime, self._device, self._function, self._shape
-        current_stream, size = stream_readers()[1], _NO_ATTRIBUTES_AND_SIZE.pack(8 * self._leading + trailing_size)
+        current_stream = stream_readers()[1]
+        size = _ATTRIBUTES_AND_SIZE.pack(*self._attributes, 8 * self._leading + trailing_size)
         pack = struct.Struct(f"={_GRID_X}{len(shape)}s{_STREAM}{len(size)}s{self._leading}q{trailing_size}s").pack_into
 
         def bind(trailing: bytes, programs: int) -> Callable[..., None]:

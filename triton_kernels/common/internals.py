@@ -20,7 +20,8 @@ def quick_interpreter() -> Iterator[None]:
 
     Its overflow checks report nothing outside debug mode. And it patches ``triton.language`` anew at every call of a
     helper, where once for our kernels and once for each of its own modules will do. It also broadcasts a comparison of
-    scalars in the type of those scalars, which Triton 3.9 then refuses as a mask.
+    scalars in the type of those scalars, which Triton 3.9 then refuses as a mask. And Triton 3.6 takes a loop's
+    bounds from arrays in a way that NumPy 2.4 refuses.
     """
     from triton.runtime import interpreter
 
@@ -30,7 +31,9 @@ def quick_interpreter() -> Iterator[None]:
         owner = function.__module__ if function.__module__.startswith("triton.") else "our kernels"
         if owner not in patched:
             patched.add(owner)
-            return patch(function)
+            scope = patch(function)
+            triton.language.tensor.__index__ = lambda scalar: scalar.handle.data.item()
+            return scope
 
     def splat(block: Any, scalar: Any) -> Any:
         if scalar.data.dtype.kind == "b":

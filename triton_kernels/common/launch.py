@@ -58,7 +58,7 @@ def _interpreted(launch: Launch) -> tuple[Binder, Any]:
 
     def run(layout: Any, programs: int, *leading: int) -> None:
         with internals.quick_interpreter(), np.errstate(all="ignore"):  # Masked elements may divide by 0.
-            variant.kernel[(programs,)](*variant.grouped(leading), layout, **variant.constants)
+            variant.kernel[(programs,)](*variant.grouped(leading), layout, **variant.unchained)
 
     return _binder_of(run), variant.layout(launch.numbers, lambda field: tl.constexpr(field.value))
 

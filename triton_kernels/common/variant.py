@@ -52,6 +52,11 @@ class Variant:
         """How many integers come before the layout."""
         return sum(1 if kind is int else len(kind) for kind in self._leading_form)
 
+    @functools.cached_property
+    def unchained(self) -> Mapping[str, Any]:
+        """The constants where launches cannot overlap. ``chain.py`` describes the two that differ."""
+        return {name: name not in ("WAITS", "RELEASES") and value for name, value in self.constants.items()}
+
     def grouped(self, leading: Sequence[int]) -> tuple[Any, ...]:
         """Those integers as the kernel's parameters."""
         rest = iter(leading)
@@ -79,14 +84,17 @@ class Variant:
             names[layout_at]: _map_fields(self.form, lambda field: index if field is int else "constexpr"),
             **dict.fromkeys(self.constants, "constexpr"),
         }
-        constants = dict([*_compiled_in(self.form, (layout_at,)), *self.constants.items()])
         target = target or triton.runtime.driver.active.get_current_target()
+        own = self.constants if target.backend == "cuda" and target.arch >= 90 else self.unchained
+        constants = dict([*_compiled_in(self.form, (layout_at,)), *own.items()])
         options = {
             "num_warps": max(self.warps * 32 // target.warp_size, 1),  # Ours count 32 threads, and AMD's 64.
             "enable_fp_fusion": True,  # Triton 3.9 warns without it, and 3.10 changes its default.
         }
         if self.registers and target.backend == "cuda":
             options["maxnreg"] = self.registers
+        if own.get("WAITS"):
+            options["launch_pdl"] = True
         return triton.compile(ASTSource(self.kernel, signature, constants), target, options)
 
 

@@ -7,6 +7,7 @@ the statistics are the input's own, its gradient takes a second pass.
 import triton
 import triton.language as tl
 
+from ..common.chain import release_next, wait_for_previous
 from ..common.floats import over
 from ..common.indexing import divide, offset_of
 from .backward_records import Flow, InputGradient, Partials, WholeBackward, Windows
@@ -28,12 +29,14 @@ from .gradients import (
     store_partial,
 )
 from .records import Addresses
-from .rereads import Pair, Place
+from .rereads import Place
 from .stats import load_statistics, statistic_of
-from .steps import Tiles, line_of, load_modulation, modulated
+from .steps import Tiles, line_of, load_modulation, load_modulation_at, modulated
 from .tiles import (
+    Bounds,
     Span,
     add_edges,
+    bounds_from,
     cut_edges,
     load_vector,
     rows_from,
@@ -44,8 +47,8 @@ from .tiles import (
     whole_groups,
 )
 
-Loaded = tuple[Place, Pair, Tiles, Tiles]
-"""A tile's place, its lowest and highest row, what ``load_flow`` gives for it, and its modulation."""
+Loaded = tuple[Place, Bounds, Tiles, Tiles]
+"""A tile's place, its bounds, what ``load_flow`` gives for it, and its modulation."""
 
 
 @triton.jit
@@ -54,11 +57,11 @@ def _load_rows(
     grad: tl.tensor,
     flow: Flow,
     place: "Place",
-    bounds: "Pair",
+    bounds: "Bounds",
     DTYPE: tl.constexpr,
 ) -> "Loaded":
     loaded = load_flow(at, grad, flow, place, DTYPE)
-    return place, bounds, loaded, load_modulation(at, flow.steps, place[0], place[1], place[2], DTYPE)
+    return place, bounds, loaded, load_modulation(at, flow.steps, place[0], bounds, place[1], place[2], DTYPE)
 
 
 @triton.jit
@@ -101,21 +104,21 @@ def _sum_rows(
     line: "Tiles",
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
+    STAGES: tl.constexpr,
     ACT: tl.constexpr,
     QUICK: tl.constexpr,
 ) -> "Tiles":
     """The first pass over some rows. Each of the sums is a tile, whose rows are still to be added."""
     zeros = tl.full((ROWS, columns[0].shape[1]), 0, line[0].dtype)
     sums = (zeros, zeros, zeros, zeros)
-    while first < end:
+    for step in tl.range(first, end, ROWS * PIECES, num_stages=STAGES):
         tiles = ()  # type: tuple
         for p in tl.static_range(PIECES):
-            top = first + p * ROWS
+            top = tl.cast(step, first.dtype) + p * ROWS
             place = (sample, rows_from(top, end, ROWS), columns)
-            tiles = tiles + (_load_rows(at, grad, flow, place, (top, top + ROWS - 1), zeros.dtype),)
+            tiles = tiles + (_load_rows(at, grad, flow, place, bounds_from(top, end, ROWS), zeros.dtype),)
         for p in tl.static_range(PIECES):
             sums = _add_tile(sums, into, grad, flow, tiles[p], line, False, ACT, QUICK)
-        first += ROWS * PIECES
     return sums
 
 
@@ -133,6 +136,7 @@ def _sum_windows(
     line: "Tiles",
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
+    STAGES: tl.constexpr,
     ACT: tl.constexpr,
     QUICK: tl.constexpr,
 ) -> "Tiles":
@@ -143,10 +147,10 @@ def _sum_windows(
         rows, live = rows_from(first, end, ROWS)
         rows = offset_of(rows, windows.firsts)
         lowest, highest = offset_of(first, windows.firsts), offset_of(first + ROWS - 1, windows.firsts)
-        modulation = load_modulation(at, flow.steps, sample, (rows, live), columns, zeros.dtype)
-        inner, done = (zeros, zeros, sums[2], sums[3]), tl.cast(0, first.dtype)
-        while done < windows.length:
-            tiles = ()  # type: tuple
+        modulation = load_modulation_at(at, flow.steps, sample, (rows, live), columns, zeros.dtype)
+        inner = (zeros, zeros, sums[2], sums[3])
+        for taken in tl.range(0, windows.length, PIECES, num_stages=STAGES):
+            tiles, done = (), tl.cast(taken, first.dtype)  # type: tuple, tl.tensor
             for p in tl.static_range(PIECES):
                 step = offset_of(done + p, windows.steps)
                 place = (sample, (rows + step, live & (done + p < windows.length)), columns)
@@ -154,7 +158,6 @@ def _sum_windows(
                 tiles = tiles + ((place, (lowest + step, highest + step), loaded, modulation),)
             for p in tl.static_range(PIECES):
                 inner = _add_tile(inner, into, grad, flow, tiles[p], line, True, ACT, QUICK)
-            done += PIECES
         whole = rows_from(first // windows.folded, end // windows.folded, ROWS // windows.folded)
         store_modulation_gradients(into, flow, (sample, whole, columns), inner[0], inner[1], line, windows.folded)
         of_d, of_products = modulated(inner[0], flow.steps, modulation), modulated(inner[1], flow.steps, modulation)
@@ -170,7 +173,7 @@ def _second_pass(
     flow: Flow,
     tile: "Loaded",
     line: "Tiles",
-    lost: "Pair",
+    lost: "Tiles",
     ACT: tl.constexpr,
     QUICK: tl.constexpr,
 ) -> None:
@@ -194,12 +197,15 @@ def norm_backward_partial_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PIECES: tl.constexpr,
+    STAGES: tl.constexpr,
+    RELEASES: tl.constexpr,
     ACT: tl.constexpr,
     QUICK: tl.constexpr,
     DTYPE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """One program makes the first pass over a block of columns in a chunk of rows."""
+    release_next(RELEASES)
     program = tl.program_id(0).to(INDEX)
     sample, chunk, stop, columns, slots = share_of(program, layout.grid, COLUMNS)
     first, end, edges = cut_edges(at.input, layout.flow.steps.input, program, layout.grid, chunk, stop)
@@ -208,10 +214,26 @@ def norm_backward_partial_kernel(
     found = load_statistics(at, eps, layout.statistics, sample, columns, DTYPE)
     line = line_of(at, layout.flow.steps, found, sample, columns)
     if len(layout.windows.firsts) == 0:
-        tiles = _sum_rows(into, at, grad, layout.flow, sample, first, end, columns, line, ROWS, PIECES, ACT, QUICK)
+        tiles = _sum_rows(
+            into, at, grad, layout.flow, sample, first, end, columns, line, ROWS, PIECES, STAGES, ACT, QUICK
+        )
     else:
         tiles = _sum_windows(
-            into, at, grad, layout.flow, layout.windows, sample, first, end, columns, line, ROWS, PIECES, ACT, QUICK
+            into,
+            at,
+            grad,
+            layout.flow,
+            layout.windows,
+            sample,
+            first,
+            end,
+            columns,
+            line,
+            ROWS,
+            PIECES,
+            STAGES,
+            ACT,
+            QUICK,
         )
     if layout.grid.edge != 0:
         zeros = tl.full(edges[0].shape, 0, DTYPE)
@@ -243,12 +265,18 @@ def norm_backward_input_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PIECES: tl.constexpr,
+    WAITS: tl.constexpr,
+    FRESH_GRAD: tl.constexpr,
     ACT: tl.constexpr,
     QUICK: tl.constexpr,
     DTYPE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One program writes a block of columns in a chunk of rows, last first. It may write over ``grad``."""
+    """One program writes a block of columns in a chunk of rows, last first. It may write over ``grad``.
+
+    ``FRESH_GRAD`` says that the first pass has written ``grad``, so that no load may come before the wait.
+    """
+    wait_for_previous(WAITS and FRESH_GRAD)
     program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(INDEX)
     sample, chunk, stop, columns, _ = share_of(program, layout.grid, COLUMNS)
     first, end, edges = cut_edges(into.input, layout.flow.input, program, layout.grid, chunk, stop)
@@ -257,9 +285,10 @@ def norm_backward_input_kernel(
     for p in tl.static_range(PIECES):
         top = first + p * ROWS
         tile = _load_rows(
-            at, grad, layout.flow, (sample, rows_from(top, end, ROWS), columns), (top, top + ROWS - 1), DTYPE
+            at, grad, layout.flow, (sample, rows_from(top, end, ROWS), columns), bounds_from(top, end, ROWS), DTYPE
         )
         if p == 0:
+            wait_for_previous(WAITS and not FRESH_GRAD)
             found = load_statistics(at, eps, layout.statistics, sample, columns, DTYPE)
             line = line_of(at, layout.flow.steps, found, sample, columns)
             statistic = statistic_of(layout.statistics, sample, columns)
@@ -302,7 +331,7 @@ def norm_backward_one_pass_kernel(
     while sample < tl.minimum((part + 1) * layout.span, layout.samples):
         found = load_statistics(at, eps, layout.statistics, sample, columns, DTYPE)
         line = line_of(at, layout.flow.steps, found, sample, columns)
-        tiles = _sum_rows(into, at, grad, layout.flow, sample, first, end, columns, line, ROWS, PIECES, ACT, QUICK)
+        tiles = _sum_rows(into, at, grad, layout.flow, sample, first, end, columns, line, ROWS, PIECES, 1, ACT, QUICK)
         sums = by_column(tiles, layout.flow)
         if layout.flow.own:
             of_spread = sum_members(column_gradient(sums, found, line, SPREAD, True, False), MEMBERS)
@@ -313,7 +342,7 @@ def norm_backward_one_pass_kernel(
             top = first
             while top < end:
                 place = (sample, rows_from(top, end, RESULT_ROWS), columns)
-                tile = _load_rows(at, grad, layout.flow, place, (top, top + RESULT_ROWS - 1), DTYPE)
+                tile = _load_rows(at, grad, layout.flow, place, bounds_from(top, end, RESULT_ROWS), DTYPE)
                 _second_pass(into, grad, layout.flow, tile, line, lost, ACT, QUICK)
                 top += RESULT_ROWS
         added = ()  # type: tuple

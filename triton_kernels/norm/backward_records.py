@@ -3,7 +3,7 @@
 import enum
 from typing import Any, NamedTuple
 
-from ..common.records import Axis, Constant, FastDivmod, Step
+from ..common.records import Constant, FastDivmod, Step
 from .records import Grid, Groups, Statistics, Steps, Terms, Vector, View
 
 
@@ -27,23 +27,34 @@ class Slot(enum.IntEnum):
     """These two have no address. They say what the input's bias loses for each unit of those two sums."""
 
 
+class Side(NamedTuple):
+    """The elements that one border reads. Each has ``terms`` there, whose numbers follow the ``skipped`` ones."""
+
+    first: int
+    count: int
+    skipped: int
+    terms: int
+    distance: int
+    """The positions from an element's own term to its first term here, and on to each next one."""
+
+
 class Reread(NamedTuple):
-    """A dim whose pad reads some elements again, so that their gradients have further terms."""
+    """A dim whose pad reads some elements of the input again, so that their gradients have further terms."""
 
     inner: Any
     """A ``FastDivmod`` of the rows or samples from one element to the next, or () for the innermost dim."""
     size: FastDivmod
-    before: int
-    """The size of the prefix along this dim. ``padded``, ``extent`` and ``lower`` count it among the elements."""
-    padded: Axis
-    """With the stride of the gradient."""
-    extent: int
-    lower: int
+    stride: int
+    """That of the gradient."""
+    low: Side
+    high: Side
     once_start: int
     once_stop: int
     """The elements from the start to the stop have no further terms."""
     most: int
     """A bound on the terms of an element."""
+    mirrors: Constant
+    """If so, each distance is that of element 0, and those of the others are smaller by twice their index."""
     of_samples: Constant
     """Whether the dim is one of the samples, and not of the rows."""
 
@@ -55,6 +66,8 @@ class Flow(NamedTuple):
     grad: View
     """The elements of the result's gradient that lie where the pad has put the input."""
     rereads: tuple[Reread, ...]
+    is_eager: Constant
+    """Whether so many tiles reach a border of the first of those that all look for a further term there."""
     input: View
     scale: View
     shift: View

@@ -6,6 +6,7 @@ A row lies in several pieces. Three of 64 columns hold 192 channels, where one t
 import triton
 import triton.language as tl
 
+from ..common.chain import release_next
 from ..common.floats import from_bits, inverse_root, over
 from ..common.indexing import divide
 from .backward_records import ChannelsBackward
@@ -23,7 +24,7 @@ from .gradients import (
 )
 from .records import Addresses, Channels, Steps
 from .steps import Tiles, line_of, load_modulation, load_sources, modulated, no_statistics, write_steps
-from .tiles import Span, columns_from, load_line, rows_from, store_tile
+from .tiles import Span, bounds_from, columns_from, load_line, rows_from, store_tile
 
 
 @triton.jit
@@ -87,10 +88,11 @@ def channel_norm_kernel(
     """One program writes ``ROWS`` positions of the result."""
     sample, chunk = divide(tl.program_id(0).to(INDEX), layout.chunks)
     zero, rows = tl.cast(0, INDEX), rows_from(chunk * ROWS, layout.rows, ROWS)
+    bounds = bounds_from(chunk * ROWS, layout.rows, ROWS)
     pieces, others = (), ()  # type: tuple, tuple
     for p in tl.static_range(PIECES):
         columns = columns_from(zero + p * COLUMNS, layout.columns, COLUMNS)
-        sources = load_sources(at, layout.steps, layout.epilogue, sample, chunk * ROWS, rows, columns, DTYPE)
+        sources = load_sources(at, layout.steps, layout.epilogue, sample, bounds, rows, columns, DTYPE)
         pieces = pieces + (_biased(sources[0][0], at, layout.steps, sample, columns),)
         others = others + ((columns, sources),)
     pieces, _ = _whiten(pieces, layout.columns, from_bits(eps, DTYPE), CENTER, QUICK)
@@ -111,6 +113,8 @@ def channel_norm_backward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PIECES: tl.constexpr,
+    STAGES: tl.constexpr,
+    RELEASES: tl.constexpr,
     THREAD_ROWS: tl.constexpr,
     CENTER: tl.constexpr,
     ACT: tl.constexpr,
@@ -122,6 +126,7 @@ def channel_norm_backward_kernel(
 
     The third of its sums is that of the input's gradient, which is the gradient of the input's bias.
     """
+    release_next(RELEASES)
     program, zero = tl.program_id(0).to(INDEX), tl.cast(0, INDEX)
     sample, chunk = divide(program, layout.chunks)
     first = chunk * layout.span
@@ -132,12 +137,14 @@ def channel_norm_backward_kernel(
         columns = columns + (columns_from(zero + p * COLUMNS, layout.columns, COLUMNS),)
         lines = lines + (line_of(at, layout.flow.steps, no_statistics(columns[p], DTYPE), sample, columns[p]),)
         sums = sums + ((zeros, zeros, zeros, zeros),)
-    while first < end:
-        rows, bounds = rows_from(first, end, ROWS), (first, first + ROWS - 1)
+    for top in tl.range(first, end, ROWS, num_stages=STAGES):
+        rows, bounds = rows_from(tl.cast(top, INDEX), end, ROWS), bounds_from(tl.cast(top, INDEX), end, ROWS)
         pieces, loaded, modulations = (), (), ()  # type: tuple, tuple, tuple
         for p in tl.static_range(PIECES):
             loaded = loaded + (load_flow(at, grad, layout.flow, (sample, rows, columns[p]), DTYPE),)
-            modulations = modulations + (load_modulation(at, layout.flow.steps, sample, rows, columns[p], DTYPE),)
+            modulations = modulations + (
+                load_modulation(at, layout.flow.steps, sample, bounds, rows, columns[p], DTYPE),
+            )
             pieces = pieces + (_biased(loaded[p][0], at, layout.flow.steps, sample, columns[p]),)
         # With an eps of 0, rows that do not exist would add NaN to the sums.
         pieces, inv_std = _whiten(pieces, layout.columns, tl.where(rows[1], from_bits(eps, DTYPE), 1.0), CENTER, QUICK)
@@ -153,8 +160,14 @@ def channel_norm_backward_kernel(
             e = modulated(d, layout.flow.steps, modulations[p])
             weighted, products = weighted + (e * lines[p][1],), products + (e * lines[p][1] * pieces[p],)
             terms = terms + ((_sum_own_rows(e, THREAD_ROWS), _sum_own_rows(e * pieces[p], THREAD_ROWS), of_arg),)
-        level = _row_means(weighted, layout.columns, QUICK) if CENTER else 0.0
-        slope, added = _row_means(products, layout.columns, QUICK), ()  # type: tl.tensor, tuple
+        if CENTER:  # One reduction across the threads serves both.
+            both = ()  # type: tuple
+            for p in tl.static_range(PIECES):
+                both = both + (tl.join(weighted[p], products[p]),)
+            level, slope = tl.split(_row_means(both, layout.columns, QUICK))
+        else:
+            level, slope = 0.0, _row_means(products, layout.columns, QUICK)
+        added = ()  # type: tuple
         for p in tl.static_range(PIECES):
             gradient = (weighted[p] - level - pieces[p] * slope) * inv_std
             if layout.flow.input.dtype_code != 0:
@@ -167,7 +180,6 @@ def channel_norm_backward_kernel(
             added = added + ((sums[p][0] + terms[p][0], sums[p][1] + terms[p][1], of_bias, of_arg),)
         if layout.flow.sums != 0:
             sums = added
-        first += ROWS
     for p in tl.static_range(PIECES if layout.flow.sums != 0 else 0):
         totals, found = by_column(sums[p], layout.flow), no_statistics(columns[p], DTYPE)
         slots = (program * layout.columns + columns[p][0], columns[p][1])

@@ -3,11 +3,12 @@
 import triton
 import triton.language as tl
 
+from ..common.chain import wait_for_previous
 from ..common.indexing import divide, locate
 from .records import Addresses, Apply, Origins, WholeGroups
 from .stats import centred_sums, conclude, load_statistics, merge, record, statistic_of
 from .steps import line_of, load_sources, write_steps
-from .tiles import Span, cut_edges, load_line, rows_from, share_of, whole_groups
+from .tiles import Span, bounds_from, cut_edges, load_line, rows_from, share_of, whole_groups
 
 
 @triton.jit
@@ -32,6 +33,7 @@ def norm_forward_kernel(
     COLUMNS: tl.constexpr,
     PIECES: tl.constexpr,
     TERMS: tl.constexpr,
+    WAITS: tl.constexpr,
     ACT: tl.constexpr,
     QUICK: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -46,11 +48,12 @@ def norm_forward_kernel(
     sample, chunk, end, columns, _ = share_of(program, layout.grid, COLUMNS)
     first, end, edges = cut_edges(result, layout.epilogue.result, program, layout.grid, chunk, end)
     if layout.grid.edge != 0:
-        at_edges = load_sources(at, layout.steps, layout.epilogue, sample, chunk, edges, columns, DTYPE)
+        at_edges = load_sources(at, layout.steps, layout.epilogue, sample, (chunk, end), edges, columns, DTYPE)
     for p in tl.static_range(PIECES):
-        rows = rows_from(first + p * ROWS, end, ROWS)
-        sources = load_sources(at, layout.steps, layout.epilogue, sample, first + p * ROWS, rows, columns, DTYPE)
+        rows, bounds = rows_from(first + p * ROWS, end, ROWS), bounds_from(first + p * ROWS, end, ROWS)
+        sources = load_sources(at, layout.steps, layout.epilogue, sample, bounds, rows, columns, DTYPE)
         if p == 0:  # These wait for the cache while the first tile is on its way from memory.
+            wait_for_previous(WAITS)
             origin, channels = _source_columns(layout.origins, sample, columns)
             if TERMS == 0:
                 found = load_statistics(at, eps, layout.statistics, origin, channels, DTYPE)
@@ -102,6 +105,7 @@ def norm_one_pass_kernel(
         None,
         ROWS,
         PIECES,
+        1,
         MEMBERS,
         DTYPE,
     )
@@ -113,7 +117,8 @@ def norm_one_pass_kernel(
         tl.debug_barrier()  # The result may be the input, which other warps may still be summing.
         while first < layout.result_rows:
             rows = rows_from(first, layout.result_rows, RESULT_ROWS)
-            sources = load_sources(at, layout.steps, layout.epilogue, sample, first, rows, columns, DTYPE)
+            bounds = bounds_from(first, layout.result_rows, RESULT_ROWS)
+            sources = load_sources(at, layout.steps, layout.epilogue, sample, bounds, rows, columns, DTYPE)
             centred = sources[0][0] - line[0]
             write_steps(
                 result, layout.steps, layout.epilogue, sample, rows, columns, centred, line, sources, ACT, QUICK

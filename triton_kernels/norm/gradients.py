@@ -14,9 +14,9 @@ import triton.language as tl
 from ..common.floats import over, scratch
 from .backward_records import Flow, Slot
 from .records import Addresses
-from .rereads import Pair, Place, add_rereads
+from .rereads import Place, add_first_reread, add_rereads
 from .steps import Tiles, load_inputs, undo_activation
-from .tiles import Span, load_tile, store_tile, sum_rows
+from .tiles import Bounds, Span, load_tile, store_tile, sum_rows
 
 WEIGHT, BIAS, INPUT_BIAS, SCALE, SHIFT, ACT_ARG = (tl.constexpr(slot) for slot in range(Slot.WEIGHT, Slot.RESIDUAL))
 MEAN, SPREAD, OFFSET, PER_SPREAD, PER_OFFSET = (tl.constexpr(slot) for slot in range(Slot.MEAN, len(Slot)))
@@ -24,9 +24,10 @@ MEAN, SPREAD, OFFSET, PER_SPREAD, PER_OFFSET = (tl.constexpr(slot) for slot in r
 
 @triton.jit
 def load_flow(at: Addresses, grad: tl.tensor, flow: Flow, place: "Place", DTYPE: tl.constexpr) -> "Tiles":
-    """What ``load_inputs`` gives, and then each element's own term of the gradient."""
+    """What ``load_inputs`` gives, and then the terms of the gradient that all tiles read."""
     x, inside, residual = load_inputs(at, flow.steps, place[0], place[1], place[2], DTYPE)
-    return x, inside, residual, load_tile(grad, flow.grad, place[0], place[1], place[2])[0].to(DTYPE)
+    own = load_tile(grad, flow.grad, place[0], place[1], place[2])[0].to(DTYPE)
+    return x, inside, residual, add_first_reread(own, grad, flow, place)
 
 
 @triton.jit
@@ -34,7 +35,7 @@ def gradient_of_sum(
     grad: tl.tensor,
     flow: Flow,
     place: "Place",
-    bounds: "Pair",
+    bounds: "Bounds",
     loaded: "Tiles",
     centred: tl.tensor,
     line: "Tiles",
@@ -42,7 +43,7 @@ def gradient_of_sum(
     ACT: tl.constexpr,
     QUICK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """``d``, and the terms of ``act_arg``. ``bounds`` are the lowest and the highest row of the tile."""
+    """``d``, and the terms of ``act_arg``."""
     total = add_rereads(loaded[3], grad, flow, place, bounds)
     return undo_activation(total, centred, flow.steps, line, modulation, loaded[2], ACT, QUICK)
 

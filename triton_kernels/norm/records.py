@@ -63,6 +63,10 @@ class Steps(NamedTuple):
     residual: View
     has_offset: Constant
     """Whether anything is added after the lines have scaled the input. Adding 0 would turn -0.0 into 0.0."""
+    alike: Constant = Constant(0)
+    """Whether the scale's view is also the shift's, so that they can share the work of finding their elements."""
+    repeats: Constant = Constant(1)
+    """In each aligned run of so many rows, a scale and a shift that are no lines are constant."""
 
 
 class Vector(NamedTuple):
@@ -137,6 +141,10 @@ class Tile(NamedTuple):
     """The rows that a program writes at once, after it has summed whole statistics."""
     edge: int = 0
     """That of its ``Grid``."""
+    stages: int = 1
+    """How many steps of a loop have their loads in flight, by way of shared memory."""
+    registers: int | None = None
+    """The most that a thread may have, where the programs that run at once matter more than a few spills."""
 
 
 class Terms(NamedTuple):

@@ -7,6 +7,7 @@ mean cancels nothing, and the loop takes three operations an element.
 import triton
 import triton.language as tl
 
+from ..common.chain import release_next, wait_for_previous
 from ..common.floats import from_bits, inverse_root, over, scratch
 from ..common.indexing import divide, offset_of
 from .records import Addresses, Merge, Outputs, PartialStats, Statistics, Terms, Vector, View
@@ -66,6 +67,7 @@ def centred_sums(
     edges: "Span | None",
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
+    STAGES: tl.constexpr,
     MEMBERS: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -92,10 +94,9 @@ def centred_sums(
     if added is not None:
         centre -= added
     sums, squares = _accumulate(zeros, zeros, head, centre)
-    first += ROWS * PIECES
-    while first < end:
-        sums, squares = _accumulate(sums, squares, _load_pieces(input, view, sample, first, end, columns, TILE), centre)
-        first += ROWS * PIECES
+    for top in tl.range(first + ROWS * PIECES, end, ROWS * PIECES, num_stages=STAGES):
+        pieces = _load_pieces(input, view, sample, tl.cast(top, first.dtype), end, columns, TILE)
+        sums, squares = _accumulate(sums, squares, pieces, centre)
     if edges is not None:
         centred = tl.where(edge[1], edge[0].to(DTYPE) - centre, 0.0)
         sums, squares = add_edges(sums, centred), add_edges(squares, centred * centred)
@@ -209,10 +210,13 @@ def norm_stats_partial_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PIECES: tl.constexpr,
+    STAGES: tl.constexpr,
+    RELEASES: tl.constexpr,
     DTYPE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """One program sums a block of columns in a chunk of rows."""
+    release_next(RELEASES)
     program = tl.program_id(0).to(INDEX)
     sample, first, end, columns, slots = share_of(program, layout.grid, COLUMNS)
     first, end, edges = cut_edges(input, layout.input, program, layout.grid, first, end)
@@ -229,6 +233,7 @@ def norm_stats_partial_kernel(
         edges if layout.grid.edge != 0 else None,
         ROWS,
         PIECES,
+        STAGES,
         1,
         DTYPE,
     )
@@ -251,10 +256,13 @@ def norm_stats_merge_kernel(
     TERMS: tl.constexpr,
     TOTALS: tl.constexpr,
     CENTER: tl.constexpr,
+    WAITS: tl.constexpr,
     DTYPE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """One program finishes ``TOTALS`` statistics."""
+    release_next(WAITS)
+    wait_for_previous(WAITS)
     totals = columns_from(tl.program_id(0).to(INDEX) * TOTALS, layout.terms.totals, TOTALS)
     found = merge(partials, layout, totals, eps, TERMS, CENTER, DTYPE)
     record((mean, inv_std, offset, running_mean, running_var), momentum, layout.outputs, totals, found)

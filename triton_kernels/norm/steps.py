@@ -14,7 +14,7 @@ import triton.language as tl
 from ..common.floats import from_bits, multiply_add
 from .activations import activate, activation_gradients
 from .records import Addresses, Epilogue, Steps, View
-from .tiles import Span, load_border, load_line, load_tile, store_result
+from .tiles import Bounds, Span, load_border, load_line, load_tile, store_result
 
 Tiles = tuple[tl.tensor, ...]
 
@@ -66,11 +66,36 @@ def load_inputs(
 
 
 @triton.jit
-def load_modulation(
+def load_modulation_at(
     at: Addresses, steps: Steps, sample: tl.tensor, rows: "Span", columns: "Span", DTYPE: tl.constexpr
 ) -> "Tiles":
     scale = _load_varying(at.scale, steps.scale, sample, rows, columns, DTYPE)
-    return scale, _load_varying(at.shift, steps.shift, sample, rows, columns, DTYPE)
+    return scale, _load_varying(at.shift, steps.scale if steps.alike else steps.shift, sample, rows, columns, DTYPE)
+
+
+@triton.jit
+def _repeated(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    if tile.shape[0] == 1:
+        return tile
+    else:
+        return tl.broadcast_to(tile[:, None, :], tile.shape[0], ROWS // tile.shape[0], tile.shape[1]).reshape(
+            ROWS, tile.shape[1]
+        )
+
+
+@triton.jit
+def load_modulation(
+    at: Addresses, steps: Steps, sample: tl.tensor, bounds: "Bounds", rows: "Span", columns: "Span", DTYPE: tl.constexpr
+) -> "Tiles":
+    """That of adjacent rows. It reads one row of each run in which the modulation is constant."""
+    ROWS: tl.constexpr = rows[0].shape[0]
+    RUN: tl.constexpr = min(steps.repeats, ROWS)
+    if RUN == 1:
+        return load_modulation_at(at, steps, sample, rows, columns, DTYPE)
+    else:
+        firsts = bounds[0] + tl.arange(0, ROWS // RUN)[:, None] * RUN
+        scale, shift = load_modulation_at(at, steps, sample, (firsts, firsts <= bounds[1]), columns, DTYPE)
+        return _repeated(scale, ROWS), _repeated(shift, ROWS)
 
 
 @triton.jit
@@ -97,15 +122,15 @@ def load_sources(
     steps: Steps,
     epilogue: Epilogue,
     sample: tl.tensor,
-    first: tl.tensor,
+    bounds: "Bounds",
     rows: "Span",
     columns: "Span",
     DTYPE: tl.constexpr,
 ) -> "tuple[Tiles, Tiles, tl.tensor]":
-    """All that a tile of the result from row ``first`` is made of: the inputs, the modulation and the border."""
+    """All that a tile of the result is made of: the inputs, the modulation and the border."""
     inputs = load_inputs(at, steps, sample, rows, columns, DTYPE)
-    modulation = load_modulation(at, steps, sample, rows, columns, DTYPE)
-    return inputs, modulation, load_border(at.prefix, epilogue, sample, first, rows, columns)
+    modulation = load_modulation(at, steps, sample, bounds, rows, columns, DTYPE)
+    return inputs, modulation, load_border(at.prefix, epilogue, sample, bounds[0], rows, columns)
 
 
 @triton.jit

@@ -20,12 +20,19 @@ _THREAD_DIM = tl.constexpr(default_thread_dim(triton.__version__))
 
 Span = tuple[tl.tensor, tl.tensor]
 """The rows or the columns of a tile, and which of them exist. Triton takes an alias only in quotes."""
+Bounds = tuple[tl.tensor, tl.tensor]
+"""The lowest and the highest of a tile's rows that exist."""
 
 
 @triton.jit
 def rows_from(first: tl.tensor, end: tl.tensor, ROWS: tl.constexpr) -> "Span":
     rows = first + tl.arange(0, ROWS)[:, None]
     return rows, rows < end
+
+
+@triton.jit
+def bounds_from(first: tl.tensor, end: tl.tensor, ROWS: tl.constexpr) -> "Bounds":
+    return first, tl.minimum(first + ROWS, end) - 1
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..common.chain import release_next, wait_for_previous
 from ..common.floats import scratch
 from ..common.indexing import offset_of
 from .backward_records import Job, Jobs
@@ -37,9 +38,11 @@ def _add_terms(into: Addresses, partials: tl.tensor, job: Job, program: tl.tenso
 
 @triton.jit
 def norm_backward_merge_kernel(
-    into: Addresses, partials: tl.tensor, layout: Jobs, DTYPE: tl.constexpr, INDEX: tl.constexpr
+    into: Addresses, partials: tl.tensor, layout: Jobs, WAITS: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr
 ) -> None:
     """One program finishes some elements of the gradients of one job."""
+    release_next(WAITS)
+    wait_for_previous(WAITS)
     program = tl.program_id(0).to(INDEX)
     for j in tl.static_range(len(layout.jobs)):
         if (program >= layout.jobs[j].first_program) & (program < layout.jobs[j].end_program):
