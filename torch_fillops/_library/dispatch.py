@@ -196,6 +196,8 @@ def _register_nonlinear(operator: Operator, kernel: Kernel, derivative: Nonlinea
 
     implement(operator, "Autograd", autograd_kernel, with_keyset=True)
     LIBRARY.impl(operator.name, composed, VMAP_KEY)
+    if operator.schema.endswith("[]"):  # For batched gradients, torch loops over any operator that returns no list.
+        LIBRARY.impl(operator.name, composed, "Batched")
 
 
 def _guard_captured_tensors(operator: Operator) -> None:

@@ -311,6 +311,7 @@ def _in_channels(call: _Pass) -> BackwardPlan:
     x = flow.steps.input
     thread_rows = 1 if x.inner_dim.value else min(x.vector_size.value, tile.vector_size, tile.rows)
     constants = dict(
+        FULL=columns % tile.columns == 0,
         STAGES=tile.stages,
         RELEASES=tiles.is_chained(call.matrices),
         THREAD_ROWS=thread_rows,

@@ -101,14 +101,15 @@ def update_running(running: Running, table: Tensor, input: Tensor) -> None:
 
 
 def _grouped(tensor: Tensor, matrices: Matrices) -> Tensor:
-    """A view as ``[B, groups, members, *F]``."""
+    """A view as ``[B, groups, members, *F]``. Batched gradients have no ``unflatten``."""
+    batch, _, *field = matrices.shape
     if matrices.strided:
-        return tensor.unflatten(1, (matrices.members, matrices.groups)).transpose(1, 2)
-    return tensor.unflatten(1, (matrices.groups, matrices.members))
+        return tensor.reshape(batch, matrices.members, matrices.groups, *field).transpose(1, 2)
+    return tensor.reshape(batch, matrices.groups, matrices.members, *field)
 
 
 def _ungrouped(tensor: Tensor, matrices: Matrices) -> Tensor:
-    return (tensor.transpose(1, 2) if matrices.strided else tensor).flatten(1, 2)
+    return (tensor.transpose(1, 2) if matrices.strided else tensor).reshape(matrices.shape)
 
 
 def _reduced(matrices: Matrices) -> list[int]:

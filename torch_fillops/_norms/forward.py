@@ -228,7 +228,7 @@ def _channels_launch(result: _Result, positions: Matrices, center: bool) -> "Lau
     tile = tiles.channel_tile([epilogue.result, shown.input], columns)
     chunks = ceil_div(rows, tile.rows)
     layout = records.Channels(rows, columns, fast_divmod(chunks, result.bits), shown, epilogue)
-    constants = dict(CENTER=center, **result.arithmetic._asdict())
+    constants = dict(FULL=columns % tile.columns == 0, CENTER=center, **result.arithmetic._asdict())
     return tiled(channel_norm_kernel, samples * chunks, layout, result.bits, tile, **constants)
 
 

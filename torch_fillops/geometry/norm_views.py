@@ -75,7 +75,7 @@ def epilogue_of(
     firsts, dims = joined_dims(matrices.shape, prefix.strides, borders, before)
     joined = view_along(prefix, dims, dot(firsts, prefix.strides), matrices, bits, result.inner_dim.value)
     # Where the prefix is read element by element, it pays to skip the tiles that have none of it.
-    if joined.vector_size.value == 1 and 2 in matrices.rows and borders[2].mode.rule is not Rule.PERIODIC:
+    if before and joined.vector_size.value == 1 and 2 in matrices.rows and borders[2].mode.rule is not Rule.PERIODIC:
         frame = math.prod(dim.size for dim in dims[3:])
         period, prefix_rows = fast_divmod(dims[2].size * frame, bits), max(before + borders[2].lower, 0) * frame
     return Epilogue(result, joined, period, prefix_rows, Constant(1))

@@ -294,7 +294,7 @@ def norm_backward_input_kernel(
             statistic = statistic_of(layout.statistics, sample, columns)
             of_spread = load_vector(into.spread, layout.stat_sums, statistic, 0, DTYPE)
             of_offset = load_vector(into.offset, layout.stat_sums, statistic, 0, DTYPE)
-            lost = correction(found, of_spread, of_offset, layout.elements, QUICK)
+            lost = correction(found, of_spread, of_offset, layout.elements, QUICK) if layout.flow.own else found
         _second_pass(into, grad, layout.flow, tile, line, lost, ACT, QUICK)
     if layout.grid.edge != 0:
         _second_pass(into, grad, layout.flow, at_edges, line, lost, ACT, QUICK)

@@ -23,8 +23,34 @@ from .gradients import (
     store_partial,
 )
 from .records import Addresses, Channels, Steps
-from .steps import Tiles, line_of, load_modulation, load_sources, modulated, no_statistics, write_steps
-from .tiles import Span, bounds_from, columns_from, load_line, rows_from, store_tile
+from .steps import (
+    Tiles,
+    line_of,
+    load_modulation,
+    load_sources,
+    modulated,
+    no_statistics,
+    prefix_in,
+    write_steps,
+)
+from .tiles import Span, bounds_from, columns_from, load_line, load_prefix, rows_from, store_tile, store_words
+
+
+@triton.jit
+def _columns_of(
+    count: tl.tensor, COLUMNS: tl.constexpr, PIECES: tl.constexpr, FULL: tl.constexpr, INDEX: tl.constexpr
+) -> "tuple[Span, ...]":
+    """Those of each piece. Only the last needs a mask, and not even that if the pieces are ``FULL``.
+
+    The others get a comparison that always holds. Triton would fold a constant away, and the hints on it too.
+    """
+    columns = ()  # type: tuple
+    for p in tl.static_range(PIECES):
+        span = columns_from(tl.cast(p * COLUMNS, INDEX), count, COLUMNS)
+        columns = columns + (
+            (span[0], span[0] >= 0 if FULL or p < PIECES - 1 else span[1]),
+        )
+    return columns
 
 
 @triton.jit
@@ -37,16 +63,14 @@ def _row_means(pieces: "Tiles", count: tl.tensor, QUICK: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _whiten(
-    pieces: "Tiles", count: tl.tensor, eps: tl.tensor, CENTER: tl.constexpr, QUICK: tl.constexpr
+    pieces: "Tiles", last: "Span", count: tl.tensor, eps: tl.tensor, CENTER: tl.constexpr, QUICK: tl.constexpr
 ) -> "tuple[Tiles, tl.tensor]":
-    """The normalised pieces, with zeros beyond ``count`` columns, and ``inv_std``."""
-    COLUMNS: tl.constexpr = pieces[0].shape[1]
+    """The normalised pieces, with zeros beyond ``count`` columns, and ``inv_std``. ``last`` are the last's columns."""
     for _ in tl.static_range(CENTER * (1 if QUICK else 2)):  # A second round takes out the rounding of the mean.
         mean, centred = _row_means(pieces, count, QUICK), ()  # type: tl.tensor, tuple
         for p in tl.static_range(len(pieces) - 1):
             centred = centred + (pieces[p] - mean,)
-        live = columns_from((len(pieces) - 1) * COLUMNS, count, COLUMNS)[1]
-        pieces = centred + (tl.where(live, pieces[len(pieces) - 1] - mean, 0.0),)
+        pieces = centred + (tl.where(last[1], pieces[len(pieces) - 1] - mean, 0.0),)
     squares = ()  # type: tuple
     for p in tl.static_range(len(pieces)):
         squares = squares + (pieces[p] * pieces[p],)
@@ -79,6 +103,7 @@ def channel_norm_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PIECES: tl.constexpr,
+    FULL: tl.constexpr,
     CENTER: tl.constexpr,
     ACT: tl.constexpr,
     QUICK: tl.constexpr,
@@ -87,19 +112,38 @@ def channel_norm_kernel(
 ) -> None:
     """One program writes ``ROWS`` positions of the result."""
     sample, chunk = divide(tl.program_id(0).to(INDEX), layout.chunks)
-    zero, rows = tl.cast(0, INDEX), rows_from(chunk * ROWS, layout.rows, ROWS)
-    bounds = bounds_from(chunk * ROWS, layout.rows, ROWS)
-    pieces, others = (), ()  # type: tuple, tuple
-    for p in tl.static_range(PIECES):
-        columns = columns_from(zero + p * COLUMNS, layout.columns, COLUMNS)
-        sources = load_sources(at, layout.steps, layout.epilogue, sample, bounds, rows, columns, DTYPE)
-        pieces = pieces + (_biased(sources[0][0], at, layout.steps, sample, columns),)
-        others = others + ((columns, sources),)
-    pieces, _ = _whiten(pieces, layout.columns, from_bits(eps, DTYPE), CENTER, QUICK)
-    for p in tl.static_range(PIECES):
-        columns, sources = others[p]
-        line = line_of(at, layout.steps, no_statistics(columns, DTYPE), sample, columns)
-        write_steps(result, layout.steps, layout.epilogue, sample, rows, columns, pieces[p], line, sources, ACT, QUICK)
+    rows, bounds = rows_from(chunk * ROWS, layout.rows, ROWS), bounds_from(chunk * ROWS, layout.rows, ROWS)
+    columns = _columns_of(layout.columns, COLUMNS, PIECES, FULL, INDEX)
+    if prefix_in(layout.epilogue, bounds)[1] if isinstance(layout.epilogue.prefix_rows, tl.tensor) else False:
+        borders = ()  # type: tuple
+        for p in tl.static_range(PIECES):
+            borders = borders + (load_prefix(at.prefix, layout.epilogue.prefix, sample, rows, columns[p]),)
+        for p in tl.static_range(PIECES):
+            store_words(result, layout.epilogue.result, sample, rows, columns[p], borders[p])
+    else:
+        pieces, sources = (), ()  # type: tuple, tuple
+        for p in tl.static_range(PIECES):
+            sources = sources + (
+                load_sources(at, layout.steps, layout.epilogue, sample, bounds, rows, columns[p], DTYPE),
+            )
+            pieces = pieces + (_biased(sources[p][0][0], at, layout.steps, sample, columns[p]),)
+        pieces, _ = _whiten(pieces, columns[PIECES - 1], layout.columns, from_bits(eps, DTYPE), CENTER, QUICK)
+        for p in tl.static_range(PIECES):
+            line = line_of(at, layout.steps, no_statistics(columns[p], DTYPE), sample, columns[p])
+            write_steps(
+                result,
+                at,
+                layout.steps,
+                layout.epilogue,
+                sample,
+                rows,
+                columns[p],
+                pieces[p],
+                line,
+                sources[p],
+                ACT,
+                QUICK,
+            )
 
 
 @triton.jit
@@ -113,6 +157,7 @@ def channel_norm_backward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PIECES: tl.constexpr,
+    FULL: tl.constexpr,
     STAGES: tl.constexpr,
     RELEASES: tl.constexpr,
     THREAD_ROWS: tl.constexpr,
@@ -127,14 +172,14 @@ def channel_norm_backward_kernel(
     The third of its sums is that of the input's gradient, which is the gradient of the input's bias.
     """
     release_next(RELEASES)
-    program, zero = tl.program_id(0).to(INDEX), tl.cast(0, INDEX)
+    program = tl.program_id(0).to(INDEX)
     sample, chunk = divide(program, layout.chunks)
     first = chunk * layout.span
     end = first + tl.minimum(layout.rows - first, layout.span)
     zeros = tl.full((ROWS // THREAD_ROWS, COLUMNS), 0, DTYPE)
-    columns, lines, sums = (), (), ()  # type: tuple, tuple, tuple
+    columns = _columns_of(layout.columns, COLUMNS, PIECES, FULL, INDEX)
+    lines, sums = (), ()  # type: tuple, tuple
     for p in tl.static_range(PIECES):
-        columns = columns + (columns_from(zero + p * COLUMNS, layout.columns, COLUMNS),)
         lines = lines + (line_of(at, layout.flow.steps, no_statistics(columns[p], DTYPE), sample, columns[p]),)
         sums = sums + ((zeros, zeros, zeros, zeros),)
     for top in tl.range(first, end, ROWS, num_stages=STAGES):
@@ -147,7 +192,8 @@ def channel_norm_backward_kernel(
             )
             pieces = pieces + (_biased(loaded[p][0], at, layout.flow.steps, sample, columns[p]),)
         # With an eps of 0, rows that do not exist would add NaN to the sums.
-        pieces, inv_std = _whiten(pieces, layout.columns, tl.where(rows[1], from_bits(eps, DTYPE), 1.0), CENTER, QUICK)
+        safe_eps = tl.where(rows[1], from_bits(eps, DTYPE), 1.0)
+        pieces, inv_std = _whiten(pieces, columns[PIECES - 1], layout.columns, safe_eps, CENTER, QUICK)
         weighted, products, terms = (), (), ()  # type: tuple, tuple, tuple
         for p in tl.static_range(PIECES):
             place = (sample, rows, columns[p])

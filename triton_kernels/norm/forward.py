@@ -64,10 +64,14 @@ def norm_forward_kernel(
                 record(addresses, momentum, layout.merge.outputs, (statistic[0], statistic[1] & (chunk == 0)), found)
             line = line_of(at, layout.steps, found, sample, columns)
         centred = sources[0][0] - line[0]
-        write_steps(result, layout.steps, layout.epilogue, sample, rows, columns, centred, line, sources, ACT, QUICK)
+        write_steps(
+            result, at, layout.steps, layout.epilogue, sample, rows, columns, centred, line, sources, ACT, QUICK
+        )
     if layout.grid.edge != 0:
         centred = at_edges[0][0] - line[0]
-        write_steps(result, layout.steps, layout.epilogue, sample, edges, columns, centred, line, at_edges, ACT, QUICK)
+        write_steps(
+            result, at, layout.steps, layout.epilogue, sample, edges, columns, centred, line, at_edges, ACT, QUICK
+        )
 
 
 @triton.jit
@@ -121,6 +125,6 @@ def norm_one_pass_kernel(
             sources = load_sources(at, layout.steps, layout.epilogue, sample, bounds, rows, columns, DTYPE)
             centred = sources[0][0] - line[0]
             write_steps(
-                result, layout.steps, layout.epilogue, sample, rows, columns, centred, line, sources, ACT, QUICK
+                result, at, layout.steps, layout.epilogue, sample, rows, columns, centred, line, sources, ACT, QUICK
             )
             first += RESULT_ROWS

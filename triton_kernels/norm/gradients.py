@@ -88,7 +88,9 @@ def column_gradient(
 ) -> tl.tensor:
     """A column's part of the gradient in a slot. That of the input's bias lacks what its statistic takes off."""
     weight, bias, scale = line[4], line[5], line[6]
-    products = sums[1] * found[1] + sums[0] * found[2]  # The sum of `e` times the normalised input.
+    products = sums[1] * found[1]  # The sum of `e` times the normalised input.
+    if len(found) > 2:
+        products += sums[0] * found[2]
     if SLOT == WEIGHT:
         return products * scale
     elif SLOT == BIAS:

@@ -166,7 +166,9 @@ class Epilogue(NamedTuple):
     result: View
     prefix: View
     period: Any
-    """A ``FastDivmod``, or None. In each run of so many rows, the prefix shows only in the first ``prefix_rows``."""
+    """A ``FastDivmod``, or None. In each run of so many rows, the first ``prefix_rows`` show no input, and only
+    they show the prefix.
+    """
     prefix_rows: Any
     bordered: Constant
     """Whether any element of the result is a constant or the prefix's."""

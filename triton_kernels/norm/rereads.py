@@ -46,28 +46,11 @@ def _further_term(nth: tl.tensor, reread: Reread, place: "Place") -> tuple[tl.te
 
 
 @triton.jit
-def _add_terms(
-    total: tl.tensor,
-    grad: tl.tensor,
-    flow: Flow,
-    place: "Place",
-    most: "tuple[tl.tensor, ...]",
-    moved: tl.tensor,
-    live: tl.tensor,
-    D: tl.constexpr,
-    FIRST: tl.constexpr,
+def _add_term(
+    total: tl.tensor, grad: tl.tensor, flow: Flow, place: "Place", moved: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
-    """Add the terms from number ``FIRST`` on along dim ``D``, with all their terms along the dims before it."""
-    if D < 0:
-        return total + load_moved(grad, flow.grad, place[0], (place[1][0], live), place[2], moved).to(total.dtype)
-    else:
-        nth = tl.cast(FIRST, moved.dtype)
-        while nth < most[D]:
-            distance, has_term = _further_term(nth, flow.rereads[D], place)
-            distance, has_term = tl.where(nth == 0, 0, distance), has_term | (nth == 0)
-            total = _add_terms(total, grad, flow, place, most, moved + distance, live & has_term, D - 1, 0)
-            nth += 1
-        return total
+    rows = (place[1][0], place[1][1] & live)
+    return total + load_moved(grad, flow.grad, place[0], rows, place[2], moved).to(total.dtype)
 
 
 @triton.jit
@@ -75,17 +58,29 @@ def add_first_reread(total: tl.tensor, grad: tl.tensor, flow: Flow, place: "Plac
     """Add term 1 along the first dim, if most tiles have one. It then arrives together with their own terms."""
     if flow.is_eager:
         distance, has_term = _further_term(tl.cast(1, place[1][0].dtype), flow.rereads[0], place)
-        total = _add_terms(total, grad, flow, place, (), distance, place[1][1] & has_term, -1, 0)
+        total = _add_term(total, grad, flow, place, distance, has_term)
     return total
 
 
 @triton.jit
 def add_rereads(total: tl.tensor, grad: tl.tensor, flow: Flow, place: "Place", bounds: "Bounds") -> tl.tensor:
-    """Add all other further terms to a tile of the gradient, in a fixed order."""
-    most = ()  # type: tuple
-    for d in tl.static_range(len(flow.rereads)):
-        most = most + (_most_terms(flow.rereads[d], place[0], bounds),)
-        if most[d] > 1 + (flow.is_eager and d == 0):
-            unmoved = tl.full(place[1][0].shape, 0, place[1][0].dtype)
-            total = _add_terms(total, grad, flow, place, most, unmoved, place[1][1], d, 1 + (flow.is_eager and d == 0))
+    """Add all other further terms to a tile of the gradient, in a fixed order.
+
+    One loop counts through their numbers along all the dims, the first dim fastest.
+    """
+    if len(flow.rereads) > 0:
+        most, terms = (), 1  # type: tuple, tl.tensor
+        for d in tl.static_range(len(flow.rereads)):
+            bound = _most_terms(flow.rereads[d], place[0], bounds).to(tl.int32)
+            most = most + (tl.maximum(bound, 2) if d == 0 and flow.is_eager else bound,)
+            terms *= most[d]
+        number = tl.cast(1 + flow.is_eager, tl.int32)
+        while number < terms:
+            moved, live, rest = tl.full(place[1][0].shape, 0, place[1][0].dtype), place[1][1], number
+            for d in tl.static_range(len(flow.rereads)):
+                nth, rest = (rest % most[d], rest // most[d]) if d < len(flow.rereads) - 1 else (rest, rest)
+                distance, has_term = _further_term(nth.to(moved.dtype), flow.rereads[d], place)
+                moved, live = moved + tl.where(nth == 0, 0, distance), live & (has_term | (nth == 0))
+            total = _add_term(total, grad, flow, place, moved, live)
+            number += 1
     return total

@@ -156,13 +156,16 @@ def statistic_of(statistics: Statistics, sample: tl.tensor, columns: "Span") -> 
 def load_statistics(
     at: Addresses, eps: tl.tensor, statistics: Statistics, sample: tl.tensor, columns: "Span", DTYPE: tl.constexpr
 ) -> "tuple[tl.tensor, ...]":
-    """``(mean, inv_std, offset)`` for each column. Without a norm they are 0, 1 and 0."""
+    """``(mean, inv_std, offset)`` for each column, where the offset may be left out. Without a norm they are 0 and 1."""
     statistic = statistic_of(statistics, sample, columns)
     mean = load_vector(at.mean, statistics.mean, statistic, 0, DTYPE)
     spread = load_vector(at.spread, statistics.spread, statistic, 1, DTYPE)
     if statistics.is_variance:
         spread = inverse_root(tl.where(columns[1], spread + from_bits(eps, DTYPE), 1.0), False)
-    return mean, spread, load_vector(at.offset, statistics.offset, statistic, 0, DTYPE)
+    if statistics.offset.dtype_code == 0:
+        return mean, spread
+    else:
+        return mean, spread, load_vector(at.offset, statistics.offset, statistic, 0, DTYPE)
 
 
 @triton.jit

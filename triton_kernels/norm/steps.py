@@ -11,12 +11,15 @@ present is compiled in, so one that is absent leaves no instruction.
 import triton
 import triton.language as tl
 
-from ..common.floats import from_bits, multiply_add
+from ..common.floats import from_bits, multiply_add, narrow, numbers_at
+from ..common.indexing import divide
 from .activations import activate, activation_gradients
 from .records import Addresses, Epilogue, Steps, View
-from .tiles import Bounds, Span, load_border, load_line, load_tile, store_result
+from .tiles import Bounds, Span, load_line, load_prefix, load_tile, store_words
 
 Tiles = tuple[tl.tensor, ...]
+Sources = tuple[Tiles, Tiles, tl.tensor, Bounds]
+"""All that a tile of the result is made of: its inputs, its modulation and its border. Then its bounds."""
 
 
 @triton.jit
@@ -30,7 +33,7 @@ def line_of(at: Addresses, steps: Steps, found: "Tiles", sample: tl.tensor, colu
     bias = load_line(at.bias, steps.bias, sample, columns, 0, DTYPE)
     scale = load_line(at.scale, steps.scale, sample, columns, 1, DTYPE)
     centre = found[0] - load_line(at.input_bias, steps.input_bias, sample, columns, 0, DTYPE)
-    offset = (found[2] * weight + bias) * scale
+    offset = (found[2] * weight + bias if len(found) > 2 else bias) * scale
     if steps.shift.dtype_code != 0 and len(steps.shift.rows) == 0:
         offset += load_line(at.shift, steps.shift, sample, columns, 0, DTYPE)
     if steps.act_arg.dtype_code != 0:
@@ -42,8 +45,7 @@ def line_of(at: Addresses, steps: Steps, found: "Tiles", sample: tl.tensor, colu
 
 @triton.jit
 def no_statistics(columns: "Span", DTYPE: tl.constexpr) -> "Tiles":
-    zeros = tl.full(columns[0].shape, 0, DTYPE)
-    return zeros, tl.full(columns[0].shape, 1, DTYPE), zeros
+    return tl.full(columns[0].shape, 0, DTYPE), tl.full(columns[0].shape, 1, DTYPE)
 
 
 @triton.jit
@@ -117,6 +119,14 @@ def _before_activation(
 
 
 @triton.jit
+def prefix_in(epilogue: Epilogue, bounds: "Bounds") -> tuple[tl.tensor, tl.tensor]:
+    """For a prefix that only some tiles read: whether these rows of the result may show it, and whether no input."""
+    _, place = divide(bounds[0], epilogue.period)
+    last = place + (bounds[1] - bounds[0])
+    return (place < epilogue.prefix_rows) | (last >= epilogue.period.value), last < epilogue.prefix_rows
+
+
+@triton.jit
 def load_sources(
     at: Addresses,
     steps: Steps,
@@ -126,16 +136,20 @@ def load_sources(
     rows: "Span",
     columns: "Span",
     DTYPE: tl.constexpr,
-) -> "tuple[Tiles, Tiles, tl.tensor]":
-    """All that a tile of the result is made of: the inputs, the modulation and the border."""
+) -> "Sources":
     inputs = load_inputs(at, steps, sample, rows, columns, DTYPE)
     modulation = load_modulation(at, steps, sample, bounds, rows, columns, DTYPE)
-    return inputs, modulation, load_border(at.prefix, epilogue, sample, bounds[0], rows, columns)
+    if epilogue.prefix.dtype_code == 0 or isinstance(epilogue.prefix_rows, tl.tensor):
+        border = tl.full((1, 1), 0, tl.float32)
+    else:
+        border = load_prefix(at.prefix, epilogue.prefix, sample, rows, columns)
+    return inputs, modulation, border, bounds
 
 
 @triton.jit
 def write_steps(
     result: tl.tensor,
+    at: Addresses,
     steps: Steps,
     epilogue: Epilogue,
     sample: tl.tensor,
@@ -143,13 +157,20 @@ def write_steps(
     columns: "Span",
     centred: tl.tensor,
     line: "Tiles",
-    sources: "tuple[Tiles, Tiles, tl.tensor]",
+    sources: "Sources",
     ACT: tl.constexpr,
     QUICK: tl.constexpr,
 ) -> None:
     """Write a tile of the result, from the input less its centre."""
-    z = _before_activation(centred, steps, line, sources[1], sources[0][2])
-    store_result(result, epilogue, sample, rows, columns, activate(z, line[3], ACT, QUICK), sources[0][1], sources[2])
+    inputs, modulation, border, bounds = sources
+    z = activate(_before_activation(centred, steps, line, modulation, inputs[2]), line[3], ACT, QUICK)
+    words = narrow(z, numbers_at(result, epilogue.result.dtype_code).dtype.element_ty)
+    if epilogue.bordered:
+        words = tl.where(inputs[1], words, border.to(words.dtype))
+    if isinstance(epilogue.prefix_rows, tl.tensor):  # noqa: SIM102 (The first test is compiled in.)
+        if prefix_in(epilogue, bounds)[0]:  # Read this late, it takes no registers from the other tiles.
+            words = tl.where(inputs[1], words, load_prefix(at.prefix, epilogue.prefix, sample, rows, columns))
+    store_words(result, epilogue.result, sample, rows, columns, words)
 
 
 @triton.jit

@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 
 from ..common.floats import narrow, numbers_at, widen
-from ..common.indexing import divide, locate
+from ..common.indexing import KEEP, divide, locate
 from ..common.internals import default_thread_dim
-from .records import Epilogue, Grid, Groups, Vector, View
+from .records import Grid, Groups, Vector, View
 
 _THREAD_DIM = tl.constexpr(default_thread_dim(triton.__version__))
 
@@ -129,7 +129,13 @@ def _pointers(
     if moved is not None:
         down += moved
     across, in_columns = locate(columns[0], view.columns, PREFIX)
-    pointers = (numbers_at(address, view.dtype_code) + (offset + view.start + across)) + down
+    first = numbers_at(address, view.dtype_code)
+    if (
+        view.inner_dim == 0 and columns[0].shape[1] > 16
+    ):  # A thread has more columns than rows, so a row's part is shared.
+        pointers = (first + (offset + view.start + down)) + across
+    else:
+        pointers = (first + (offset + view.start + across)) + down
     mask = (rows[1] & in_rows) & (columns[1] & in_columns & in_sample)
     ITEM: tl.constexpr = pointers.dtype.element_ty.primitive_bitwidth // 8
     VECTOR_SIZE: tl.constexpr = min(view.vector_size, pointers.shape[view.inner_dim])
@@ -178,53 +184,28 @@ def load_moved(
 
 
 @triton.jit
+def store_words(
+    address: tl.tensor, view: View, sample: tl.tensor, rows: "Span", columns: "Span", words: tl.tensor
+) -> None:
+    """Store a tile that has the view's dtype already."""
+    pointers, live = _pointers(address, view, sample, rows, columns)
+    _store(pointers, words, live, view)
+
+
+@triton.jit
 def store_tile(
     address: tl.tensor, view: View, sample: tl.tensor, rows: "Span", columns: "Span", tile: tl.tensor
 ) -> None:
-    pointers, live = _pointers(address, view, sample, rows, columns)
-    _store(pointers, narrow(tile, pointers.dtype.element_ty), live, view)
+    store_words(
+        address, view, sample, rows, columns, narrow(tile, numbers_at(address, view.dtype_code).dtype.element_ty)
+    )
 
 
 @triton.jit
-def _load_prefix(prefix: tl.tensor, view: View, sample: tl.tensor, rows: "Span", columns: "Span") -> tl.tensor:
+def load_prefix(prefix: tl.tensor, view: View, sample: tl.tensor, rows: "Span", columns: "Span") -> tl.tensor:
+    """What a tile of the result shows where it does not show the input, as it is stored: the prefix, or zeros."""
     pointers, inside = _pointers(prefix, view, sample, rows, columns, True)
     return _load(pointers, inside, view)
-
-
-@triton.jit
-def load_border(
-    prefix: tl.tensor, epilogue: Epilogue, sample: tl.tensor, first: tl.tensor, rows: "Span", columns: "Span"
-) -> tl.tensor:
-    """What a tile of the result from row ``first`` shows where it does not show the input: the prefix, or zeros."""
-    if epilogue.prefix.dtype_code == 0:
-        return tl.full((1, 1), 0, tl.float32)
-    elif isinstance(epilogue.prefix_rows, tl.tensor):
-        SHAPE: tl.constexpr = (rows[0].shape[0], columns[0].shape[1])
-        border = tl.full(SHAPE, 0, numbers_at(prefix, epilogue.prefix.dtype_code).dtype.element_ty)
-        _, place = divide(first, epilogue.period)
-        if (place < epilogue.prefix_rows) | (place + rows[0].shape[0] > epilogue.period.value):
-            border = _load_prefix(prefix, epilogue.prefix, sample, rows, columns)
-        return border
-    else:
-        return _load_prefix(prefix, epilogue.prefix, sample, rows, columns)
-
-
-@triton.jit
-def store_result(
-    result: tl.tensor,
-    epilogue: Epilogue,
-    sample: tl.tensor,
-    rows: "Span",
-    columns: "Span",
-    tile: tl.tensor,
-    inside: tl.tensor,
-    border: tl.tensor,
-) -> None:
-    pointers, live = _pointers(result, epilogue.result, sample, rows, columns)
-    tile = narrow(tile, pointers.dtype.element_ty)
-    if epilogue.bordered:
-        tile = tl.where(inside, tile, border.to(tile.dtype))
-    _store(pointers, tile, live, epilogue.result)
 
 
 @triton.jit
@@ -258,6 +239,8 @@ def load_line(
     else:
         offset, in_sample = locate(sample, view.samples)
         across, in_columns = locate(columns[0], view.columns)
+        if view.vector_size > 1 and len(view.columns) == 1 and view.columns[0].rule == KEEP:
+            across = columns[0]  # With the stride known, a thread's loads share one address.
         first = numbers_at(address, view.dtype_code) + (offset + view.start)
         return _load_across(first, across, (columns[0], columns[1] & in_columns & in_sample), view.vector_size).to(
             DTYPE
