@@ -170,6 +170,7 @@ VARIANTS = {
     "reshape, channels-last": (lambda: reshape(meta(2, 256, 64).mT), True, True),
     "pad backward, bf16": (lambda: pad_gradient(meta(9, 9, 9), (1, 1, 1, 1), "reflect,replicate"), False, False),
     "pad backward, channels-last": (lambda: pad_gradient(last(9, 64, 9, 9), (1, 1, 1, 1), "reflect"), True, True),
+    "pad backward, rows": (lambda: pad_gradient(meta(9, 99, 160), (16, 16), "replicate"), True, True),
     "pad backward, wide fp64": (
         lambda: pad_gradient(meta(9, 999, dtype=torch.float64), (900, 0), "replicate"),
         False,

@@ -163,8 +163,8 @@ def in_chunks(merged_once=False):
     """Make small inputs take the kernels of large ones, in several chunks."""
     sum_tile = norm_tiles.sum_tile
 
-    def short_tile(views, rows, columns):
-        tile = sum_tile(views, rows, columns)
+    def short_tile(views, rows, columns, **options):
+        tile = sum_tile(views, rows, columns, **options)
         return tile._replace(rows=min(tile.rows, 8 if rows > 16 else 2), pieces=2)
 
     return patched(

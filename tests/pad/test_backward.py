@@ -71,6 +71,17 @@ def test_threads_share_the_terms_of_a_wide_border(mode, shape, pad):
     check_gradients(x, pad, [mode] * (len(pad) // 2), lambda shape: small_integers(shape, x.dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "pad", "slabs"),
+    [((300,), (9, 64), 0), ((3, 5, 16), (12, 0, 1, 2), 2), ((2, 40, 32), (16, 8, 12, 12), 2), ((7, 17), (0, 33), 0)],
+)
+def test_rows_with_wide_replicated_borders_are_copied_and_summed_at_once(shape, pad, slabs, dtype):
+    x = torch.zeros(shape, dtype=dtype, device=DEVICE)
+    with runs(ANY_GATHER, "pad_backward_rows_kernel", *["pad_backward_kernel"] * slabs):
+        check_gradients(x, pad, ["replicate"] * (len(pad) // 2), lambda shape: small_integers(shape, x.dtype))
+
+
 def test_the_gradient_has_the_order_of_dims_that_it_came_in():
     x, grad = randn(2, 5, 4, requires_grad=True), randn(2, 7, 5).transpose(1, 2)
     (actual,) = torch.autograd.grad(fo.pad(x, (2, 1), "reflect"), x, grad)

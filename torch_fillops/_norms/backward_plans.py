@@ -164,7 +164,7 @@ def plan_backward(key: Key, norm: Norm, prefix_size: int, wanted: tuple[Slot, ..
     else:
         matrices = steps.arranged(matrices, sources, is_padded=grad.shape != input.shape)
     staged = 2 * math.prod(input.shape) if any(sources.modulation(matrices)) else 0
-    workspace = staged + 16 * matrices.size(matrices.samples + matrices.columns)
+    workspace = staged + 16 * matrices.size(matrices.samples + matrices.columns) + 2 * matrices.size(matrices.rows)
     bits = views.norm_index_bits(tensors, matrices, borders, workspace=workspace)
     center = norm.kind != "channel_rms"
     if own and table is None and not in_channels:
@@ -217,7 +217,8 @@ def _flow(call: _Pass, run: int, *, has_statistics: bool) -> Flow:
     matrices, bits = call.matrices, call.bits
     inner_dim = views.view_of(call.sources.input, matrices, bits).inner_dim.value
     crop = [Border(-low, -high, CONSTANT) for low, high, _ in _around_input(call.grad, call.borders, call.prefix_size)]
-    rereads, down, across = sums.rereads_of(call.grad, matrices, call.borders, call.prefix_size, bits)
+    own = views.view_of(call.grad, matrices, bits, crop, inner_dim=inner_dim)
+    grad, rereads = sums.rereads_of(call.grad, own, matrices, call.borders, call.prefix_size, bits)
     of_input, of_residual = (
         views.view_of(call.gradients[slot], matrices, bits, inner_dim=inner_dim)
         if slot in call.gradients
@@ -226,7 +227,7 @@ def _flow(call: _Pass, run: int, *, has_statistics: bool) -> Flow:
     )
     return Flow(
         steps=steps.steps_of(call.sources, matrices, bits, inner_dim=inner_dim, run=run, has_statistics=has_statistics),
-        grad=views.with_vector_size(views.view_of(call.grad, matrices, bits, crop, inner_dim=inner_dim), down, across),
+        grad=grad,
         rereads=rereads,
         is_eager=Constant(int(sums.is_eager(rereads))),
         input=of_input,
@@ -300,20 +301,16 @@ def _in_channels(call: _Pass) -> BackwardPlan:
     (samples, rows, columns), workspace, lines = call.matrices.sizes, _Workspace(call), call.lines
     flow = workspace.with_modulation(_flow(call, columns, has_statistics=False), call.matrices.shape)
     tile = tiles.channel_tile(_read_by(flow), columns, True)
-    span = tiles.channel_span(tile, samples * rows, bool(lines))
-    chunks = ceil_div(rows, span)
+    chunks = ceil_div(rows, tiles.channel_span(tile, samples * rows, bool(lines)))
     plane = sums.column_plane(call.matrices, chunks, chunks_first=False)
     for slot, start in workspace.planes(lines, plane.size).items():
         workspace.add(slot, plane, start)
-    layout = records.ChannelsBackward(
-        rows, columns, span, fast_divmod(chunks, call.bits), plane.size, _summing(flow, lines)
-    )
+    layout = records.ChannelsBackward(rows, columns, fast_divmod(chunks, call.bits), plane.size, _summing(flow, lines))
     x = flow.steps.input
     thread_rows = 1 if x.inner_dim.value else min(x.vector_size.value, tile.vector_size, tile.rows)
     constants = dict(
         FULL=columns % tile.columns == 0,
         STAGES=tile.stages,
-        RELEASES=tiles.is_chained(call.matrices),
         THREAD_ROWS=thread_rows,
         CENTER=call.center,
         **call.arithmetic._asdict(),
@@ -351,7 +348,10 @@ def _with_first_pass(call: _Pass, flow: Flow, statistics: Statistics) -> Backwar
         windows, shape = sums.windows_of(modulation, matrices, flow.steps.input.inner_dim.value, bits)
     if has_edges := not call.modulation and tiles.has_edges(_read_by(flow), matrices, input.dtype.itemsize):
         flow = _realigned(call, flow, input)
-    flow, tile = workspace.with_modulation(flow, shape), tiles.sum_tile(_read_by(flow), rows, columns)
+    flow, tile = (
+        workspace.with_modulation(flow, shape),
+        tiles.sum_tile(_read_by(flow), rows, columns, in_windows=bool(windows.firsts)),
+    )
     tile = tiles.with_edges(tile, rows) if has_edges else tile
     if windows.firsts:
         rows, pieces = rows // windows.length, min(tile.pieces, power_above(windows.length))
@@ -398,7 +398,7 @@ def _second_pass(call: _Pass, flow: Flow, statistics: Statistics, reads_residual
         [flow.input, flow.grad, *steps.tile_views(flow.steps)], matrices, result.dtype.itemsize
     ):
         flow = _realigned(call, flow, result)
-    tile = tiles.write_tile([flow.input, flow.grad, *steps.tile_views(flow.steps)], rows, columns)
+    tile = tiles.write_tile([flow.input, flow.grad, *steps.tile_views(flow.steps)], rows, columns, is_heavy=True)
     tile = tiles.with_edges(tile, rows) if has_edges else tile
     grid, programs = tiles.write_grid(flow.input, tile, *matrices.sizes, bits)
     stat_sums = statistics.mean if call.own else views.vector_of(None)

@@ -250,7 +250,7 @@ def _write_launch(
         epilogue = epilogue._replace(result=steps.realigned(epilogue.result, result.layout, result.layout, written))
         shown = steps.realigned_steps(shown, None if result.moved else result.sources, result.layout, written)
         read = steps.tile_views(shown)
-    tile = tiles.write_tile([epilogue.result, *read], rows, columns)
+    tile = tiles.write_tile([epilogue.result, *read], rows, columns, is_heavy=bool(shown.scale.rows))
     tile = tiles.with_edges(tile, rows) if has_edges else tile._replace(pieces=4) if merge else tile
     grid, programs = tiles.write_grid(epilogue.result, tile, *sizes, bits)
     origins = views.origins_of(matrices, result.borders, result.prefix.shape[2] if result.prefix else None, bits)

@@ -29,12 +29,14 @@ from ..geometry.pad import (
 )
 from ..geometry.pad_backward import pad_backward_layouts, wanted_elements
 from ..kernels.common.records import VECTOR_BYTES
+from ..kernels.pad.records import RowsLayout
 from .fallback import sum_last_dim
 from .gather import GatherPlan, gather, plan_gather
 
 if HAS_TRITON:
     from ..kernels.common.launch import Launch
     from ..kernels.pad.backward import pad_backward_launch
+    from ..kernels.pad.backward_rows import pad_backward_rows_launch
 
 
 class _Sums(NamedTuple):
@@ -164,7 +166,11 @@ def _plan(
         sums.dims, size, aligned=aligned, cropped=min(pad) < 0, for_prefix=source.is_prefix
     )
     slabs = tuple(
-        (pad_backward_launch(at, real), result_skip + at.result_offset * size, grad_skip + at.grad_offset * size)
+        (
+            pad_backward_rows_launch(at, real) if isinstance(at, RowsLayout) else pad_backward_launch(at, real),
+            result_skip + at.result_offset * size,
+            grad_skip + at.grad_offset * size,
+        )
         for at in layouts
     )
     copy = sums.copy

@@ -150,7 +150,7 @@ def realigned(view: View, tensor: TensorLayout | None, leader: TensorLayout, mat
         sizes = tensor.dtype.itemsize, leader.dtype.itemsize
         apart = (tensor.strides[d] - leader.strides[d] for d in (1, *matrices.samples) if tensor.shape[d] > 1)
         vector_size = alignment(VECTOR_BYTES // max(sizes), tensor.start // sizes[0] - leader.start // sizes[1], *apart)
-    return view._replace(vector_size=Constant(vector_size))
+    return view._replace(vector_size=Constant(vector_size), run=Constant(1))
 
 
 def realigned_steps(steps: Steps, layouts: StepLayouts | None, leader: TensorLayout, matrices: Matrices) -> Steps:
@@ -161,8 +161,9 @@ def realigned_steps(steps: Steps, layouts: StepLayouts | None, leader: TensorLay
 
 
 def tile_views(steps: Steps) -> list[View]:
-    """The views that are read tile by tile, the input's first."""
-    return [view for view in (steps.input, steps.residual, steps.scale, steps.shift) if view.rows]
+    """The views that are read tile by tile, the input's first. A modulation that is read once for many rows is none."""
+    modulation = (steps.scale, steps.shift) if steps.repeats.value < 4 else ()
+    return [view for view in (steps.input, steps.residual, *modulation) if view.rows]
 
 
 def at_rank(tensor: TensorLayout, rank: int) -> TensorLayout:
@@ -187,7 +188,7 @@ def _tile_view(
     inner = (view.columns if inner_dim else view.rows)[0]
     if view.inner_dim.value != inner_dim and tensor.shape != matrices.shape and not inner.stride:
         # Threads that lie along the dim in which it is constant all read one element, which needs no transpose.
-        return view._replace(inner_dim=Constant(inner_dim), vector_size=Constant(1))
+        return view._replace(inner_dim=Constant(inner_dim), vector_size=Constant(1), run=Constant(1))
     return view
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..kernels.common.records import Constant, Rule, Step
 from ..kernels.norm.backward_records import Reread, Side, Windows
-from ..kernels.norm.records import Terms
+from ..kernels.norm.records import Terms, View
 from .dims import Dim
 from .integers import alignment, fast_divmod, merged
 from .norm import Matrices
@@ -106,30 +106,35 @@ def reads_in_place(shape: Sequence[int], borders: Sequence[Border], before: int)
 
 
 def rereads_of(
-    grad: TensorLayout, matrices: Matrices, borders: Sequence[Border], before: int, bits: int
-) -> tuple[tuple[Reread, ...], int, int]:
-    """The dims along which the pad reads elements again. Then the longest vectors down and across that they allow."""
-    dims, rereads, down, across = joined_dims(matrices.shape, grad.strides, borders, before or None)[1], [], 8, 8
+    grad: TensorLayout, own: View, matrices: Matrices, borders: Sequence[Border], before: int, bits: int
+) -> tuple[View, tuple[Reread, ...]]:
+    """The view of each element's ``own`` term, fit to read the others too, and the dims along which there are any."""
+    dims, rereads = joined_dims(matrices.shape, grad.strides, borders, before or None)[1], []
+    vector_size, run = own.vector_size.value, own.run.value
     for some in (matrices.rows, matrices.samples):
         for place, d in enumerate(some):
             dim, inner, of_samples = dims[d], matrices.size(some[:place]), some is matrices.samples
-            if dim.mode.rereads:
-                once, skipped, across = read_once(dim), before if d == 2 else 0, alignment(across, dim.stride)
-                down, (low, high) = alignment(down, dim.stride, 0 if of_samples else inner), _sides(dim, skipped)
-                reread = Reread(
-                    inner=fast_divmod(inner, bits) if place else (),
-                    size=fast_divmod(matrices.shape[d], bits),
-                    stride=dim.stride,
-                    low=low,
-                    high=high,
-                    once_start=once.start - skipped,
-                    once_stop=once.stop - skipped,
-                    most=1 + largest(low.terms, high.skipped + high.terms),
-                    mirrors=Constant(int(dim.mode.mirrors)),
-                    of_samples=Constant(int(of_samples)),
-                )
-                rereads.append(reread)
-    return tuple(rereads), down, across
+            if not dim.mode.rereads:
+                continue
+            vector_size = alignment(vector_size, dim.stride, 0 if of_samples or own.inner_dim.value else inner)
+            run = run if of_samples else alignment(run, inner if place else matrices.shape[d])
+            skipped = before if d == 2 else 0
+            once, (low, high) = read_once(dim), _sides(dim, skipped)
+            reread = Reread(
+                inner=fast_divmod(inner, bits) if place else (),
+                size=fast_divmod(matrices.shape[d], bits),
+                stride=dim.stride,
+                low=low,
+                high=high,
+                once_start=once.start - skipped,
+                once_stop=once.stop - skipped,
+                most=1 + largest(low.terms, high.skipped + high.terms),
+                reach=Constant(0 if place or of_samples or run == 1 else _reach(dim)),
+                mirrors=Constant(int(dim.mode.mirrors)),
+                of_samples=Constant(int(of_samples)),
+            )
+            rereads.append(reread)
+    return own._replace(vector_size=Constant(vector_size), run=Constant(run)), tuple(rereads)
 
 
 def is_eager(rereads: Sequence[Reread]) -> bool:
@@ -143,6 +148,13 @@ def _widest_border(dim: Dim) -> int:
     if dim.mode.rule is Rule.CLAMP:
         return _MOST_REREADS
     return dim.extent - (dim.mode.mirrors and not dim.mode.repeats_edge)
+
+
+def _reach(dim: Dim) -> int:
+    """The elements at each end of a dim that the border next to it reads, if those are very few. Otherwise 0."""
+    if dim.split is not None:
+        return 0
+    return 1 if dim.mode.rule is Rule.CLAMP else 2 if dim.mode.mirrors and max(dim.lower, dim.upper) == 1 else 0
 
 
 def _sides(dim: Dim, before: int) -> tuple[Side, Side]:

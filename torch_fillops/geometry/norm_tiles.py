@@ -27,6 +27,8 @@ _FEW_TERMS = 32
 _SMALL_ELEMENTS = 2**22
 """Up to here a launch takes the host longer than the work takes the GPU."""
 _CACHED_ELEMENTS = 2**17
+_MOST_REREAD = 2**15
+"""Larger statistics are so few that the last programs would leave most of the GPU idle."""
 _FULL_GPU = 256
 _ONE_WAVE = 528
 """Programs of 4 warps that all run at once, whatever their registers."""
@@ -41,24 +43,26 @@ def is_chained(matrices: Matrices) -> bool:
     return not is_small(matrices)
 
 
-def sum_tile(views: Sequence[View], rows: int, columns: int) -> Tile:
-    """The tile of a reduction over chunks of rows, of one view or of two together."""
+def sum_tile(views: Sequence[View], rows: int, columns: int, *, in_windows: bool = False) -> Tile:
+    """The tile of a reduction over chunks of rows, of one view or of several together."""
     vector_size = views[0].vector_size.value
-    if _across(views):  # Two views and a thread's coefficients leave registers for vectors of 4.
-        vector_size = min(vector_size, 8 // min(len(views), 2))
-        return _fit(Tile(128 * vector_size, 1, 8 // len(views), 4, vector_size), _width(columns, 64), rows, columns)
+    if _across(views):  # These run in one wave, so each program must keep loads in flight while it computes.
+        pieces, stages = (4, 3) if len(views) == 1 else (1, 4)
+        return _fit(Tile(128 * vector_size, 1, pieces, 4, stages=stages), _width(columns, 64), rows, columns)
     if _gathers(views[:1]):
         return _fit(Tile(512 * vector_size, 1, 2, 4), 4, rows, columns)
+    if in_windows:
+        return _fit(Tile(128 * vector_size, 1, 1, 4, stages=4), 1, rows, columns)
     return _fit(Tile(128 * vector_size, 1, (4 if vector_size > 2 else 8) // len(views), 4), 1, rows, columns)
 
 
-def write_tile(views: Sequence[View], rows: int, columns: int) -> Tile:
-    """The tile of a pass that writes one view from one or two others."""
+def write_tile(views: Sequence[View], rows: int, columns: int, *, is_heavy: bool = False) -> Tile:
+    """The tile of a pass that writes one view from others. It ``is_heavy`` if its columns take long to prepare."""
     vector_size, sources = views[0].vector_size.value, min(len(views) - 1, 2)
     if _across(views):
         # With a column for each thread, the threads work out the coefficients once and share them.
         width = _width(columns, 128 // sources)
-        warps = width // 32 or 4
+        warps = 4 if is_heavy else width // 32 or 4
         return _fit(Tile(32 * warps * max(vector_size, 2) * 4, 1, 1, warps), width, rows, columns)
     if _gathers(views):  # Four columns share the work of finding each row, and many rows that of the coefficients.
         tall = max(256 * min(vector_size, 4) // sources, 256)
@@ -74,15 +78,15 @@ def has_edges(views: Sequence[View], matrices: Matrices, itemsize: int) -> bool:
 
 
 def with_edges(tile: Tile, rows: int) -> Tile:
-    """The tile as one column, which a chunk with edges needs. It has fewer warps where the rows are few."""
-    tall, warps = tile.rows * tile.columns, tile.warps
-    while warps > 1 and tall * tile.pieces >= 2 * rows:
+    """The tile as one column, which a chunk with edges needs. Few warps share out few edges."""
+    tall, warps = tile.rows * tile.columns // 2, tile.warps // 2
+    if tall * tile.pieces >= 2 * rows:
         tall, warps = tall // 2, warps // 2
     return tile._replace(rows=tall, columns=1, warps=warps, edge=16 * warps)
 
 
-def whole_tile(views: Sequence[View], matrices: Matrices) -> Tile | None:
-    """The tile if one program should take whole statistics, and read them again from the cache."""
+def whole_tile(views: Sequence[View], matrices: Matrices, writes: bool = True) -> Tile | None:
+    """The tile if one program should take whole statistics, and read them again from the cache if it ``writes``."""
     rows, members, across = matrices.size(matrices.rows), power_above(matrices.members), _across(views)
     if (
         matrices.shared
@@ -95,7 +99,7 @@ def whole_tile(views: Sequence[View], matrices: Matrices) -> Tile | None:
     width = max(members, _width(columns, 64 if is_short else 16) if across else 1)
     elements = rows * width
     is_many = matrices.total >= _FULL_GPU and len(views) == 1 and not across and len(views[0].rows) == 1
-    is_many = is_many and views[0].vector_size.value >= _LEAST_VECTOR_SIZE
+    is_many = is_many and views[0].vector_size.value >= _LEAST_VECTOR_SIZE and not (writes and elements > _MOST_REREAD)
     if not (is_short or (elements <= _CACHED_ELEMENTS and (is_small(matrices) or is_many))):
         return None
     vector_size = min(views[0].vector_size.value, groups_run(matrices) if across else 8)
@@ -120,7 +124,14 @@ def channel_tile(views: Sequence[View], columns: int, backward: bool = False) ->
     else:  # Few rows, since sums across warps are slow. Each column still gives two sectors.
         rows, elements, vector_size = max(1024 // width, 32), *((8, 4) if backward else (16, 8))
     rows = max(min(rows, 256 * elements // width), 1)
-    return Tile(rows, width, ceil_div(columns, width), min(max(rows * width // (32 * elements), 1), 16), vector_size)
+    return Tile(
+        rows,
+        width,
+        ceil_div(columns, width),
+        min(max(rows * width // (32 * elements), 1), 16),
+        vector_size,
+        stages=3 if backward else 1,
+    )
 
 
 def channel_span(tile: Tile, rows: int, summed: bool) -> int:
@@ -181,7 +192,7 @@ def _across(views: Sequence[View]) -> bool:
 
 def _gathers(views: Sequence[View]) -> bool:
     """Whether any view takes several divisions to find a row, and has no vectors to spread them over."""
-    return any(view.vector_size.value < 4 and len(view.rows) > 1 for view in views)
+    return any(max(view.vector_size.value, view.run.value) < 4 and len(view.rows) > 1 for view in views)
 
 
 def _width(columns: int, most: int) -> int:

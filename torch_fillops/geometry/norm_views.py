@@ -113,10 +113,12 @@ def as_reduced(input: TensorLayout, matrices: Matrices, by_channel: bool = False
 
 
 def with_vector_size(record: Any, down: int, across: int) -> Any:
-    """The record with its vectors cut to ``down`` where they run along rows, and else to ``across``."""
-    if isinstance(record, Vector) or (isinstance(record, View) and record is not ABSENT):
-        most = across if isinstance(record, Vector) or record.inner_dim.value else down
-        return record._replace(vector_size=Constant(min(record.vector_size.value, most)))
+    """The record with its runs and vectors of rows cut to ``down``, and its other vectors to ``across``."""
+    if isinstance(record, Vector):
+        return record._replace(vector_size=Constant(min(record.vector_size.value, across)))
+    if isinstance(record, View) and record is not ABSENT:
+        vector_size = min(record.vector_size.value, across if record.inner_dim.value else down)
+        return record._replace(vector_size=Constant(vector_size), run=Constant(min(record.run.value, down)))
     if hasattr(record, "_fields") and record is not ABSENT:
         return record._make(with_vector_size(field, down, across) for field in record)
     return record
@@ -178,8 +180,11 @@ def view_along(
     inner, *others = (*columns, *rows) if inner_dim else (*rows, *columns)
     itemsize, adjacent = tensor.dtype.itemsize, grain([inner._replace(target=1), *others, *samples])
     vector_size = alignment(VECTOR_BYTES // itemsize, adjacent, tensor.start // itemsize + start)
+    run = 1 if inner_dim else alignment(VECTOR_BYTES // itemsize, grain([inner._replace(target=1)]))
     axes = (_axes([_aligned(dim, vector_size) for dim in some], bits) for some in (samples, rows, columns))
-    return View(Constant(DTYPE_CODES[tensor.dtype]), Constant(inner_dim), Constant(vector_size), start, *axes)
+    return View(
+        Constant(DTYPE_CODES[tensor.dtype]), Constant(inner_dim), Constant(vector_size), Constant(run), start, *axes
+    )
 
 
 def _aligned(dim: Dim, vector_size: int) -> Dim:

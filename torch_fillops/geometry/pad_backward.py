@@ -1,21 +1,25 @@
 """The layout of a pad's gradient, as slabs: boxes of input elements that one launch each computes.
 
 One slab can hold all of the input. But where few elements are read more than once, or some are read thousands of times,
-a shifted copy of the gradient comes first. Slabs then redo only the elements near the ends of each padded dim.
+a shifted copy of the gradient comes first. Slabs then redo only the elements near the ends of each padded dim. Where
+the rows have wide replicated borders, one kernel makes the copy and sums those.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..kernels.common.records import SECTOR_BYTES, VECTOR_BYTES, Rule
-from ..kernels.pad.records import BorderAxis, PadBackwardLayout, PadBackwardTile, Slab
+from ..kernels.common.records import SECTOR_BYTES, VECTOR_BYTES, Rule, Step, ceil_div
+from ..kernels.pad.records import BorderAxis, PadBackwardLayout, PadBackwardTile, Rows, RowsLayout, Slab
 from .dims import Dim, coarsen, grain
-from .integers import fast_divmod, index_bits, reach
+from .integers import alignment, fast_divmod, index_bits, power_above, reach
 from .modes import UNPADDED
 
 _FEW_TERMS = 8
 _FEW_PROGRAMS = 512
+_WIDEST_ROW_BORDER = 64
+_LEAST_ROW = 16
+_ROWS_TILE = 2048
 _SMALL_ELEMENTS = 2**21
 """Up to here, further launches cost more than they can save."""
 
@@ -78,7 +82,7 @@ def wanted_elements(dim: Dim, for_prefix: bool) -> Run:
 
 def pad_backward_layouts(
     dims: Sequence[Dim], itemsize: int, *, aligned: bool, cropped: bool, for_prefix: bool
-) -> tuple[bool, list[PadBackwardLayout]]:
+) -> tuple[bool, list[PadBackwardLayout | RowsLayout]]:
     """Whether the copy is needed, and the slabs. ``dims`` are innermost first, and none is empty or constant.
 
     ``aligned`` says that both gradients begin on a vector, and ``cropped`` that a width is negative.
@@ -94,12 +98,46 @@ def pad_backward_layouts(
     )
     copies = cropped or _copy_pays(dims, itemsize, vector_size)
     sides = [_Side(dim, wanted_elements(dim, for_prefix)) for dim in dims]
+    if copies and not cropped and _has_wide_rows(dims):
+        slabs = (slab for slab in _slabs(sides, summed=False) if any(side.dim.mode.rereads for side in slab[1:]))
+        return False, [_rows_layout(dims, itemsize, aligned, bits), *(_layout(slab, 1, bits) for slab in slabs)]
     return copies, [_layout(slab, vector_size, bits) for slab in _slabs(sides, summed=not copies)]
 
 
 def _is_uneven(dim: Dim) -> bool:
     """Whether its end elements have so many terms that their neighbours should not wait for them."""
     return dim.mode.rule is Rule.CLAMP and fan_in(dim) > _FEW_TERMS
+
+
+def _has_wide_rows(dims: Sequence[Dim]) -> bool:
+    row = dims[0]
+    is_plain = row.stride == 1 and row.target == 1 and all(dim.split is None for dim in dims)
+    return is_plain and _is_uneven(row) and fan_in(row) <= _WIDEST_ROW_BORDER + 1 and row.extent >= _LEAST_ROW
+
+
+def _rows_layout(dims: Sequence[Dim], itemsize: int, aligned: bool, bits: int) -> RowsLayout:
+    """For the rows that no other dim's border reads. Slabs take the rest."""
+    row, *outer = dims
+    runs = [read_once(dim) for dim in outer]
+    result_offset = sum(run.start * dim.stride for run, dim in zip(runs, outer, strict=True))
+    grad_offset = row.lower + sum((run.start + dim.lower) * dim.target for run, dim in zip(runs, outer, strict=True))
+    strides = (stride for dim in outer for stride in (dim.stride, dim.target))
+    vector_size = alignment(VECTOR_BYTES // itemsize, row.extent, row.lower, *strides) if aligned else 1
+    columns, border = min(power_above(row.extent), 256), power_above(fan_in(row) - 1)
+    while columns > 32 and -row.extent % columns > row.extent // 4:
+        columns //= 2
+    sizes = [fast_divmod(run.length, bits) for run in runs]
+    rows = Rows(
+        total=math.prod(run.length for run in runs),
+        width=row.extent,
+        lower=row.lower,
+        upper=row.upper,
+        blocks=fast_divmod(ceil_div(row.extent, columns), bits),
+        sources=tuple(Step(size, dim.target) for size, dim in zip(sizes, outer, strict=True)),
+        targets=tuple(Step(size, dim.stride) for size, dim in zip(sizes, outer, strict=True)),
+    )
+    tile = (_ROWS_TILE // max(columns, border), columns)
+    return RowsLayout(rows, result_offset, grad_offset, tile, border, vector_size, bits)
 
 
 def _copy_pays(dims: Sequence[Dim], itemsize: int, vector_size: int) -> bool:

@@ -53,6 +53,8 @@ class Reread(NamedTuple):
     """The elements from the start to the stop have no further terms."""
     most: int
     """A bound on the terms of an element."""
+    reach: Constant
+    """If not 0, the low border reads only so many first lanes of the gradient's runs, and the high one the last."""
     mirrors: Constant
     """If so, each distance is that of element 0, and those of the others are smaller by twice their index."""
     of_samples: Constant
@@ -130,8 +132,6 @@ class WholeBackward(NamedTuple):
 class ChannelsBackward(NamedTuple):
     rows: int
     columns: int
-    span: int
-    """The rows of a program."""
     chunks: FastDivmod
     """The programs of a sample."""
     plane: int

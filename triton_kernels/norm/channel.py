@@ -6,7 +6,6 @@ A row lies in several pieces. Three of 64 columns hold 192 channels, where one t
 import triton
 import triton.language as tl
 
-from ..common.chain import release_next
 from ..common.floats import from_bits, inverse_root, over
 from ..common.indexing import divide
 from .backward_records import ChannelsBackward
@@ -47,9 +46,7 @@ def _columns_of(
     columns = ()  # type: tuple
     for p in tl.static_range(PIECES):
         span = columns_from(tl.cast(p * COLUMNS, INDEX), count, COLUMNS)
-        columns = columns + (
-            (span[0], span[0] >= 0 if FULL or p < PIECES - 1 else span[1]),
-        )
+        columns = columns + ((span[0], span[0] >= 0 if FULL or p < PIECES - 1 else span[1]),)
     return columns
 
 
@@ -159,7 +156,6 @@ def channel_norm_backward_kernel(
     PIECES: tl.constexpr,
     FULL: tl.constexpr,
     STAGES: tl.constexpr,
-    RELEASES: tl.constexpr,
     THREAD_ROWS: tl.constexpr,
     CENTER: tl.constexpr,
     ACT: tl.constexpr,
@@ -167,22 +163,21 @@ def channel_norm_backward_kernel(
     DTYPE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One program takes a span of positions, and recomputes their statistics.
+    """One program takes every so many tiles of positions, and recomputes their statistics.
 
+    Programs that run together so read neighbouring tiles, which in a contiguous input share their cache lines.
     The third of its sums is that of the input's gradient, which is the gradient of the input's bias.
     """
-    release_next(RELEASES)
     program = tl.program_id(0).to(INDEX)
     sample, chunk = divide(program, layout.chunks)
-    first = chunk * layout.span
-    end = first + tl.minimum(layout.rows - first, layout.span)
+    end = layout.rows
     zeros = tl.full((ROWS // THREAD_ROWS, COLUMNS), 0, DTYPE)
     columns = _columns_of(layout.columns, COLUMNS, PIECES, FULL, INDEX)
     lines, sums = (), ()  # type: tuple, tuple
     for p in tl.static_range(PIECES):
         lines = lines + (line_of(at, layout.flow.steps, no_statistics(columns[p], DTYPE), sample, columns[p]),)
         sums = sums + ((zeros, zeros, zeros, zeros),)
-    for top in tl.range(first, end, ROWS, num_stages=STAGES):
+    for top in tl.range(chunk * ROWS, end, tl.cast(layout.chunks.value, INDEX) * ROWS, num_stages=STAGES):
         rows, bounds = rows_from(tl.cast(top, INDEX), end, ROWS), bounds_from(tl.cast(top, INDEX), end, ROWS)
         pieces, loaded, modulations = (), (), ()  # type: tuple, tuple, tuple
         for p in tl.static_range(PIECES):

@@ -20,6 +20,8 @@ class View(NamedTuple):
     """A ``Constant``: 0 if neighbouring rows are closest in memory, and 1 if columns are."""
     vector_size: Any = None
     """A ``Constant``: so many of those neighbours make an aligned vector, which is read whole or not at all."""
+    run: Any = None
+    """A ``Constant``: so many rows are adjacent in memory, aligned or not. They share the work of finding them."""
     start: Any = None
     samples: tuple[Axis, ...] = ()
     rows: tuple[Axis, ...] = ()

@@ -9,7 +9,8 @@ import triton.language as tl
 
 from ..common.indexing import as_unsigned, divide
 from .backward_records import Flow, Reread, Side
-from .tiles import Bounds, Span, load_moved
+from .records import View
+from .tiles import Bounds, Span, load_moved, runs_of
 
 Place = tuple[tl.tensor, Span, Span]
 """A tile's sample, rows and columns."""
@@ -36,12 +37,19 @@ def _on_side(nth: tl.tensor, element: tl.tensor, side: Side) -> tuple[tl.tensor,
 
 
 @triton.jit
-def _further_term(nth: tl.tensor, reread: Reread, place: "Place") -> tuple[tl.tensor, tl.tensor]:
+def _further_term(nth: tl.tensor, reread: Reread, grad: View, place: "Place") -> tuple[tl.tensor, tl.tensor]:
     """How far each row's ``nth`` term along this dim lies from its own, which is term 0, and whether it has one."""
-    element = divide(_steps_along(place[0] if reread.of_samples else place[1][0], reread), reread.size)[1]
+    leader, lane = runs_of(place[1][0], grad)
+    element = divide(_steps_along(place[0] if reread.of_samples else leader, reread), reread.size)[1]
+    if len(reread.inner) == 0 and not reread.of_samples:
+        element += lane
     low, is_low = _on_side(nth, element, reread.low)
     high, is_high = _on_side(nth, element, reread.high)
     distance = tl.where(is_low, low, high)
+    if (
+        reread.reach > 0 and grad.run > 1 and lane.shape[0] >= grad.run
+    ):  # The compiler knows each lane, and drops the loads of the others.
+        is_low, is_high = is_low & (lane < reread.reach), is_high & (lane >= grad.run - reread.reach)
     return (distance - 2 * element if reread.mirrors else distance) * reread.stride, is_low | is_high
 
 
@@ -57,7 +65,7 @@ def _add_term(
 def add_first_reread(total: tl.tensor, grad: tl.tensor, flow: Flow, place: "Place") -> tl.tensor:
     """Add term 1 along the first dim, if most tiles have one. It then arrives together with their own terms."""
     if flow.is_eager:
-        distance, has_term = _further_term(tl.cast(1, place[1][0].dtype), flow.rereads[0], place)
+        distance, has_term = _further_term(tl.cast(1, place[1][0].dtype), flow.rereads[0], flow.grad, place)
         total = _add_term(total, grad, flow, place, distance, has_term)
     return total
 
@@ -79,7 +87,7 @@ def add_rereads(total: tl.tensor, grad: tl.tensor, flow: Flow, place: "Place", b
             moved, live, rest = tl.full(place[1][0].shape, 0, place[1][0].dtype), place[1][1], number
             for d in tl.static_range(len(flow.rereads)):
                 nth, rest = (rest % most[d], rest // most[d]) if d < len(flow.rereads) - 1 else (rest, rest)
-                distance, has_term = _further_term(nth.to(moved.dtype), flow.rereads[d], place)
+                distance, has_term = _further_term(nth.to(moved.dtype), flow.rereads[d], flow.grad, place)
                 moved, live = moved + tl.where(nth == 0, 0, distance), live & (has_term | (nth == 0))
             total = _add_term(total, grad, flow, place, moved, live)
             number += 1

@@ -114,6 +114,14 @@ def sum_members(row: tl.tensor, MEMBERS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def runs_of(rows: tl.tensor, view: View) -> tuple[tl.tensor, tl.tensor]:
+    """The first row of each row's run, and its place in that. Runs that are vectors too need no such help."""
+    RUN: tl.constexpr = min(view.run, rows.shape[0]) if view.run > view.vector_size else 1
+    lane = (tl.arange(0, rows.shape[0])[:, None] % RUN).to(rows.dtype)
+    return rows if RUN == 1 else tl.max_constancy(rows - lane, (RUN, 1)), lane
+
+
+@triton.jit
 def _pointers(
     address: tl.tensor,
     view: View,
@@ -125,7 +133,8 @@ def _pointers(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The pointers of a tile, and which of them lie in the tensor. Each row may be ``moved`` by some elements."""
     offset, in_sample = locate(sample, view.samples, PREFIX)
-    down, in_rows = locate(rows[0], view.rows, PREFIX)
+    leader, lane = runs_of(rows[0], view)
+    down, in_rows = locate(leader, view.rows, PREFIX)
     if moved is not None:
         down += moved
     across, in_columns = locate(columns[0], view.columns, PREFIX)
@@ -136,6 +145,8 @@ def _pointers(
         pointers = (first + (offset + view.start + down)) + across
     else:
         pointers = (first + (offset + view.start + across)) + down
+    if view.run > view.vector_size:
+        pointers += lane
     mask = (rows[1] & in_rows) & (columns[1] & in_columns & in_sample)
     ITEM: tl.constexpr = pointers.dtype.element_ty.primitive_bitwidth // 8
     VECTOR_SIZE: tl.constexpr = min(view.vector_size, pointers.shape[view.inner_dim])

@@ -178,6 +178,32 @@ class PadBackwardLayout(NamedTuple):
     index_bits: int
 
 
+class Rows(NamedTuple):
+    """The rows of an input, whose adjacent elements a replicate pad has widened. Strides are in elements."""
+
+    total: int
+    width: int
+    lower: int
+    upper: int
+    blocks: FastDivmod
+    """The programs along a row."""
+    sources: tuple[Step, ...]
+    """From a row to its first element in the result's gradient."""
+    targets: tuple[Step, ...]
+    """And in the input's."""
+
+
+class RowsLayout(NamedTuple):
+    rows: Rows
+    result_offset: int
+    grad_offset: int
+    tile: tuple[int, int]
+    border: int
+    """A power of two that holds either border."""
+    vector_size: int
+    index_bits: int
+
+
 class Ragged(NamedTuple):
     """A batch of sequences of items. Sizes and strides are in words."""
 
