@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from torch_fillops._fill import fill as fills
-from torch_fillops._norms import backward_plans, forward
+from torch_fillops._norms import backward_planner, forward
 from torch_fillops._norms import reshape as reshapes
 from torch_fillops._norms.call import Norm, Operands
 from torch_fillops._pad import backward as pad_backward
@@ -110,7 +110,7 @@ def norm_backward(x, kind, act=None, widths=(), mode="constant", **steps):
     operands, options = norm_call(x, kind, act, widths, mode, steps)
     plan, wanted = norm(x, kind, act, widths, mode, **steps), [Slot(at) for at, operand in enumerate(operands) if operand is not None]
     grad = x.new_empty_strided(plan.shape, plan.strides)
-    return backward_plans.plan_backward(described(*operands, grad, None), options, 0, tuple(wanted))
+    return backward_planner.plan_backward(described(*operands, grad, None), options, 0, tuple(wanted))
 
 
 def lines(x, *names):

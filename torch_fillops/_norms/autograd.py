@@ -15,7 +15,7 @@ from ..geometry.integers import dense_strides
 from ..geometry.norm import CHANNEL_KINDS, NO_NORM
 from ..kernels.norm.backward_records import Slot
 from .backward import gradients, gradients_route
-from .call import BackwardCall, check_call, gradient_order, slots_in
+from .call import BackwardCall, check_call, gradient_order, operand_in, slots_in
 from .fallback import gradients_fallback
 from .schemas import CALL, FIRST_CALL, FIRST_ROLES, ROLES, first_call, parse_call
 
@@ -82,7 +82,7 @@ def _parse_backward(grad: Tensor, table: Tensor | None, *args: Any) -> BackwardC
 def _backward_fake(call: BackwardCall) -> list[Tensor]:
     input = call.operands.input
     check_call(call.operands, input.stride(), call.norm.unpadded())
-    operands = map(call.operands.tensor, slots_in(call.wanted))
+    operands = (operand_in(call.operands, slot) for slot in slots_in(call.wanted))
     return [
         t.new_empty_strided(t.shape, dense_strides(t.shape, gradient_order(t, input.shape, input.stride())))
         for t in operands

@@ -1,4 +1,4 @@
-"""A norm's backward pass below autograd. ``backward_plans.py`` chooses its launches."""
+"""A norm's backward pass below autograd. ``backward_planner.py`` chooses its launches."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,8 @@ from .._core.routes import Arguments, Route, picker
 from .._core.storage import check_storages
 from .._pad.backward import pad_backward
 from ..kernels.norm.backward_records import Slot
-from .backward_plans import BackwardPlan, plan_backward
+from .backward_plan import BackwardPlan
+from .backward_planner import plan_backward
 from .call import BackwardCall, slots_in
 from .fallback import gradients_fallback
 from .layouts import check_reaches, describe

@@ -71,12 +71,6 @@ class Operands(typing_extensions.NamedTuple, Generic[Operand]):
     """The variance, or ``inv_std``."""
     offset: Operand | None = None
 
-    def tensor(self, slot: Slot) -> Operand:
-        """An operand whose gradient is asked for."""
-        if slot is Slot.PREFIX or (operand := self[slot]) is None:
-            raise ArgumentError(f"this backward pass has no gradient for {self._fields[slot]}")
-        return operand
-
 
 class Running(NamedTuple):
     """The running statistics that a call updates."""
@@ -193,6 +187,14 @@ def check_call(operands: Operands[Tensor] | Operands[TensorLayout], strides: Seq
 @functools.cache
 def slots_in(slots: int) -> tuple[Slot, ...]:
     return tuple(slot for slot in Slot if slots >> slot & 1)
+
+
+def operand_in(operands: Operands[Operand], slot: Slot) -> Operand:
+    """An operand whose gradient is asked for."""
+    operand: Operand | None = operands[slot]
+    if slot is Slot.PREFIX or operand is None:
+        raise ArgumentError(f"this backward pass has no gradient for {Operands._fields[slot]}")
+    return operand
 
 
 def gradient_order(operand: Described, shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from ..geometry.norm import NO_NORM, Matrices
 from ..geometry.norm_steps import shape_at_rank
 from ..kernels.norm.backward_records import Slot
 from .activations import ACTIVATIONS, Arg
-from .call import BackwardCall, CheckedNorm, Norm, Operands, Running, check_call, gradient_order, slots_in
+from .call import BackwardCall, CheckedNorm, Norm, Operands, Running, check_call, gradient_order, operand_in, slots_in
 
 
 def moments(input: Tensor, matrices: Matrices, dtype: torch.dtype, center: bool = True) -> tuple[Tensor, ...]:
@@ -82,7 +82,7 @@ def gradients_fallback(call: BackwardCall) -> list[Tensor]:
     }
 
     def gradient(slot: Slot) -> Tensor:
-        operand = operands.tensor(slot)
+        operand = operand_in(operands, slot)
         total = terms[slot]().sum(dims) if slot >= Slot.MEAN else _summed_to(terms[slot](), operand)
         total = total.reshape(operand.shape).to(operand.dtype, copy=True)  # No two may share memory.
         return in_order(total, gradient_order(operand, operands.input.shape, operands.input.stride()))

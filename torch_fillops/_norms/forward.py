@@ -226,9 +226,15 @@ def _channels_launch(result: _Result, positions: Matrices, center: bool) -> "Lau
     samples, rows, columns = positions._replace(shape=result.layout.shape).sizes
     shown, epilogue = result.views(positions, False, run=columns)
     tile = tiles.channel_tile([epilogue.result, shown.input], columns)
-    chunks = ceil_div(rows, tile.rows)
+    chunks = ceil_div(rows, tile.rows - tile.halo)
     layout = records.Channels(rows, columns, fast_divmod(chunks, result.bits), shown, epilogue)
-    constants = dict(FULL=columns % tile.columns == 0, CENTER=center, **result.arithmetic._asdict())
+    constants = dict(
+        OWN=tile.rows - tile.halo,
+        PRE=tile.pre,
+        FULL=columns % tile.columns == 0,
+        CENTER=center,
+        **result.arithmetic._asdict(),
+    )
     return tiled(channel_norm_kernel, samples * chunks, layout, result.bits, tile, **constants)
 
 

@@ -77,7 +77,7 @@ def reduction_of(
     input, matrices = views.as_reduced(input, matrices, input_bias is not None)
     view, arithmetic_dtype = views.view_of(input, matrices, bits), STORED_AS[dtype]
     added = line_view(input_bias, matrices, bits)
-    if center and (tile := tiles.whole_tile([view], matrices, False)):
+    if center and (tile := tiles.whole_tile([view], matrices)):
         arithmetic = Arithmetic(ACT="", QUICK=False, DTYPE=arithmetic_dtype)
         rest = (outputs, NO_STEPS._replace(input_bias=added), views.NO_EPILOGUE, bits, arithmetic)
         return Reduction(dtype, whole=one_pass_launch(view, matrices, tile, 0, *rest))

@@ -90,7 +90,6 @@ def steps_of(
     layouts: StepLayouts,
     matrices: Matrices,
     bits: int,
-    *,
     inner_dim: int,
     run: int,
     has_statistics: bool,

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from ..kernels.common.records import Constant, ceil_div
+from ..kernels.norm.backward_records import Windows
 from ..kernels.norm.records import Grid, Terms, Tile, View
 from .integers import alignment, fast_divmod, power_above
 from .norm import Matrices
@@ -20,16 +21,17 @@ LEAST_CUT_ROWS = 512
 
 _LEAST_VECTOR_BYTES = 8
 _LEAST_VECTOR_SIZE = 4
-_MOST_STEPS = 64
+_MOST_TERMS = 256
 """A thread adds its terms one after another, and the error grows with their number."""
 _MOST_MEMBERS = 128
 _FEW_TERMS = 32
 _SMALL_ELEMENTS = 2**22
 """Up to here a launch takes the host longer than the work takes the GPU."""
 _CACHED_ELEMENTS = 2**17
-_MOST_REREAD = 2**15
+_MOST_SHARED_OUT = 2**15
 """Larger statistics are so few that the last programs would leave most of the GPU idle."""
 _FULL_GPU = 256
+_CHANNEL_PROGRAMS = 2112
 _ONE_WAVE = 528
 """Programs of 4 warps that all run at once, whatever their registers."""
 
@@ -48,9 +50,11 @@ def sum_tile(views: Sequence[View], rows: int, columns: int, *, in_windows: bool
     vector_size = views[0].vector_size.value
     if _across(views):  # These run in one wave, so each program must keep loads in flight while it computes.
         pieces, stages = (4, 3) if len(views) == 1 else (1, 4)
-        return _fit(Tile(128 * vector_size, 1, pieces, 4, stages=stages), _width(columns, 64), rows, columns)
+        warps = 4 if in_windows or (len(views) == 1 and rows >= LEAST_SPAN) else 2
+        return _fit(Tile(32 * warps * vector_size, 1, pieces, warps, stages=stages), _width(columns, 64), rows, columns)
     if _gathers(views[:1]):
-        return _fit(Tile(512 * vector_size, 1, 2, 4), 4, rows, columns)
+        vector_size = min(max(view.vector_size.value for view in views), 4)
+        return _fit(Tile(512 * vector_size, 1, 2 if vector_size < 4 else 1, 4, 4), 4, rows, columns)
     if in_windows:
         return _fit(Tile(128 * vector_size, 1, 1, 4, stages=4), 1, rows, columns)
     return _fit(Tile(128 * vector_size, 1, (4 if vector_size > 2 else 8) // len(views), 4), 1, rows, columns)
@@ -70,6 +74,24 @@ def write_tile(views: Sequence[View], rows: int, columns: int, *, is_heavy: bool
     return _fit(Tile(256 * vector_size if vector_size > 2 else 2048 // sources, 1, 1, 4), 1, rows, columns)
 
 
+def for_windows(tile: Tile, windows: Windows) -> Tile:
+    """The tile of a reduction whose pieces are steps within each window."""
+    return tile._replace(
+        rows=max(tile.rows, windows.folded.value), pieces=min(tile.pieces, power_above(windows.length))
+    )
+
+
+def for_rereads(tile: Tile, views: Sequence[View], *, writes: bool) -> Tile:
+    """The tile where the gradient's further terms take a loop. That needs registers, and keeps loads from running ahead."""
+    if _across(views):
+        return tile._replace(rows=max(tile.rows // 2, 1), pieces=2) if writes else tile._replace(pieces=2, stages=1)
+    return (
+        tile._replace(rows=tile.rows // 2, pieces=2 * tile.pieces)
+        if writes and tile.pieces == 1 and tile.rows > 1
+        else tile
+    )
+
+
 def has_edges(views: Sequence[View], matrices: Matrices, itemsize: int) -> bool:
     """Whether chunks should be cut at aligned addresses of the first view, whose long rows begin anywhere."""
     (rows, *outer), is_narrow = views[0].rows, views[0].vector_size.value * itemsize < _LEAST_VECTOR_BYTES
@@ -85,8 +107,8 @@ def with_edges(tile: Tile, rows: int) -> Tile:
     return tile._replace(rows=tall, columns=1, warps=warps, edge=16 * warps)
 
 
-def whole_tile(views: Sequence[View], matrices: Matrices, writes: bool = True) -> Tile | None:
-    """The tile if one program should take whole statistics, and read them again from the cache if it ``writes``."""
+def whole_tile(views: Sequence[View], matrices: Matrices) -> Tile | None:
+    """The tile if one program should take whole statistics, and read them again from the cache."""
     rows, members, across = matrices.size(matrices.rows), power_above(matrices.members), _across(views)
     if (
         matrices.shared
@@ -99,7 +121,7 @@ def whole_tile(views: Sequence[View], matrices: Matrices, writes: bool = True) -
     width = max(members, _width(columns, 64 if is_short else 16) if across else 1)
     elements = rows * width
     is_many = matrices.total >= _FULL_GPU and len(views) == 1 and not across and len(views[0].rows) == 1
-    is_many = is_many and views[0].vector_size.value >= _LEAST_VECTOR_SIZE and not (writes and elements > _MOST_REREAD)
+    is_many = is_many and views[0].vector_size.value >= _LEAST_VECTOR_SIZE and elements <= _MOST_SHARED_OUT
     if not (is_short or (elements <= _CACHED_ELEMENTS and (is_small(matrices) or is_many))):
         return None
     vector_size = min(views[0].vector_size.value, groups_run(matrices) if across else 8)
@@ -114,30 +136,27 @@ def merges_again(matrices: Matrices, terms: Terms) -> bool:
     return is_small(matrices) and terms.length <= _FEW_TERMS
 
 
-def channel_tile(views: Sequence[View], columns: int, backward: bool = False) -> Tile:
+def channel_tile(views: Sequence[View], columns: int, may_share: bool = False) -> Tile:
     """The tile of a channel norm: three to five pieces, unless there are few channels."""
-    width = max(power_above(ceil_div(columns, 5)), min(power_above(columns), 8))
     if views[0].inner_dim.value:
-        rows, elements, vector_size = max((1024 if backward else 512) // width, 1), 8, 8
-    elif _gathers(views):
-        rows, elements, vector_size = max(512 // width, 32), 8, 1
-    else:  # Few rows, since sums across warps are slow. Each column still gives two sectors.
-        rows, elements, vector_size = max(1024 // width, 32), *((8, 4) if backward else (16, 8))
-    rows = max(min(rows, 256 * elements // width), 1)
-    return Tile(
-        rows,
-        width,
-        ceil_div(columns, width),
-        min(max(rows * width // (32 * elements), 1), 16),
-        vector_size,
-        stages=3 if backward else 1,
-    )
+        return _channel_tile(columns, 512, 1, 8, 8)
+    if _gathers(views):
+        return _channel_tile(columns, 4096, 64, 16, 2)
+    return _channel_tile(columns, 1024, 32, 16, 8)  # Few rows, since sums across warps are slow.
+
+
+def channel_backward_tile(views: Sequence[View], columns: int) -> Tile:
+    if views[0].inner_dim.value:
+        return _channel_tile(columns, 1024, 1, 8, 8)._replace(stages=3)
+    if _gathers(views):
+        return _channel_tile(columns, 512, 32, 8, 1)
+    return _channel_tile(columns, 1024, 32, 8, 4)._replace(stages=3)
 
 
 def channel_span(tile: Tile, rows: int, summed: bool) -> int:
     """The rows for each program of a channel norm's backward pass. If they are ``summed``, many share a partial sum."""
     least = min(rows // _FULL_GPU, LEAST_SPAN // 2)
-    span = max(min(ceil_div(rows, 4 * _ONE_WAVE), 4 * _MOST_STEPS * tile.rows), least) if summed else 1
+    span = max(min(ceil_div(rows, _CHANNEL_PROGRAMS), _MOST_TERMS * tile.rows), least) if summed else 1
     return ceil_div(span, tile.rows) * tile.rows
 
 
@@ -148,19 +167,29 @@ def sample_span(matrices: Matrices, blocks: int) -> int:
 
 
 def sum_grid(
-    views: Sequence[View], tile: Tile, samples: int, rows: int, columns: int, bits: int, window: int = 0
+    views: Sequence[View],
+    tile: Tile,
+    samples: int,
+    rows: int,
+    columns: int,
+    bits: int,
+    window: int = 0,
+    is_uneven: bool = False,
 ) -> tuple[Grid, int]:
     """The chunks of a reduction, and the number of programs. Each row may stand for a ``window`` of rows.
 
-    Short programs read memory most nearly in order. But a wide tile is slow to sum up, so those run in one wave.
+    Short programs read memory most nearly in order. But a wide tile is slow to sum up, so those run in whole waves,
+    unless the work ``is_uneven``.
     """
     step = tile.rows * tile.pieces
-    programs = _ONE_WAVE * (len(views) if _across(views) else 8 if _gathers(views) else 32)
+    programs = _ONE_WAVE * (min(len(views), 2) if _across(views) else 8 if _gathers(views) else 32)
+    programs *= 8 if is_uneven and _across(views) else 1
     if window:
         return _grid(views[0], tile, samples, rows, columns, ceil_div(LEAST_SPAN, window * tile.rows) * tile.rows, bits)
     chunks = max(programs // (samples * ceil_div(columns, tile.columns)), 1)
     chunks = min(chunks, _FEW_TERMS) if samples * rows * columns <= _SMALL_ELEMENTS else chunks
-    span = max(min(ceil_div(rows, chunks), _MOST_STEPS * step), LEAST_SPAN, 2 * step)
+    waves = ceil_div(rows, chunks * _MOST_TERMS * tile.rows)
+    span = max(ceil_div(rows, chunks * waves), LEAST_SPAN, 2 * step)
     return _grid(views[0], tile, samples, rows, columns, ceil_div(span, step) * step, bits)
 
 
@@ -183,6 +212,13 @@ def groups_run(matrices: Matrices) -> int:
 def terms_tile(terms: Terms) -> tuple[int, int]:
     """The terms and the totals that a program of 8 warps adds at once."""
     return (16, 32) if terms.length <= _FEW_TERMS else (128, 4) if terms.length <= 128 else (1024, 1)
+
+
+def _channel_tile(columns: int, piece: int, least_rows: int, elements: int, vector_size: int) -> Tile:
+    """Pieces of about ``piece`` elements, of which a thread holds so many ``elements``."""
+    width = max(power_above(ceil_div(columns, 5)), min(power_above(columns), 8))
+    rows = max(min(max(piece // width, least_rows), 256 * elements // width), 1)
+    return Tile(rows, width, ceil_div(columns, width), min(max(rows * width // (32 * elements), 1), 16), vector_size)
 
 
 def _across(views: Sequence[View]) -> bool:

@@ -42,9 +42,9 @@ def norm_index_bits(
     matrices: Matrices,
     borders: Sequence[Border] = (),
     prefix: TensorLayout | None = None,
-    workspace: int = 0,
+    others: int = 0,
 ) -> int:
-    """``workspace`` is a bound on its numbers, where the partial sums of the statistics are not all of them."""
+    """``others`` is a bound on any other index that the kernels compute."""
     present = [tensor for tensor in tensors if tensor is not None]
     most = largest(*(n for tensor in present for n in (math.prod(tensor.shape), tensor.reach, *tensor.strides)))
     if prefix is not None:  # All sources count elements from the prefix's first.
@@ -54,7 +54,7 @@ def norm_index_bits(
     longest = most if is_circular else largest(*(size for tensor in present for size in tensor.shape))
     widths = sum(abs(lower) + abs(upper) for lower, upper, _ in borders)
     # With one or two rows, the three planes of partial sums outgrow the input.
-    return index_bits(most, 4 * longest + widths, 3 * matrices.size(matrices.samples + matrices.columns), workspace)
+    return index_bits(most, 4 * longest + widths, 3 * matrices.size(matrices.samples + matrices.columns), others)
 
 
 def view_of(

@@ -70,6 +70,8 @@ class Flow(NamedTuple):
     rereads: tuple[Reread, ...]
     is_eager: Constant
     """Whether so many tiles reach a border of the first of those that all look for a further term there."""
+    bordered: Constant
+    """Whether the views follow the rows of the result instead, and some of those show no input."""
     input: View
     scale: View
     shift: View

@@ -32,7 +32,18 @@ from .steps import (
     prefix_in,
     write_steps,
 )
-from .tiles import Span, bounds_from, columns_from, load_line, load_prefix, rows_from, store_tile, store_words
+from .tiles import (
+    Span,
+    bounds_from,
+    columns_from,
+    in_own_sectors,
+    load_line,
+    load_prefix,
+    preload,
+    rows_from,
+    store_tile,
+    store_words,
+)
 
 
 @triton.jit
@@ -100,6 +111,8 @@ def channel_norm_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PIECES: tl.constexpr,
+    OWN: tl.constexpr,
+    PRE: tl.constexpr,
     FULL: tl.constexpr,
     CENTER: tl.constexpr,
     ACT: tl.constexpr,
@@ -109,14 +122,18 @@ def channel_norm_kernel(
 ) -> None:
     """One program writes ``ROWS`` positions of the result."""
     sample, chunk = divide(tl.program_id(0).to(INDEX), layout.chunks)
-    rows, bounds = rows_from(chunk * ROWS, layout.rows, ROWS), bounds_from(chunk * ROWS, layout.rows, ROWS)
+    rows, bounds = rows_from(chunk * OWN, layout.rows, ROWS), bounds_from(chunk * OWN, layout.rows, ROWS)
     columns = _columns_of(layout.columns, COLUMNS, PIECES, FULL, INDEX)
+    for p in tl.static_range(PIECES * PRE):
+        preload(result, layout.epilogue.result, sample, bounds[0], columns[p])
+        preload(result, layout.epilogue.result, sample, tl.minimum(bounds[1] + 1, layout.rows - 1), columns[p])
     if prefix_in(layout.epilogue, bounds)[1] if isinstance(layout.epilogue.prefix_rows, tl.tensor) else False:
         borders = ()  # type: tuple
         for p in tl.static_range(PIECES):
             borders = borders + (load_prefix(at.prefix, layout.epilogue.prefix, sample, rows, columns[p]),)
         for p in tl.static_range(PIECES):
-            store_words(result, layout.epilogue.result, sample, rows, columns[p], borders[p])
+            own = in_own_sectors(result, layout.epilogue.result, sample, bounds[0], rows, columns[p], OWN)
+            store_words(result, layout.epilogue.result, sample, own, columns[p], borders[p])
     else:
         pieces, sources = (), ()  # type: tuple, tuple
         for p in tl.static_range(PIECES):
@@ -127,13 +144,14 @@ def channel_norm_kernel(
         pieces, _ = _whiten(pieces, columns[PIECES - 1], layout.columns, from_bits(eps, DTYPE), CENTER, QUICK)
         for p in tl.static_range(PIECES):
             line = line_of(at, layout.steps, no_statistics(columns[p], DTYPE), sample, columns[p])
+            own = in_own_sectors(result, layout.epilogue.result, sample, bounds[0], rows, columns[p], OWN)
             write_steps(
                 result,
                 at,
                 layout.steps,
                 layout.epilogue,
                 sample,
-                rows,
+                own,
                 columns[p],
                 pieces[p],
                 line,

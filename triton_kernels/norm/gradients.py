@@ -27,6 +27,8 @@ def load_flow(at: Addresses, grad: tl.tensor, flow: Flow, place: "Place", DTYPE:
     """What ``load_inputs`` gives, and then the terms of the gradient that all tiles read."""
     x, inside, residual = load_inputs(at, flow.steps, place[0], place[1], place[2], DTYPE)
     own = load_tile(grad, flow.grad, place[0], place[1], place[2])[0].to(DTYPE)
+    if flow.bordered:
+        own = tl.where(inside, own, 0.0)
     return x, inside, residual, add_first_reread(own, grad, flow, place)
 
 

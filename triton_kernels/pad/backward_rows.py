@@ -37,10 +37,13 @@ def pad_backward_rows_kernel(
     group, block = divide(tl.program_id(0).to(INDEX), layout.blocks)
     rows, columns = step_back(group, layout.total, ROWS)[:, None], block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     firsts = tl.cast(grad, tl.int64).to(tl.pointer_type(STORED)) + offset_of(rows, layout.sources)
-    targets = tl.cast(result, tl.int64).to(tl.pointer_type(STORED)) + (offset_of(rows, layout.targets) + columns)
-    targets = tl.multiple_of(tl.max_contiguous(targets, (1, VECTOR_SIZE)), (ITEM, VECTOR_SIZE * ITEM))
-    sources = tl.multiple_of(tl.max_contiguous(firsts + columns, (1, VECTOR_SIZE)), (ITEM, VECTOR_SIZE * ITEM))
-    live = tl.max_constancy(columns < layout.width, (1, VECTOR_SIZE))
+    targets = tl.cast(result, tl.int64).to(tl.pointer_type(STORED)) + offset_of(rows, layout.targets)
+    if VECTOR_SIZE > 1:
+        targets = tl.multiple_of(tl.max_contiguous(targets + columns, (1, VECTOR_SIZE)), (ITEM, VECTOR_SIZE * ITEM))
+        sources = tl.multiple_of(tl.max_contiguous(firsts + columns, (1, VECTOR_SIZE)), (ITEM, VECTOR_SIZE * ITEM))
+        live = tl.max_constancy(columns < layout.width, (1, VECTOR_SIZE))
+    else:  # A run of 1 would hide from the compiler along which dim the threads should lie.
+        targets, sources, live = targets + columns, firsts + columns, columns < layout.width
     own = widen(tl.load(sources, live, 0))
     low = _border_sums(firsts - layout.lower, tl.where(block == 0, layout.lower, 0), BORDER)
     high = _border_sums(firsts + layout.width, tl.where(block == layout.blocks.value - 1, layout.upper, 0), BORDER)
