@@ -15,9 +15,6 @@ from .symbols import gcd
 
 NO_STEPS = Steps(ABSENT, ABSENT, ABSENT, ABSENT, ABSENT, ABSENT, ABSENT, ABSENT, has_offset=Constant(0))
 
-_LEAST_PLANE_ROWS = 64
-"""With planes as columns, the rows are the batch. A smaller one would make the partial sums too large."""
-
 
 class StepLayouts(NamedTuple):
     """The tensors of ``Steps``. All have the rank of the input, and sizes that divide its own."""
@@ -70,11 +67,11 @@ def arranged(matrices: Matrices, layouts: StepLayouts, *, is_padded: bool) -> Ma
     plane, dense = matrices.size(field), contiguous_strides(input.shape)
     in_one_piece = plane > 1 and all(input.strides[dim] == dense[dim] or input.shape[dim] == 1 for dim in field)
     is_odd = in_one_piece and not norm_tiles.is_small(matrices) and (is_padded or plane * input.dtype.itemsize % 8 != 0)
+    is_plain = not (is_padded or layouts.vary_along([0, *field])) and input.strides[1] == plane
+    if is_odd and is_plain and norm_tiles.takes_planes_as_columns(input.shape[0], plane):
+        return matrices._replace(rows=(0,), planes=field)
     if layouts.vary_along([0]) or (is_odd and plane >= norm_tiles.LEAST_CUT_ROWS):
         return matrices._replace(samples=(0,), rows=field, shared=True)
-    is_plain = not (is_padded or layouts.vary_along(field))
-    if is_odd and is_plain and input.strides[1] == plane and input.shape[0] >= _LEAST_PLANE_ROWS:
-        return matrices._replace(rows=(0,), planes=field)
     return matrices
 
 

@@ -19,6 +19,8 @@ LEAST_SPAN = 512
 LEAST_CUT_ROWS = 512
 """Shorter rows are mostly edge."""
 
+_LONG_PLANE = 2048
+_LEAST_BATCH = 32
 _LEAST_VECTOR_BYTES = 8
 _LEAST_VECTOR_SIZE = 4
 _MOST_TERMS = 256
@@ -31,7 +33,7 @@ _CACHED_ELEMENTS = 2**17
 _MOST_SHARED_OUT = 2**15
 """Larger statistics are so few that the last programs would leave most of the GPU idle."""
 _FULL_GPU = 256
-_CHANNEL_PROGRAMS = 2112
+_CHANNEL_PROGRAMS = 1056
 _ONE_WAVE = 528
 """Programs of 4 warps that all run at once, whatever their registers."""
 
@@ -43,6 +45,11 @@ def is_small(matrices: Matrices) -> bool:
 def is_chained(matrices: Matrices) -> bool:
     """Whether each launch of a call should overlap the one before it. Those of a small call wait for the host."""
     return not is_small(matrices)
+
+
+def takes_planes_as_columns(batch: int, plane: int) -> bool:
+    """For a batch norm whose planes allow no vectors. The batch is then the rows, and few make the partial sums large."""
+    return batch >= (_LEAST_BATCH if plane < LEAST_CUT_ROWS else 3 * _LEAST_BATCH) and plane < _LONG_PLANE
 
 
 def sum_tile(views: Sequence[View], rows: int, columns: int, *, in_windows: bool = False) -> Tile:
@@ -136,7 +143,7 @@ def merges_again(matrices: Matrices, terms: Terms) -> bool:
     return is_small(matrices) and terms.length <= _FEW_TERMS
 
 
-def channel_tile(views: Sequence[View], columns: int, may_share: bool = False) -> Tile:
+def channel_tile(views: Sequence[View], columns: int) -> Tile:
     """The tile of a channel norm: three to five pieces, unless there are few channels."""
     if views[0].inner_dim.value:
         return _channel_tile(columns, 512, 1, 8, 8)
@@ -150,7 +157,7 @@ def channel_backward_tile(views: Sequence[View], columns: int) -> Tile:
         return _channel_tile(columns, 1024, 1, 8, 8)._replace(stages=3)
     if _gathers(views):
         return _channel_tile(columns, 512, 32, 8, 1)
-    return _channel_tile(columns, 1024, 32, 8, 4)._replace(stages=3)
+    return _channel_tile(columns, 1024, 32, 16, 4)._replace(stages=3)
 
 
 def channel_span(tile: Tile, rows: int, summed: bool) -> int:

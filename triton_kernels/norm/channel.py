@@ -36,10 +36,8 @@ from .tiles import (
     Span,
     bounds_from,
     columns_from,
-    in_own_sectors,
     load_line,
     load_prefix,
-    preload,
     rows_from,
     store_tile,
     store_words,
@@ -96,7 +94,7 @@ def _sum_own_rows(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _biased(x: tl.tensor, at: Addresses, steps: Steps, sample: tl.tensor, columns: "Span") -> tl.tensor:
+def biased(x: tl.tensor, at: Addresses, steps: Steps, sample: tl.tensor, columns: "Span") -> tl.tensor:
     if steps.input_bias.dtype_code != 0:
         x += load_line(at.input_bias, steps.input_bias, sample, columns, 0, x.dtype)
     return x
@@ -111,8 +109,6 @@ def channel_norm_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PIECES: tl.constexpr,
-    OWN: tl.constexpr,
-    PRE: tl.constexpr,
     FULL: tl.constexpr,
     CENTER: tl.constexpr,
     ACT: tl.constexpr,
@@ -122,36 +118,31 @@ def channel_norm_kernel(
 ) -> None:
     """One program writes ``ROWS`` positions of the result."""
     sample, chunk = divide(tl.program_id(0).to(INDEX), layout.chunks)
-    rows, bounds = rows_from(chunk * OWN, layout.rows, ROWS), bounds_from(chunk * OWN, layout.rows, ROWS)
+    rows, bounds = rows_from(chunk * ROWS, layout.rows, ROWS), bounds_from(chunk * ROWS, layout.rows, ROWS)
     columns = _columns_of(layout.columns, COLUMNS, PIECES, FULL, INDEX)
-    for p in tl.static_range(PIECES * PRE):
-        preload(result, layout.epilogue.result, sample, bounds[0], columns[p])
-        preload(result, layout.epilogue.result, sample, tl.minimum(bounds[1] + 1, layout.rows - 1), columns[p])
     if prefix_in(layout.epilogue, bounds)[1] if isinstance(layout.epilogue.prefix_rows, tl.tensor) else False:
         borders = ()  # type: tuple
         for p in tl.static_range(PIECES):
             borders = borders + (load_prefix(at.prefix, layout.epilogue.prefix, sample, rows, columns[p]),)
         for p in tl.static_range(PIECES):
-            own = in_own_sectors(result, layout.epilogue.result, sample, bounds[0], rows, columns[p], OWN)
-            store_words(result, layout.epilogue.result, sample, own, columns[p], borders[p])
+            store_words(result, layout.epilogue.result, sample, rows, columns[p], borders[p])
     else:
         pieces, sources = (), ()  # type: tuple, tuple
         for p in tl.static_range(PIECES):
             sources = sources + (
                 load_sources(at, layout.steps, layout.epilogue, sample, bounds, rows, columns[p], DTYPE),
             )
-            pieces = pieces + (_biased(sources[p][0][0], at, layout.steps, sample, columns[p]),)
+            pieces = pieces + (biased(sources[p][0][0], at, layout.steps, sample, columns[p]),)
         pieces, _ = _whiten(pieces, columns[PIECES - 1], layout.columns, from_bits(eps, DTYPE), CENTER, QUICK)
         for p in tl.static_range(PIECES):
             line = line_of(at, layout.steps, no_statistics(columns[p], DTYPE), sample, columns[p])
-            own = in_own_sectors(result, layout.epilogue.result, sample, bounds[0], rows, columns[p], OWN)
             write_steps(
                 result,
                 at,
                 layout.steps,
                 layout.epilogue,
                 sample,
-                own,
+                rows,
                 columns[p],
                 pieces[p],
                 line,
@@ -203,7 +194,7 @@ def channel_norm_backward_kernel(
             modulations = modulations + (
                 load_modulation(at, layout.flow.steps, sample, bounds, rows, columns[p], DTYPE),
             )
-            pieces = pieces + (_biased(loaded[p][0], at, layout.flow.steps, sample, columns[p]),)
+            pieces = pieces + (biased(loaded[p][0], at, layout.flow.steps, sample, columns[p]),)
         # With an eps of 0, rows that do not exist would add NaN to the sums.
         safe_eps = tl.where(rows[1], from_bits(eps, DTYPE), 1.0)
         pieces, inv_std = _whiten(pieces, columns[PIECES - 1], layout.columns, safe_eps, CENTER, QUICK)

@@ -143,9 +143,6 @@ class Tile(NamedTuple):
     """The rows that a program writes at once, after it has summed whole statistics."""
     edge: int = 0
     """That of its ``Grid``."""
-    halo: int = 0
-    """The last rows of a channel norm's tile, which it shares with the next so that neither writes part of a sector."""
-    pre: int = 0
     stages: int = 1
     """How many steps of a loop have their loads in flight, by way of shared memory."""
     registers: int | None = None

@@ -85,8 +85,8 @@ def centred_sums(
         edge = load_tile(input, view, sample, edges, columns)
     total, rows = tl.sum(total, 0, keep_dims=True), tl.minimum(end - first, ROWS * PIECES)
     if edges is not None:
-        if rows == 0:
-            total, rows = tl.sum(edge[0].to(DTYPE), 1, keep_dims=True), tl.sum(edges[1].to(rows.dtype))
+        # Only scalars pass between the two tiles. Otherwise Triton may lay out the rows as it does the edges.
+        total, rows = total + tl.sum(edge[0].to(DTYPE)), rows + tl.sum(edges[1].to(rows.dtype))
     if added is not None:
         total += rows * added
     pivot = over(sum_members(total, MEMBERS), rows * members, True)
@@ -98,7 +98,7 @@ def centred_sums(
         pieces = _load_pieces(input, view, sample, tl.cast(top, first.dtype), end, columns, TILE)
         sums, squares = _accumulate(sums, squares, pieces, centre)
     if edges is not None:
-        centred = tl.where(edge[1], edge[0].to(DTYPE) - centre, 0.0)
+        centred = tl.where(edge[1], edge[0].to(DTYPE) - tl.sum(centre), 0.0)
         sums, squares = add_edges(sums, centred), add_edges(squares, centred * centred)
     sums, squares = sum_rows(sums, view), sum_rows(squares, view)
     return pivot.to(sums.dtype), sum_members(sums, MEMBERS), sum_members(squares, MEMBERS)

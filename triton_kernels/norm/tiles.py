@@ -14,10 +14,8 @@ import triton.language as tl
 from ..common.floats import narrow, numbers_at, widen
 from ..common.indexing import KEEP, divide, locate
 from ..common.internals import default_thread_dim
-from ..common.records import SECTOR_BYTES
 from .records import Grid, Groups, Vector, View
 
-_SECTOR_BYTES = tl.constexpr(SECTOR_BYTES)
 _THREAD_DIM = tl.constexpr(default_thread_dim(triton.__version__))
 
 Span = tuple[tl.tensor, tl.tensor]
@@ -212,32 +210,6 @@ def store_tile(
     store_words(
         address, view, sample, rows, columns, narrow(tile, numbers_at(address, view.dtype_code).dtype.element_ty)
     )
-
-
-@triton.jit
-def in_own_sectors(
-    address: tl.tensor,
-    view: View,
-    sample: tl.tensor,
-    first: tl.tensor,
-    rows: "Span",
-    columns: "Span",
-    OWN: tl.constexpr,
-) -> "Span":
-    """The rows, with a mask for each column: the elements of the sectors that begin in the first ``OWN`` rows."""
-    if OWN == rows[0].shape[0]:
-        return rows
-    else:
-        pointers, _ = _pointers(address, view, sample, rows, columns)
-        ITEM: tl.constexpr = pointers.dtype.element_ty.primitive_bitwidth // 8
-        begins = (rows[0] - first).to(tl.int32) - (pointers.to(tl.int64).to(tl.int32) & (_SECTOR_BYTES - 1)) // ITEM
-        return rows[0], rows[1] & (begins >= tl.where(first == 0, -_SECTOR_BYTES, 0)) & (begins < OWN)
-
-
-@triton.jit
-def preload(address: tl.tensor, view: View, sample: tl.tensor, row: tl.tensor, columns: "Span") -> None:
-    pointers, live = _pointers(address, view, sample, rows_from(row, row + 1, 1), columns)
-    tl.load(pointers, live & ((pointers.to(tl.int64) & 31) != 0), volatile=True)
 
 
 @triton.jit
