@@ -76,9 +76,13 @@ def _our_norm(args: Workload, x: Tensor) -> Function:
     }
     norms: dict[str, Callable[..., Tensor]] = {
         "none": fo.epilogue,
-        "group": partial(fo.group_norm, num_groups=args.get("groups", 1), eps=eps, per_frame=args.get("per_frame", False)),
+        "group": partial(
+            fo.group_norm, num_groups=args.get("groups", 1), eps=eps, per_frame=args.get("per_frame", False)
+        ),
         "instance": partial(fo.instance_norm, eps=eps),
-        "batch": partial(fo.batch_norm, running_mean=mean, running_var=var, training=args.get("training", False), eps=eps),
+        "batch": partial(
+            fo.batch_norm, running_mean=mean, running_var=var, training=args.get("training", False), eps=eps
+        ),
     }
     norm = norms.get(kind, partial(fo.channel_norm, eps=eps, center=kind == "channel_layer"))
 
@@ -121,7 +125,7 @@ def _operands(workload: Workload, device: torch.device) -> tuple[Tensor, Operand
         given[name] = 1 + operand / 8 if name in ("scale", "act_arg") else operand
     if args.get("into_half"):
         given["buffer"] = random_input({**workload, "shape": [len(x), 2 * x.shape[1], *x.shape[2:]]}, device)
-    return x, given | {"prefix": tensor for tensor in prefix}
+    return x, given | dict(zip(["prefix"], prefix, strict=False))
 
 
 def _norm(workload: Workload, device: torch.device) -> Case:
@@ -148,7 +152,9 @@ def _norm(workload: Workload, device: torch.device) -> Case:
             calls["liger"] = lambda: liger(x, given)
         read = reads * x.nbytes + steps + (given["prefix"].nbytes if "prefix" in given else 0)
         check = lambda call: _assert_rounded(call(), exactly(*exact()))  # noqa: E731
-        return Case(calls, check, read, result.nbytes, input_bytes=x.nbytes, new_bytes=result.nbytes * ("buffer" not in given))
+        return Case(
+            calls, check, read, result.nbytes, input_bytes=x.nbytes, new_bytes=result.nbytes * ("buffer" not in given)
+        )
 
     grad, wanted = torch.randn_like(result), len(inputs) if args.get("parameters") else 1
 

@@ -24,7 +24,9 @@ from . import cases, timing
 from .case import Call, Case, Workload
 from .turns import Turn, add_jobs_option, in_turns
 
-WORKLOAD_FILES = [Path(__file__).with_name(name) for name in ("workloads.json", "more_workloads.json", "step_workloads.json")]
+WORKLOAD_FILES = [
+    Path(__file__).with_name(name) for name in ("workloads.json", "more_workloads.json", "step_workloads.json")
+]
 LARGE_FLOOR_US = 25
 
 _ALONE = contextlib.nullcontext()

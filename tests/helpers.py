@@ -145,6 +145,13 @@ def runs(*kernels):
         assert all(map(str.startswith, names, kernels)), names
 
 
+class watched(torch.overrides.TorchFunctionMode):
+    """Inside this block every call takes the dispatcher."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
 ANY_GATHER = ("pad_gather", "pad_transpose", "fill_kernel")
 
 
@@ -175,12 +182,12 @@ class View(NamedTuple):
 
 
 @st.composite
-def views(draw, shapes, *, overlap=False):
+def views(draw, shapes, *, overlap=False, expanded=True):
     """Permuted, sliced, stepped and expanded views at any offset. With ``overlap``, sometimes any strides at all."""
     shape = tuple(draw(shapes))
     strides, covered = [0] * len(shape), 1
     for dim in draw(st.just(range(len(shape))[::-1]) | st.permutations(range(len(shape)))):
-        step = draw(st.sampled_from([1, 1, 1, 1, 1, 2, 0]))
+        step = draw(st.sampled_from([1, 1, 1, 1, 1, 2, 0 if expanded else 3]))
         strides[dim] = covered * step
         covered *= max(shape[dim] * step, 1) + draw(st.sampled_from([0, 0, 0, 1, 8]))
     if overlap and draw(st.integers(0, 4)) == 0:

@@ -42,7 +42,7 @@ class Sample:
 
     def _results(self, function, tensors):
         """A copy of each tensor that may be written, as the call leaves it, and then what it returns."""
-        written = [role in (Role.WRITTEN, Role.STATE) for role in self.roles]
+        written = [role in (Role.WRITTEN, Role.STATE, Role.OUT) for role in self.roles]
         tensors = [
             tensor.clone() if is_written else tensor for tensor, is_written in zip(tensors, written, strict=True)
         ]

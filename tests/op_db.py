@@ -185,6 +185,27 @@ PADS = [
     ),
 ]
 
+
+def pad_into(out, x, pad, mode="constant", value=None):
+    fill((out, F.pad(x, pad, mode) if value is None else with_value(F.pad(x, pad), value)))
+
+
+def pad_out(x, pad, mode, value, *rest):
+    pad_into(rest[-1], x, pad, mode, value)
+
+
+PADS += [
+    Row("pad.out", lambda: (randn(3, 4), [1, 2], "reflect", None, None, 2, None, randn(3, 9)[:, 2:]), pad_out),
+    Row(
+        "pad.Tensor_out",
+        lambda: (randn(3, 4), [1, 2], "constant", randn(1), None, 2, None, randn(3, 7)),
+        pad_out,
+        direct=False,
+    ),
+    Row("_pad_into", lambda: (randn(3, 9)[:, 2:], randn(3, 4), [1, 2], "replicate"), pad_into),
+    Row("_pad_into.Tensor", lambda: (randn(3, 7), randn(3, 4), [1, 2], "constant", randn(1)), pad_into),
+]
+
 EPILOGUE = ("silu", [1, 2], "reflect")
 GROUPS = ("group", 2, False, 1e-5, *EPILOGUE, torch.float32)
 
@@ -263,7 +284,7 @@ NORMS = [
         "_norm_backward",
         lambda: (randn(2, 4, 3, 6), None, last(2, 4, 3, 3).detach(), randn(4), *[None] * 5, *GROUPS, 0, True, True),
         group_gradients,
-        launches=4,
+        launches=3,
     ),
     Row(
         "_fused_add", lambda: (last(2, 4, 3), leaf(4), leaf(2, 4, 3)), lambda x, bias, other: x + bias[:, None] + other
@@ -286,9 +307,67 @@ NORMS = [
             torch.float32,
         ),
         fused_norm,
-        launches=2,
     ),
 ]
 
-FAMILIES = {"fills": FILLS, "pads": PADS, "norms": NORMS}
-ROWS = [*FILLS, *PADS, *NORMS]
+
+def with_steps(name, overload, own, normalised, stats=None):
+    """A row with every step. ``own`` makes the operator's own arguments, and ``stats`` what it has for those."""
+    make = randn if "out" in overload else leaf
+
+    def args():
+        steps = ("leaky_relu", [1, 0], "reflect", None, *(stats(make) if stats else ()), make(2, 4), make(2, 4, 2))
+        last = (None, make(4) if "Tensor" in overload else 0.25, *[randn(2, 8, 5)[:, 4:]] * ("out" in overload))
+        return make(2, 4, 4), *own(make), *steps, make(4), make(2, 4, 4), *last
+
+    def reference(x, *rest):
+        *rest, out = rest if "out" in overload else (*rest, None)
+        *rest, added, scale, shift, residual, _, slope = rest
+        z = normalised(x + added[..., None], *rest) * scale.repeat_interleave(2, 2) + shift[:, None] + residual
+        y = F.pad(torch.where(z > 0, z, z * (slope[:, None] if "Tensor" in overload else slope)), (1, 0), "reflect")
+        return y if out is None else fill((out, y))
+
+    return Row(f"{name}{'.' * bool(overload)}{overload} with steps", args, reference)
+
+
+def given_stats(x, *rest):
+    mean, inv_std = rest[-1]
+    return (x - mean.view(2, 4, 1)) * inv_std.view(2, 4, 1)
+
+
+STEPS = [
+    with_steps(name, overload, *rest)
+    for name, *rest in [
+        (
+            "group_norm",
+            lambda make: (2, make(4), None, 1e-5, False, False),
+            lambda x, _, w, *r: group_norm(x, w),
+            lambda _: [None],
+        ),
+        ("instance_norm", lambda _: (*[None] * 4, True, 0.1, 0.1), given_stats, lambda make: [[make(8), make(8)]]),
+        (
+            "batch_norm",
+            lambda _: (randn(4), positive(4), None, None, False, 0.1, 0.1),
+            lambda x, m, v, *_: F.batch_norm(x, m, v, eps=0.1),
+        ),
+        ("channel_norm", lambda _: (None, None, 0.1, False), lambda x, *_: F.rms_norm(x.mT, (4,), eps=0.1).mT),
+        ("epilogue", lambda _: (), lambda x, *_: x),
+    ]
+    for overload in ("", "Tensor", "out", "Tensor_out")
+]
+STEPS += [
+    Row(
+        "_norm_into",
+        lambda: (randn(2, 8, 3, 6)[:, 4:], last(2, 4, 3, 3).detach(), randn(4), *[None] * 10, *GROUPS, None),
+        lambda out, x, weight, *_: fill((out, epilogue(group_norm(x, weight)))),
+    ),
+    Row(
+        "_steps_backward",
+        lambda: (randn(2, 4, 3, 6), None, last(2, 4, 3, 3).detach(), randn(4), *[None] * 10, *GROUPS, None, 0, 0b11),
+        group_gradients,
+        launches=3,
+    ),
+]
+
+FAMILIES = {"fills": FILLS, "pads": PADS, "norms": NORMS, "steps": STEPS}
+ROWS = [*FILLS, *PADS, *NORMS, *STEPS]

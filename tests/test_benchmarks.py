@@ -40,8 +40,18 @@ SMALL = {
     "batch norm": ("norm", dict(NORM, norm="batch", training=False), 192, 192),
     "norm backward": ("norm_backward", dict(NORM, norm="batch", training=True, parameters=True), 768, 192),
     "steps": ("steps", dict(NORM, norm="group", into_half=True, steps=STEPS), 640, 192),
-    "steps backward": ("steps_backward", dict(NORM, norm="instance", act="relu", steps=STEPS, parameters=True), 1024, 448),
-    "epilogue": ("steps", dict(op="norm", norm="none", act="snake", steps={"input_bias": [1, 4], "act_arg": [4]}), 224, 192),
+    "steps backward": (
+        "steps_backward",
+        dict(NORM, norm="instance", act="relu", steps=STEPS, parameters=True),
+        1024,
+        448,
+    ),
+    "epilogue": (
+        "steps",
+        dict(op="norm", norm="none", act="snake", steps={"input_bias": [1, 4], "act_arg": [4]}),
+        224,
+        192,
+    ),
     "statistics": ("norm", dict(op="stats", norm="instance"), 192, 32),
 }
 

@@ -149,3 +149,32 @@ def test_bad_arguments_raise_when_the_module_is_made(message, make):
 
 def test_docstring_examples():
     assert doctest.testmod(fo.nn) == (0, 8)
+
+
+@pytest.mark.parametrize("name", ["group", "batch", "instance"])
+def test_a_module_takes_the_steps_and_trains_its_act_arg(name):
+    our_class, torch_class, args, _ = PAIRS[name]
+    slopes, x = nn.Parameter(randn(4)), randn(3, 4, 2, 6)
+    ours, torchs = our_class(*args, device=DEVICE, act="leaky_relu", act_arg=slopes), torch_class(*args, device=DEVICE)
+    added, scale, shift, residual = randn(3, 4), randn(3, 4, 1, 6), randn(4), randn(3, 4, 2, 6)
+    actual = ours(x, input_bias=added, scale=scale, shift=shift, residual=residual)
+    expected = F.prelu(torchs(x + added[..., None, None]) * scale + shift[:, None, None] + residual, slopes)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), slopes) for y in (actual, expected)))
+    assert ours.state_dict().keys() - torchs.state_dict().keys() == {"act_arg"}
+    assert "act='leaky_relu', act_arg=[4]" in repr(ours)
+
+
+def test_an_act_arg_that_is_no_parameter_stays_out_of_the_state():
+    x = tensor([[[-4.0, 4.0]]], torch.float64)
+    for act_arg in (0.5, torch.tensor([0.5])):
+        module = fo.nn.ChannelNorm(1, 0, False, act="leaky_relu", act_arg=act_arg).to(DEVICE, torch.float64)
+        assert (module(x).tolist(), module.state_dict()) == ([[[-0.5, 1]]], {})
+    with pytest.raises(ValueError, match="act_arg is only for"):
+        fo.nn.GroupNorm(1, 1, act="silu", act_arg=0.5)
+
+
+def test_an_unbatched_instance_norm_takes_unbatched_steps():
+    x, shift, residual = randn(4, 6), randn(4), randn(4, 6)
+    actual = fo.nn.InstanceNorm(4, spatial_dims=1)(x, scale=residual[:, :1], shift=shift, residual=residual)
+    torch.testing.assert_close(actual, nn.InstanceNorm1d(4)(x) * residual[:, :1] + shift[:, None] + residual)

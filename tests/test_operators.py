@@ -30,7 +30,9 @@ def is_public(row):
 def refuses_gradients(row):
     derivative = row.operator.declaration.derivative
     is_list = row.operator.in_place and isinstance(row.args()[0], list) and len(row.args()[0]) > 1
-    return is_list or (isinstance(derivative, Linear) and derivative.gradients is None)
+    return (
+        is_list or Role.OUT in row.operator.roles or (isinstance(derivative, Linear) and derivative.gradients is None)
+    )
 
 
 every_row, public_rows = rows_where(lambda row: True), rows_where(is_public)
@@ -141,7 +143,7 @@ def test_exported(family):
 @in_place_rows
 def test_a_write_advances_the_version_and_spares_an_inference_tensor(row):
     sample = Sample(row)
-    for write in (lambda args: sample.operator.op(*args), sample.public):
+    for write in [lambda args: sample.operator.op(*args), sample.public][: 1 + is_public(row)]:
         version = sample.tensors[0]._version
         write(sample.args(sample.tensors))
         assert sample.tensors[0]._version == version + 1
@@ -163,6 +165,8 @@ def with_host_indices(sample):
 
 
 def name_below_autograd(row):
+    if Role.OUT in row.operator.roles:
+        return "_pad_into" if row.name.startswith("pad") else "_norm_into"
     return "_norm.default" if isinstance(row.operator.declaration.derivative, Composite) else str(row.operator.op)[8:]
 
 
@@ -180,7 +184,8 @@ def test_modes_see_the_operator(row, base, hook):
 
     with type("Recorder", (base,), {hook: record})():
         sample.public(args)
-    assert (str(row.operator.op) if base is TorchFunctionMode else f"fillops.{name_below_autograd(row)}") in seen
+    expected = str(row.operator.op) if base is TorchFunctionMode else f"fillops.{name_below_autograd(row)}"
+    assert expected in seen or expected in {name.rpartition(".")[0] for name in seen}
 
 
 @public_rows

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from torch_fillops._core.cache import Recent, Table, _size_guard, cached, clear_caches
-from torch_fillops._norms import fused_norm
 from torch_fillops.geometry import norm_tiles, norm_views
 from torch_fillops.kernels.common import records
 
@@ -44,8 +43,8 @@ def test_no_other_cache_escapes_clear_caches():
 
 def test_a_patch_reaches_the_modules_that_imported_a_constant():
     with in_chunks():
-        assert (norm_views.LEAST_SPAN, fused_norm.MOST_CHANNELS) == (norm_tiles.LEAST_SPAN, 0) == (1, 0)
-    assert (norm_views.LEAST_SPAN, fused_norm.MOST_CHANNELS) == (512, 16384)
+        assert norm_views.LEAST_SPAN == norm_tiles.LEAST_SPAN == 1
+    assert norm_views.LEAST_SPAN == 512
 
 
 def test_a_constant_that_an_import_has_already_used_cannot_be_patched():

@@ -79,6 +79,15 @@ CALLS = {
     "group norm": with_gradients(lambda x, weight: fo.group_norm(x, 2, weight, act="silu", pad=(1, 1))),
     "batch norm": with_gradients(lambda x, weight: fo.batch_norm(x, *[weight.detach()] * 2, weight)),
     "channel norm": with_gradients(fo.channel_norm),
+    "steps": with_gradients(
+        lambda x, w: fo.group_norm(
+            x, 2, input_bias=w, scale=x[..., :1, :], residual=x, act="elu", pad=(1, 1), pad_mode="reflect"
+        )
+    ),
+    "epilogue into a slice": lambda x: fo.epilogue(
+        x, act="relu", out=torch.empty_like(x.repeat(1, 2, 1, 1))[:, : x.shape[1]]
+    ),
+    "pad into a slice": lambda x: fo.pad(x, (1, 1), out=x.new_empty(*x.shape[:3], x.shape[3] + 5)[..., 3:]),
     "statistics": lambda x: fo.norm_stats(x, "instance")[0],
     "fused add": lambda x: ops._fused_add(x, x[0, :, 0, 0], x),
     "fused norm": lambda x: ops._fused_norm(x, *[None] * 5, "group", 2, 0.1, None, (1, 1), "constant", x.dtype),

@@ -18,6 +18,8 @@ import torch_fillops as fo
 from torch_fillops.geometry.shards import split_ranges
 
 from ..helpers import assert_same_bits, recorded_launches
+from ..norms.reference import Call
+from ..norms.steps import by_name
 from ..op_calls import Sample, assert_results
 from ..op_db import ROWS
 from .ranks import Ranks, communicates
@@ -134,7 +136,7 @@ def test_every_operator_takes_a_dtensor(name):
     (sample,) = (Sample(row, "cpu") for row in ROWS if row.name == name)
     first, *others = sample.tensors
     actual = sample.ours(spread(first, "shard 0" if first.dim() else "replicate"), *others)
-    assert any(isinstance(result, DTensor) for result in actual)
+    assert any(isinstance(result, DTensor) for result in actual) or "out" in name  # That is a plain tensor.
     assert_results(list(map(whole, actual)), sample.torchs(first, *others))
 
 
@@ -376,6 +378,39 @@ def test_norms(name, placement):
         assert result.placements == (PLACEMENTS[placement] if local else Replicate(),)
     with torch.inference_mode():
         assert_holds(ours(spread(inputs[0], placement), *inputs[1:]), reference(*inputs))
+
+
+@pytest.mark.parametrize("placement", ["shard 0", "shard 1", "shard 2", "shard 3", "sum"])
+@pytest.mark.parametrize("kind", ["none", "instance", "given"])
+@on_both_ranks
+def test_the_operands_of_the_steps_follow_the_shards(kind, placement):
+    call = Call("instance" if kind == "given" else kind, act="snake")
+    operands = dict(x=numbers(4, 3, 4, 6), input_bias=numbers(4, 3), scale=numbers(1, 3, 4, 3), shift=numbers(3))
+    operands |= dict(residual=numbers(4, 3, 4, 6), act_arg=numbers(3).abs() + 1)
+    operands |= dict(mean=numbers(12), inv_std=numbers(12)) if kind == "given" else {}
+    (ours, inputs), (torchs, _) = by_name(call.ours, operands), by_name(call.torchs, operands)
+    local = placement in ("shard 0", "shard 1") or (placement == "shard 2" and kind != "instance")
+    placements = [placement if x.shape == inputs[0].shape else None for x in inputs]
+    result = assert_acts_like(ours, torchs, inputs, placements, local=local)
+    assert result.placements == (PLACEMENTS[placement] if local else Replicate(),)
+
+
+@pytest.mark.parametrize("of_out", ["shard 0", "shard 1", "replicate", None])
+@on_both_ranks
+def test_out_keeps_its_placement(of_out):
+    x = spread(before := numbers(3, 4, 5), "shard 0")
+    for write, expected in [
+        (lambda out: fo.group_norm(x, 2, pad=(1, 1), out=out), F.pad(F.group_norm(before, 2), (1, 1))),
+        (lambda out: fo.pad(x, (1, 1), out=out), F.pad(before, (1, 1))),
+    ]:
+        out = numbers(3, 4, 7) if of_out is None else spread(numbers(3, 4, 7), of_out)
+        with communicates(of_out != "shard 0"):
+            assert write(out) is out
+        torch.testing.assert_close(whole(out), expected)
+        assert of_out is None or out.placements == (PLACEMENTS[of_out],)
+    assert_holds(fo.epilogue(x, act="relu", out=x), before.relu())
+    with pytest.raises(ValueError, match="share no memory"):
+        fo.epilogue(x, scale=x, out=x)
 
 
 @pytest.mark.parametrize("placement", ["shard 0", "shard 1", "sum"])

@@ -7,12 +7,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torch_fillops._norms import backward as norm_backward
 from torch_fillops._norms import forward as norm_forward
+from torch_fillops._norms.backward_planner import plan_backward
 from torch_fillops._norms.call import Norm
 from torch_fillops.geometry.norm import parse_matrices
-from torch_fillops.geometry.norm_views import TensorLayout, epilogue_of
+from torch_fillops.geometry.norm_steps import StepLayouts, steps_of
+from torch_fillops.geometry.norm_views import TensorLayout, epilogue_of, view_of
 from torch_fillops.geometry.pad import parse_borders
+from torch_fillops.kernels.norm.backward_records import Slot
 
 from ..helpers import views
 
@@ -57,12 +59,17 @@ def test_vectors_are_adjacent_aligned_and_read_together(data):
 
     tensors = [drawn(joined), drawn(shape), drawn([*shape[:2], frames, *shape[3:]]) if frames else None]
     matrices = parse_matrices(shape, kind, None if kind == "batch" else 1, False)
-    epilogue, result = epilogue_of(*tensors, matrices, borders, 32), matrices._replace(shape=joined)
-    for number, (view, tensor) in enumerate(zip(epilogue[: 3 if frames else 2], tensors, strict=False)):
+    result, written = matrices._replace(shape=joined), view_of(tensors[0], matrices, 32)
+    source = steps_of(StepLayouts(tensors[1]), matrices, 32, 0, 1, False, borders, frames or None).input
+    shown = [written, source, epilogue_of(written, tensors[2], matrices, borders, 32).prefix]
+    for number, (view, tensor) in enumerate(zip(shown[: 3 if frames else 2], tensors, strict=False)):
         counts = (result.size(result.samples), result.size(result.rows), joined[1])
         found = [elements_along(axes, count, number == 2) for axes, count in zip(view[-3:], counts, strict=True)]
         offset = view.start + found[0][0][:, None, None] + found[1][0][:, None] + found[2][0]
         inside = found[0][1][:, None, None] & found[1][1][:, None] & found[2][1]
+        runs, in_runs = (elements.movedim(1, -1).unflatten(-1, (-1, view.run.value)) for elements in (offset, inside))
+        assert torch.equal(in_runs.any(-1), in_runs.all(-1))
+        assert (runs[in_runs.all(-1)].diff() == 1).all()
         vector_size, inner_dim = view.vector_size.value, 1 + view.inner_dim.value
         offset, inside = (
             elements.movedim(inner_dim, -1).unflatten(-1, (-1, vector_size)) for elements in (offset, inside)
@@ -80,12 +87,12 @@ def launches(shape, kind, last=False):
     x = x.contiguous(memory_format=torch.channels_last) if last else x
     input, vector = ((t.shape, t.stride(), t.dtype, META, 0) for t in (x, x.new_empty(shape[1])))
     norm = Norm(kind, 32 if kind == "group" else None, False, 1e-5, "silu", (), "constant", x.dtype)
-    forward = norm_forward._plan((input, vector, vector, *[None] * 9), norm, False)
+    forward = norm_forward._plan((input, vector, vector, *[None] * 12), norm)
     table = None if forward.channels is not None else ((4, forward.total), (forward.total, 1), torch.float32, META, 0)
-    backward = norm_backward._plan((input, vector, vector, *[None] * 4, input, table), norm, 0, True, True)
+    backward = plan_backward((input, vector, vector, *[None] * 9, input, table), norm, 0, tuple(Slot)[:3])
     reduction = forward.reduction or ()
-    found = [forward.channels, forward.whole, forward.write, *reduction, *backward]
-    numbers = (reduction.partials + 4 * forward.total if reduction else 0, backward.partials + backward.stat_sums)
+    found = [forward.channels, forward.whole, forward.write, *reduction, *backward, *backward.totals]
+    numbers = (reduction.partials + 4 * forward.total if reduction else 0, backward.workspace)
     return [launch for launch in found if hasattr(launch, "variant")], 4 * max(numbers)
 
 

@@ -108,7 +108,10 @@ def norm(x, kind, act=None, widths=(), mode="constant", running=False, out=None,
 def norm_backward(x, kind, act=None, widths=(), mode="constant", **steps):
     """With every gradient."""
     operands, options = norm_call(x, kind, act, widths, mode, steps)
-    plan, wanted = norm(x, kind, act, widths, mode, **steps), [Slot(at) for at, operand in enumerate(operands) if operand is not None]
+    plan, wanted = (
+        norm(x, kind, act, widths, mode, **steps),
+        [Slot(at) for at, operand in enumerate(operands) if operand is not None],
+    )
     grad = x.new_empty_strided(plan.shape, plan.strides)
     return backward_planner.plan_backward(described(*operands, grad, None), options, 0, tuple(wanted))
 
@@ -158,7 +161,11 @@ VARIANTS = {
     "prefix, long rows": (lambda: joined(meta(2, 8, 4, 999), meta(2, 8, 2, 999), (1, 1), "reflect"), True, False),
     "prefix, short rows": (lambda: joined(meta(999, 99, 4, 9), meta(999, 99, 2, 9), (1, 1), "constant"), True, False),
     "prefix, mixed layouts": (lambda: joined(meta(2, 64, 4, 62), last(2, 64, 2, 62), (1, 1), "constant"), True, True),
-    "pad into a slice": (lambda: pad_into(last(2, 64, 9, 11)[:, :32], last(2, 32, 9, 9), (1, 1), "reflect"), True, True),
+    "pad into a slice": (
+        lambda: pad_into(last(2, 64, 9, 11)[:, :32], last(2, 32, 9, 9), (1, 1), "reflect"),
+        True,
+        True,
+    ),
     "pad_packed": (lambda: ragged(Regroup.PAD, (64,), (64, 1)), True, True),
     "unpad": (lambda: ragged(Regroup.UNPAD, (4, 16), (128, 32, 1)), True, True),
     "unpad, odd items, 64-bit": (lambda: ragged(Regroup.UNPAD, (7,), (7, 1), max_len=2**31), True, False),
@@ -204,8 +211,16 @@ VARIANTS = {
         True,
         True,
     ),
-    "partial statistics, biased": (lambda: norm(IMAGES, "group", **lines(IMAGES, "input_bias")).reduction.partial, False, True),
-    "partial statistics, odd planes": (lambda: norm(SOUNDS, "group", input_bias=meta(64)).reduction.partial, False, True),
+    "partial statistics, biased": (
+        lambda: norm(IMAGES, "group", **lines(IMAGES, "input_bias")).reduction.partial,
+        False,
+        True,
+    ),
+    "partial statistics, odd planes": (
+        lambda: norm(SOUNDS, "group", input_bias=meta(64)).reduction.partial,
+        False,
+        True,
+    ),
     "norm forward, modulated": (
         lambda: modulated(norm, VIDEO, last(2, 64, 2, 8, 8), "group", "silu", prefix=VIDEO[:, :, :2]).write,
         True,
@@ -213,7 +228,11 @@ VARIANTS = {
     ),
     "norm forward, odd planes": (lambda: norm(SOUNDS, "batch", "mish", residual=SOUNDS).write, True, True),
     "norm forward, planes as columns": (lambda: norm(meta(256, 512, 7, 7), "batch", "relu6").write, True, True),
-    "whole groups, biased": (lambda: norm(last(2, 64, 4, 8, 8), "group", "tanh", input_bias=meta(64)).whole, True, True),
+    "whole groups, biased": (
+        lambda: norm(last(2, 64, 4, 8, 8), "group", "tanh", input_bias=meta(64)).whole,
+        True,
+        True,
+    ),
     "channel norm, all steps": (
         lambda: norm(VIDEO, "channel_rms", "hardswish", residual=VIDEO, **lines(VIDEO, "input_bias", "scale")).channels,
         True,
@@ -258,7 +277,11 @@ VARIANTS = {
     ),
     "channel norm, backward": (lambda: norm_backward(last(2, 96, 56, 56), "channel_layer").first, True, True),
     "channel norm, backward, all steps": (
-        lambda: norm_backward(IMAGES, "channel_rms", "elu", (1, 1), "reflect", scale=IMAGES, **lines(IMAGES, "input_bias")).first,
+        lambda: (
+            norm_backward(
+                IMAGES, "channel_rms", "elu", (1, 1), "reflect", scale=IMAGES, **lines(IMAGES, "input_bias")
+            ).first
+        ),
         True,
         True,
     ),
@@ -347,6 +370,4 @@ def test_the_variants_cover_every_kernel():
 
 
 def test_each_kernel_names_its_operator_in_a_profile():
-    assert all(
-        re.fullmatch(r"(fill|pad|norm|channel_norm)(_\w+)?_kernel", name) for name in every_kernel()
-    )
+    assert all(re.fullmatch(r"(fill|pad|norm|channel_norm)(_\w+)?_kernel", name) for name in every_kernel())

@@ -43,6 +43,6 @@ def test_the_kernels_refuse_an_activation_that_they_lack(backward):
     op, args = torch.ops.fillops._norm, (x, *[None] * 6, *options, False)
     if backward:
         op, args = torch.ops.fillops._norm_backward, (x, None, *args[:-1], 0, True, False)
-    with patched(activations, ACTIVATIONS={"new": None}), pytest.raises(Exception) as raised:  # noqa: PT011
+    with patched(activations, ACTIVATIONS={"new": activations.ACTIVATIONS["relu"]}), pytest.raises(Exception) as raised:  # noqa: PT011
         op(*args)
     assert "unknown activation" in "".join(traceback.format_exception(raised.value))

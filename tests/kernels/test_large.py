@@ -9,8 +9,9 @@ import torch.nn.functional as F
 
 import torch_fillops as fo
 
-from ..helpers import BACKEND, DEVICE, assert_same_bits, noise, recorded_launches, runs
+from ..helpers import BACKEND, DEVICE, assert_same_bits, channels_last, noise, recorded_launches, runs
 from ..norms.reference import Call, assert_near, exact, in_chunks, normal, with_gradients
+from ..norms.steps import by_name, result_shape
 
 
 @pytest.fixture(autouse=True)
@@ -273,3 +274,41 @@ def test_norms_past_2_to_the_31_elements(name):
         assert_near(elements.amin((0, 2, 4))[None], small)
     for ours, small in zip(actual[2:], expected[2:], strict=True):
         assert_near(ours / math.prod(tiles), small)
+
+
+HUGE_STEPS = {
+    "windows": ((130, 64, 512, 512), True, dict(scale=(1, 64, 4, 4), shift=(1, 64, 4, 4)), None),
+    "residual and rereads": ((130, 64, 512, 512), False, dict(residual=None, input_bias=(64,)), (1, 1, 2, 0)),
+    "odd planes": ((130, 64, 1, 262145), False, dict(residual=None, scale=(64,)), None),
+}
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("name", HUGE_STEPS)
+def test_steps_past_2_to_the_31_elements(name):
+    """Every sample is the same, so the last must come out as a lone one does, and a shared operand gets their sum."""
+    (batch, *shape), last, shapes, widths = HUGE_STEPS[name]
+    call, layout = Call("group", 8, "silu", widths, "replicate"), channels_last if last else torch.Tensor.contiguous
+    operands = {"x": layout(normal((1, *shape), torch.bfloat16))}
+    operands |= {name: normal(own, torch.float32) if own else operands["x"].flip(1) for name, own in shapes.items()}
+    (ours, tensors), (torchs, _) = by_name(call.ours, operands), by_name(call.torchs, operands)
+    grad = layout(normal(result_shape(call, operands), torch.bfloat16))
+    expected = exact(torchs, tensors, grad)
+    *tensors, grad = (layout(t.repeat(batch, 1, 1, 1)) if t.itemsize == 2 else t for t in (*tensors, grad))
+    assert tensors[0].numel() > 2**31
+    for actual, small in zip(with_gradients(ours, tensors, grad), expected, strict=True):
+        assert_near(actual[-1:] if actual.itemsize == 2 else actual / batch, small)
+
+
+@pytest.mark.huge
+def test_a_pad_into_a_slice_and_its_rows_with_more_than_2_31_elements():
+    x = random_integers((2**24 + 3, 128), torch.float16).requires_grad_()
+    out = torch.zeros(len(x), 160, dtype=x.dtype, device=DEVICE)[:, 3:155]
+    with runs("pad_gather_strided_kernel"):
+        fo.pad(x.detach(), (12, 12), "replicate", out=out)
+    assert torch.equal(out[:, 12:-12], x)
+    y = fo.pad(x, (12, 12), "replicate")
+    with runs("pad_backward_rows_kernel"):
+        (gradient,) = torch.autograd.grad(y, x, out)
+    assert torch.equal(gradient[:, 1:-1], x[:, 1:-1])
+    assert torch.equal(gradient[:, ::127], 13 * x[:, ::127])

@@ -10,7 +10,7 @@ from torch_fillops._library.declare import declare
 
 from ..helpers import ROOT, run_python
 
-DATA, WRITTEN, VALUE, INDICES, STATE = Role
+DATA, WRITTEN, VALUE, INDICES, STATE, OUT = Role
 LINEAR = Linear(None, None)
 
 
@@ -25,6 +25,7 @@ LINEAR = Linear(None, None)
         ("Tensor(a!) input", dict(input=DATA), LINEAR, "disagree on whether input is written"),
         ("Tensor input", dict(input=WRITTEN), LINEAR, "disagree on whether input is written"),
         ("Tensor input, Tensor(a!) out", dict(input=DATA, out=WRITTEN), LINEAR, "only to the first argument"),
+        ("Tensor input, Tensor(a!) out", dict(input=DATA, out=OUT), LINEAR, "disagree on whether out is written"),
         ("Tensor(a!) input", dict(input=WRITTEN), Nonlinear(torch.neg), "of a Linear operator"),
         ("Tensor a, Tensor b", dict(a=INDICES, b=INDICES), LINEAR, "one tensor of indices"),
         ("Tensor input", dict(input=DATA), LINEAR, "lacks a fake"),

@@ -16,7 +16,9 @@ def kernels_in(seen):
 def by_name(function, operands):
     """The function and the tensors that ``with_gradients`` takes. Numbers stay keywords."""
     names = [name for name, operand in operands.items() if torch.is_tensor(operand)]
-    return (lambda *tensors: function(**operands | dict(zip(names, tensors, strict=True)))), [operands[n] for n in names]
+    return (lambda *tensors: function(**operands | dict(zip(names, tensors, strict=True)))), [
+        operands[n] for n in names
+    ]
 
 
 def result_shape(call, operands):
@@ -54,7 +56,11 @@ def in_any_layout(data, shape, dtype, elements=normal):
 def divisor_shapes(shape):
     """Those that a scale or a shift may have."""
     sizes = [st.sampled_from([size, size, 1, *(few for few in range(1, size) if size % few == 0)]) for size in shape]
-    return st.sampled_from([shape[1:2], shape[:2], shape]) | st.tuples(*sizes) | st.tuples(*map(st.just, shape[:2]), *sizes[2:])
+    return (
+        st.sampled_from([shape[1:2], shape[:2], shape])
+        | st.tuples(*sizes)
+        | st.tuples(*map(st.just, shape[:2]), *sizes[2:])
+    )
 
 
 def statistics(call, shape):

@@ -1,4 +1,4 @@
-"""Against float64, a norm's error is at most twice that of torch's contiguous kernel in the same dtype."""
+"""Errors against float64, beside those of torch's own operators in the same dtype."""
 
 import contextlib
 
@@ -7,6 +7,7 @@ import torch
 
 from ..helpers import DEVICE, channels_last
 from .reference import Call, exact, in_chunks, normal, with_gradients
+from .steps import by_name
 
 # On a GPU, statistics that one program takes whole and ones that are split. The interpreter is told to split.
 SHAPES = (
@@ -51,3 +52,39 @@ def test_the_error_is_at_most_twice_torchs(call, input, size):
         for name, a, b, e in zip(("result", "input", "weight", "bias"), ours, torchs, expected, strict=True):
             for our_error, torch_error in zip(errors(a, e), errors(b, e), strict=True):
                 assert our_error <= 2 * torch_error, (name, layout.__name__)
+
+
+STEPS = {
+    "U-Net": (Call("group", 4, "silu"), ("weight", "bias", "input_bias", "scale", "shift")),
+    "ResNet": (Call("batch", act="relu"), ("weight", "bias", "input_bias", "residual")),
+    "codec": (Call("none", act="snake", pad=(2, 1), mode="reflect"), ("input_bias", "act_arg")),
+    "channels": (Call("layer", act="mish"), ("weight", "bias", "scale", "shift", "residual")),
+    **{
+        act: (Call("none", act=act), ("input_bias", "scale", "residual"))
+        for act in ("elu", "gelu_tanh", "hardswish", "tanh")
+    },
+}
+
+
+@pytest.mark.parametrize("size", SHAPES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", STEPS)
+def test_the_error_of_fused_steps_is_at_most_that_of_separate_ones(name, dtype, size):
+    """In fp32 neither rounds much, and a sum over few channels is too small a sample. So there the slack is 2."""
+    (call, names), shape = STEPS[name], SHAPES[size]
+    shapes = {"input_bias": shape[:2], "scale": shape[:2], "residual": shape}
+    operands = {"x": normal(shape, dtype)} | {name: normal(shapes.get(name, shape[1:2]), dtype) for name in names}
+    operands |= {"act_arg": operands["act_arg"].abs() + 0.5} if "act_arg" in names else {}
+    (ours, tensors), (torchs, _) = by_name(call.ours, operands), by_name(call.torchs, operands)
+    grad = torch.randn_like(torchs(*tensors))
+    with (
+        in_chunks(merged_once=True)
+        if size == "split" and DEVICE != "cuda" and name != "channels"
+        else contextlib.nullcontext()
+    ):
+        actual = with_gradients(ours, tensors, grad)
+    found = zip(actual, with_gradients(torchs, tensors, grad), exact(torchs, tensors, grad), strict=True)
+    for which, (a, b, expected) in zip(("result", *operands), found, strict=True):
+        slack = 2 if dtype == torch.float32 and a.shape != grad.shape else 1
+        print("RATIO", name, dtype, size, which, errors(a, expected)[1] / errors(b, expected)[1])
+        assert errors(a, expected)[1] <= slack * errors(b, expected)[1], which

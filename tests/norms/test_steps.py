@@ -126,7 +126,7 @@ def test_all_steps_take_no_more_passes_than_the_norm_alone(kind, layout):
     expected = {
         "instance": summed,
         "layer": ["channel_norm", "channel_norm_backward", "norm_backward_merge"],
-        **dict.fromkeys(("eval", "none"), ["norm_forward", *TWO_PASSES[:2]]),
+        **{kind: ["norm_forward", *TWO_PASSES[:2]] for kind in ("eval", "none")},
     }
     # The gradient of the input's bias needs the sums of the statistics first.
     assert_kernels(kernels, expected.get(kind, [*summed[:-1], "norm_backward_merge", summed[-1]]))
@@ -134,7 +134,9 @@ def test_all_steps_take_no_more_passes_than_the_norm_alone(kind, layout):
 
 @both_layouts
 @pytest.mark.parametrize("kind", ["group", "batch", "none"])
-@pytest.mark.parametrize("small", [(2, 8, 2, 3, 2), (2, 8, 1, 2, 4), (1, 4, 2, 1, 16), (2, 8, 2, 6, 16), (2, 1, 2, 6, 1)])
+@pytest.mark.parametrize(
+    "small", [(2, 8, 2, 3, 2), (2, 8, 1, 2, 4), (1, 4, 2, 1, 16), (2, 8, 2, 6, 16), (2, 1, 2, 6, 1)]
+)
 def test_a_smaller_modulation_is_upsampled(small, kind, layout):
     call, x = Call(kind, 2, "silu", (1, 0, 0, 0, 1, 0), "replicate"), layout(normal((2, 8, 2, 6, 16), torch.float32))
     kernels = check(call, **every_step(x, call, small), prefix=layout(normal((2, 8, 1, 6, 16), torch.float32)))

@@ -58,9 +58,7 @@ def check_out(
 
 def check_unrecorded(*tensors: object) -> None:
     if torch.is_grad_enabled() and any_requires_grad(*tensors):
-        raise RuntimeError(
-            "out cannot be differentiated, so no tensor of the call may require grad: leave it out, or use torch.no_grad()"
-        )
+        raise RuntimeError("a call with out has no gradient, so its tensors must not require grad: use torch.no_grad()")
 
 
 def overlapping(out: Tensor, operands: Operands, may_be: Collection[str] = ()) -> str | None:
@@ -69,9 +67,10 @@ def overlapping(out: Tensor, operands: Operands, may_be: Collection[str] = ()) -
     It finds none where a tracer has hidden the places of the two.
     """
     for name, tensor in operands.items():
-        if tensor is not None and (distance := _distance(out, tensor)) is not None:
-            if _collide(distance, _Bytes.of(out), _Bytes.of(tensor), name in may_be):
-                return name
+        if tensor is None or (distance := _distance(out, tensor)) is None:
+            continue
+        if _collide(distance, _Bytes.of(out), _Bytes.of(tensor), name in may_be):
+            return name
     return None
 
 

@@ -20,7 +20,7 @@ from ..kernels.norm.records import Statistics, Tile
 from .activations import ACTIVATIONS
 from .backward_plan import BackwardPlan
 from .call import TABLE_ROWS, Norm, Operands, check_call, gradient_order, operand_in
-from .flows import Pass, around_input, read_by, summing
+from .flows import Pass, around_input, loaded_by, read_by, summing
 from .launches import arithmetic_of, in_groups, tiled
 from .layouts import Key, float_bits, layouts_in, reaches_of, table_rows
 from .reduction import outputs_of, reduction_of
@@ -90,7 +90,7 @@ def _in_channels(call: Pass) -> BackwardPlan:
     (samples, rows, columns), workspace, lines = call.matrices.sizes, Workspace(call), call.lines
     flow = workspace.with_modulation(call.flow(run=columns), call.matrices.shape)
     x, tile = flow.steps.input, tiles.channel_backward_tile(read_by(flow), columns)
-    chunks = ceil_div(rows, tiles.channel_span(tile, samples * rows, bool(lines)))
+    chunks = ceil_div(rows, tiles.channel_span(tile, read_by(flow), samples * rows, bool(lines)))
     workspace.sum_lines(lines, plane := sums.column_plane(call.matrices, chunks, chunks_first=False))
     launch = tiled(
         channel_norm_backward_kernel,
@@ -99,7 +99,7 @@ def _in_channels(call: Pass) -> BackwardPlan:
         call.bits,
         tile,
         FULL=columns % tile.columns == 0,
-        STAGES=tile.stages,
+        STAGES=tiles.stages_of(tile, loaded_by(flow)),
         THREAD_ROWS=1 if x.inner_dim.value else min(x.vector_size.value, tile.vector_size, tile.rows),
         CENTER=call.center,
         **call.arithmetic._asdict(),
@@ -169,7 +169,9 @@ def _with_first_pass(call: Pass, flow: Flow, statistics: Statistics) -> Backward
     plane = sums.column_plane(matrices, grid.chunks)
     flow = summing(flow, _add_sums(call, workspace, plane, grid.chunks))
     layout = records.Partials(grid, flow, statistics, windows, plane.size, matrices.elements)
-    constants = dict(STAGES=tile.stages, RELEASES=tiles.is_chained(matrices), **call.arithmetic._asdict())
+    constants = dict(
+        STAGES=tiles.stages_of(tile, loaded_by(flow)), RELEASES=tiles.is_chained(matrices), **call.arithmetic._asdict()
+    )
     return workspace.plan(tiled(norm_backward_partial_kernel, programs, layout, bits, tile, down, **constants))
 
 

@@ -109,5 +109,10 @@ def read_by(flow: Flow) -> list[View]:
     return [flow.steps.input, flow.grad, *[flow.steps.residual] * bool(flow.steps.residual.rows)]
 
 
+def loaded_by(flow: Flow) -> list[View]:
+    """Those and the modulation."""
+    return read_by(flow) + [view for view in (flow.steps.scale, flow.steps.shift) if view.rows]
+
+
 def summing(flow: Flow, slots: Sequence[Slot]) -> Flow:
     return flow._replace(sums=Constant(sum(1 << slot for slot in slots)))

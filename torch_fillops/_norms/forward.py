@@ -39,7 +39,6 @@ from .reduction import Reduction, outputs_of, reduction_of
 if HAS_TRITON:
     from ..kernels.common.launch import Launch
     from ..kernels.norm.channel import channel_norm_kernel
-    from ..kernels.norm.channel_tall import channel_norm_tall_kernel
     from ..kernels.norm.forward import norm_forward_kernel
 
 
@@ -229,10 +228,8 @@ def _channels_launch(result: _Result, positions: Matrices, center: bool) -> "Lau
     tile = tiles.channel_tile([epilogue.result, shown.input], columns)
     chunks = ceil_div(rows, tile.rows)
     layout = records.Channels(rows, columns, fast_divmod(chunks, result.bits), shown, epilogue)
-    is_tall = tile.columns * tile.pieces < columns
-    is_full = columns % (tile.columns * (tile.pieces if is_tall else 1)) == 0
-    kernel, constants = channel_norm_tall_kernel if is_tall else channel_norm_kernel, result.arithmetic._asdict()
-    return tiled(kernel, samples * chunks, layout, result.bits, tile, FULL=is_full, CENTER=center, **constants)
+    constants = dict(FULL=columns % tile.columns == 0, CENTER=center, **result.arithmetic._asdict())
+    return tiled(channel_norm_kernel, samples * chunks, layout, result.bits, tile, **constants)
 
 
 def _write_launch(

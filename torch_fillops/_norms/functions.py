@@ -188,8 +188,8 @@ def epilogue(
     ``input`` is ``[B, C, *F]``. Arithmetic is in at least fp32, and is rounded once. Every tensor but ``out`` gets a
     gradient.
 
-    - ``input_bias`` is ``[C]`` or ``[B, C]``. So are ``scale`` and ``shift``, or they have the input's rank and sizes that
-      divide its own, and are enlarged as by nearest upsampling. ``residual`` has the input's shape.
+    - ``input_bias`` is ``[C]`` or ``[B, C]``. So are ``scale`` and ``shift``, or they have the input's rank and sizes
+      that divide its own, and are enlarged as by nearest upsampling. ``residual`` has the input's shape.
     - ``act`` is ``"relu"``, ``"relu6"``, ``"leaky_relu"``, ``"elu"``, ``"silu"``, ``"gelu"``, ``"gelu_tanh"``,
       ``"hardswish"``, ``"mish"``, ``"tanh"`` or ``"snake"``. ``act_arg``, a number or ``[C]``, is the slope of
       ``leaky_relu`` or the alpha of ``elu`` or ``snake``.

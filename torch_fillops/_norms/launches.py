@@ -43,7 +43,7 @@ def tiled(
     across: int = 8,
     **constants: Any,
 ) -> "Launch":
-    """The launch of a kernel whose constants begin with the shape of its tile. Vectors are cut to ``down`` and ``across``."""
+    """The launch of a kernel whose constants begin with its tile's shape. ``down`` and ``across`` cut vectors."""
     layout = views.with_vector_size(layout, min(tile.vector_size, down), min(tile.vector_size, across))
     return Launch.of(
         kernel,

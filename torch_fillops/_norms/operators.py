@@ -59,10 +59,9 @@ class _ForwardCall(NamedTuple):
 
 def _parse_norm(*args: Any) -> _ForwardCall:
     operands, norm, (keep, *later) = first_call(args)
-    *steps, act_number = *later, *[None] * (len(_LATER) + 1 - len(later))
-    return _ForwardCall(
-        operands._replace(**dict(zip(_LATER, steps, strict=True))), norm._replace(act_number=act_number), keep
-    )
+    input_bias, scale, shift, act_arg, residual, act_number = [*later, *[None] * 6][:6]
+    operands = operands._replace(input_bias=input_bias, scale=scale, shift=shift, act_arg=act_arg, residual=residual)
+    return _ForwardCall(operands, norm._replace(act_number=act_number), keep)
 
 
 def _norm(call: _ForwardCall) -> tuple[Tensor, Tensor]:
@@ -139,9 +138,7 @@ def _into_by_copies(call: _IntoCall) -> None:
     call.out.copy_(_NORM(*_norm_arguments(call.operands, call.norm, keep=False))[0])
 
 
-_LATER = ("input_bias", "scale", "shift", "act_arg", "residual")
-"""The operands that follow ``keep`` in the schema of ``_norm``, where ``shift`` already names the offset."""
-
+# In this schema `shift` already names the offset, so the scale and the shift of the steps take longer names.
 _NORM = declare(
     f"_norm({FIRST_CALL}, bool keep, Tensor? input_bias=None, Tensor? step_scale=None, Tensor? step_shift=None, "
     "Tensor? act_arg=None, Tensor? residual=None, float? act_number=None) -> (Tensor, Tensor)",

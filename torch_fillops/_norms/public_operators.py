@@ -50,9 +50,9 @@ class _Steps(NamedTuple):
         dtype = dtype or (usual_dtype if out is None else out.dtype)
         tensor, number = (arg, None) if arg is None or isinstance(arg, Tensor) else (None, as_float(arg, "act_arg"))
         prefix = prefix if prefix is None or prefix.dtype == dtype else prefix.to(dtype)
-        steps = dict(input_bias=input_bias, scale=scale, shift=shift, act_arg=tensor, residual=residual, prefix=prefix)
+        operands = operands._replace(input_bias=input_bias, scale=scale, shift=shift, act_arg=tensor)
         norm = Norm(kind, num_groups, strided, eps, act, tuple(pad or ()), pad_mode, dtype, number)
-        return NormCall(operands._replace(**steps), norm, out=out)
+        return NormCall(operands._replace(residual=residual, prefix=prefix), norm, out=out)
 
 
 def _declare(
@@ -60,13 +60,14 @@ def _declare(
 ) -> Callable[..., Tensor]:
     """Declare the four overloads of an operator, and give the function that calls the right one.
 
-    The schemas have the operator's ``own`` parameters, and then those of ``_Steps``. The function takes all but the last
-    two in a tuple. ``parse`` takes them all by name, and says what they ask for.
+    The schemas have the operator's ``own`` parameters, and then those of ``_Steps``. The function takes all but the
+    last two in a tuple. ``parse`` takes them all by name, and says what they ask for.
     """
 
     def schema(has_tensor: bool, has_out: bool) -> str:
         overload = "_".join(["Tensor"] * has_tensor + ["out"] * has_out)
-        steps = f"{_EPILOGUE}, {stats}{_OPERANDS}, ScalarType? out_dtype=None, {'Tensor' if has_tensor else 'Scalar'}? act_arg=None"
+        act_arg = f"{'Tensor' if has_tensor else 'Scalar'}? act_arg=None"
+        steps = f"{_EPILOGUE}, {stats}{_OPERANDS}, ScalarType? out_dtype=None, {act_arg}"
         last = ", Tensor(c!)? out=None) -> Tensor(c!)" if has_out else ") -> Tensor"
         return f"{name}{'.' * bool(overload)}{overload}({own}, {steps}{last}"
 
@@ -87,7 +88,7 @@ def _declare(
         return declare(schema(has_tensor, has_out), declaration)
 
     ops = [declared(has_tensor, has_out) for has_out in (False, True) for has_tensor in (False, True)]
-    shortcuts = list(map(shortcut, ops))
+    shortcuts, optional = list(map(shortcut, ops)), {*tensors, "out"} - {"stats", "act_arg"}
 
     def call(first: tuple[Any, ...], act_arg: Any, out: Tensor | None) -> Tensor:
         overload, args = (0, (*first, act_arg)) if out is None else (2, (*first, act_arg, out))
@@ -96,11 +97,7 @@ def _declare(
         if not is_dynamo_compiling() and (result := shortcuts[overload](*args)) is not NotImplemented:
             return result
         for name, arg in zip(names, args, strict=False):  # The dispatcher's own errors are hard to read.
-            if (
-                (name in tensors or name == "out")
-                and name not in ("stats", "act_arg")
-                and (arg is not None or name == "input")
-            ):
+            if name == "input" or (name in optional and arg is not None):
                 check_tensor(arg, name)
         if not isinstance(dtype := first[-1], torch.dtype | None):
             raise TypeError(f"out_dtype must be a torch.dtype or None, got {dtype!r}")

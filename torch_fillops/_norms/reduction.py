@@ -90,7 +90,7 @@ def reduction_of(
     terms = statistic_terms(matrices, grid.chunks, bits)
     layout = records.PartialStats(grid, view, terms.plane, added)
     chained = tiles.is_chained(matrices)
-    constants = {"STAGES": tile.stages, "RELEASES": chained, "DTYPE": arithmetic_dtype}
+    constants = {"STAGES": tiles.stages_of(tile, [view]), "RELEASES": chained, "DTYPE": arithmetic_dtype}
     partial = tiled(norm_stats_partial_kernel, programs, layout, bits, tile, **constants)
     (at_once, totals), merge_layout = tiles.terms_tile(terms), records.Merge(terms, rows, grid.span, outputs)
     merge = Launch.of(

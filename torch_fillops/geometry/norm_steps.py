@@ -58,8 +58,8 @@ def varies(tensor: TensorLayout | None, dims: Iterable[int]) -> bool:
 def arranged(matrices: Matrices, layouts: StepLayouts, *, is_padded: bool) -> Matrices:
     """The best of the three ways to see a batch norm, or a call without a norm. Other norms have only one.
 
-    The batch is usually among the rows. It gives the samples where a line differs between them, or where long planes
-    lie in one piece each. Short planes that allow no vectors count as columns, which makes the input look channels-last.
+    The batch is usually among the rows. Short planes that allow no vectors count as columns, which makes the input
+    look channels-last. The batch gives the samples where such planes are long, or where a line differs between them.
     """
     if matrices.samples:
         return matrices

@@ -1,4 +1,4 @@
-"""Which numbers make up each sum of a norm: partial sums in their planes, windows of rows, and the terms under a pad."""
+"""Which numbers make up each sum of a norm: partial sums, windows of rows, and the terms under a pad."""
 
 import math
 from collections.abc import Sequence
@@ -168,7 +168,7 @@ def _sides(dim: Dim, before: int) -> tuple[Side, Side]:
     else:
         low, high = Side(dim.extent - lower, lower, 0, 1, -dim.extent), Side(0, upper, 0, 1, dim.extent)
     # Terms of both borders can have the same numbers, unless an element has some in each.
-    meet = low.first < high.first + high.count and high.first < low.first + low.count
+    meet = low.first < high.first + high.width and high.first < low.first + low.width
     return low._replace(first=low.first - before), high._replace(first=high.first - before, skipped=low.terms * meet)
 
 

@@ -1,12 +1,12 @@
 """How the norm kernels share out their work: tiles, chunks, and when one program takes whole statistics.
 
-Where ``views`` are given, the first is the one whose vectors the tile follows. The numbers were measured on an H200.
+Where ``views`` are given, the first is the one whose vectors the tile follows. The numbers were measured on Hopper.
 """
 
 import math
 from collections.abc import Sequence
 
-from ..kernels.common.records import Constant, ceil_div
+from ..kernels.common.records import DTYPE_CODES, Constant, ceil_div
 from ..kernels.norm.backward_records import Windows
 from ..kernels.norm.records import Grid, Terms, Tile, View
 from .integers import alignment, fast_divmod, power_above
@@ -20,9 +20,12 @@ LEAST_CUT_ROWS = 512
 """Shorter rows are mostly edge."""
 
 _LONG_PLANE = 2048
+"""Below this, a plane is too little work to pay for cutting its edges in a reduction."""
 _LEAST_BATCH = 32
 _LEAST_VECTOR_BYTES = 8
-_LEAST_VECTOR_SIZE = 4
+_MOST_STAGED_BYTES = 56 * 2**10
+"""Every GPU gives a program this much shared memory, and room for a reduction beside it."""
+_ITEMSIZES = {code: dtype.itemsize for dtype, code in DTYPE_CODES.items() if dtype}
 _MOST_TERMS = 256
 """A thread adds its terms one after another, and the error grows with their number."""
 _MOST_MEMBERS = 128
@@ -33,8 +36,8 @@ _CACHED_ELEMENTS = 2**17
 _MOST_SHARED_OUT = 2**15
 """Larger statistics are so few that the last programs would leave most of the GPU idle."""
 _FULL_GPU = 256
-_CHANNEL_PROGRAMS = 1056
-_ONE_WAVE = 528
+_PROCESSORS = 132
+_ONE_WAVE = 4 * _PROCESSORS
 """Programs of 4 warps that all run at once, whatever their registers."""
 
 
@@ -48,7 +51,7 @@ def is_chained(matrices: Matrices) -> bool:
 
 
 def takes_planes_as_columns(batch: int, plane: int) -> bool:
-    """For a batch norm whose planes allow no vectors. The batch is then the rows, and few make the partial sums large."""
+    """For a batch norm whose planes allow no vectors. Its rows are then the batch, which must not be too few."""
     return batch >= (_LEAST_BATCH if plane < LEAST_CUT_ROWS else 3 * _LEAST_BATCH) and plane < _LONG_PLANE
 
 
@@ -83,20 +86,21 @@ def write_tile(views: Sequence[View], rows: int, columns: int, *, is_heavy: bool
 
 def for_windows(tile: Tile, windows: Windows) -> Tile:
     """The tile of a reduction whose pieces are steps within each window."""
-    return tile._replace(
-        rows=max(tile.rows, windows.folded.value), pieces=min(tile.pieces, power_above(windows.length))
-    )
+    pieces = min(tile.pieces, power_above(windows.length))
+    return tile._replace(rows=max(tile.rows, windows.folded.value), pieces=pieces)
 
 
 def for_rereads(tile: Tile, views: Sequence[View], *, writes: bool) -> Tile:
-    """The tile where the gradient's further terms take a loop. That needs registers, and keeps loads from running ahead."""
-    if _across(views):
-        return tile._replace(rows=max(tile.rows // 2, 1), pieces=2) if writes else tile._replace(pieces=2, stages=1)
-    return (
-        tile._replace(rows=tile.rows // 2, pieces=2 * tile.pieces)
-        if writes and tile.pieces == 1 and tile.rows > 1
-        else tile
-    )
+    """The tile where a loop adds further terms of the gradient. It takes registers, and no load can run ahead of it."""
+    if writes and tile.pieces == 1 and tile.rows > 1:
+        return tile._replace(rows=tile.rows // 2, pieces=2)
+    return tile._replace(pieces=2, stages=1) if _across(views) else tile
+
+
+def stages_of(tile: Tile, views: Sequence[View]) -> int:
+    """The tile's, if the shared memory holds so many tiles of these views."""
+    staged = tile.rows * tile.columns * tile.pieces * sum(_ITEMSIZES[view.dtype_code.value] for view in views)
+    return tile.stages if (tile.stages - 1) * staged <= _MOST_STAGED_BYTES else 1
 
 
 def has_edges(views: Sequence[View], matrices: Matrices, itemsize: int) -> bool:
@@ -109,7 +113,8 @@ def has_edges(views: Sequence[View], matrices: Matrices, itemsize: int) -> bool:
 def with_edges(tile: Tile, rows: int) -> Tile:
     """The tile as one column, which a chunk with edges needs. Few warps share out few edges."""
     tall, warps = tile.rows * tile.columns // 2, tile.warps // 2
-    if tall * tile.pieces >= 2 * rows:
+    if max(tall * tile.pieces, _LONG_PLANE // 2) > 1.25 * rows:
+        tile = tile._replace(pieces=min(max(tile.pieces, 2), ceil_div(rows, tall // 2)))
         tall, warps = tall // 2, warps // 2
     return tile._replace(rows=tall, columns=1, warps=warps, edge=16 * warps)
 
@@ -117,23 +122,26 @@ def with_edges(tile: Tile, rows: int) -> Tile:
 def whole_tile(views: Sequence[View], matrices: Matrices) -> Tile | None:
     """The tile if one program should take whole statistics, and read them again from the cache."""
     rows, members, across = matrices.size(matrices.rows), power_above(matrices.members), _across(views)
-    if (
-        matrices.shared
-        or matrices.planes
-        or members > _MOST_MEMBERS
-        or (across and members > 1 and matrices.steps[1] != 1)
-    ):
+    is_apart = across and members > 1 and matrices.steps[1] != 1
+    if matrices.shared or matrices.planes or members > _MOST_MEMBERS or is_apart:
         return None
-    columns, is_short = matrices.groups * members, rows < LEAST_SPAN
-    width = max(members, _width(columns, 64 if is_short else 16) if across else 1)
-    elements = rows * width
-    is_many = matrices.total >= _FULL_GPU and len(views) == 1 and not across and len(views[0].rows) == 1
-    is_many = is_many and views[0].vector_size.value >= _LEAST_VECTOR_SIZE and elements <= _MOST_SHARED_OUT
-    if not (is_short or (elements <= _CACHED_ELEMENTS and (is_small(matrices) or is_many))):
+    columns, is_backward, is_large = matrices.groups * members, len(views) > 1, not is_small(matrices)
+    width = max(members, _width(columns, 64 if rows < LEAST_SPAN else 16) if across else 1)
+    elements, vector_size = rows * width, min(views[0].vector_size.value, groups_run(matrices) if across else 8)
+    is_many = matrices.total >= _FULL_GPU and not (is_backward or across) and len(views[0].rows) == 1
+    if is_many and is_large and members == 1 and vector_size < 4 and LEAST_SPAN // 2 <= rows < 2 * _LONG_PLANE:
+        warps = 1 + (rows >= _LONG_PLANE)  # Each warp more would repeat what a plane costs apart from its elements.
+        return Tile(32 * warps, 1, 4 if rows < 1024 else 8, warps, 1, written=32 * warps * (4 if rows < 1024 else 8))
+    # Wide tiles take so many registers that two passes are quicker, once their partial sums are few.
+    is_wide = (across or members > 32) if is_backward else across and members > 1
+    is_short = rows < (LEAST_SPAN // 4 if is_wide and is_large else LEAST_SPAN)
+    is_cached = elements <= (_MOST_SHARED_OUT * (is_many and vector_size >= 4) if is_large else _CACHED_ELEMENTS)
+    if not (is_short or is_cached):
         return None
-    vector_size = min(views[0].vector_size.value, groups_run(matrices) if across else 8)
     warps = 16 if elements > 2**15 else 8 if elements > 2**13 else 2 if across else 4
-    tile = _fit(Tile(32 * warps * vector_size, 1, 4 if vector_size > 2 else 8, warps), width, rows, columns)
+    most = 4 if across and is_backward and is_large else 8
+    warps, vector_size = max(warps, 4) if vector_size > most else warps, min(vector_size, most)
+    tile = _fit(Tile(32 * warps * vector_size, 1, 4 if vector_size > 2 else 8, warps, most), width, rows, columns)
     pieces = tile.pieces // power_above(len(views))
     return tile._replace(pieces=pieces, written=tile.rows * min(pieces, 4))
 
@@ -147,7 +155,7 @@ def channel_tile(views: Sequence[View], columns: int) -> Tile:
     """The tile of a channel norm: three to five pieces, unless there are few channels."""
     if views[0].inner_dim.value:
         return _channel_tile(columns, 512, 1, 8, 8)
-    if _gathers(views):
+    if _gathers(views) or views[0].vector_size.value < 4:  # Many rows, since tiles meet inside sectors.
         return _channel_tile(columns, 4096, 64, 16, 2)
     return _channel_tile(columns, 1024, 32, 16, 8)  # Few rows, since sums across warps are slow.
 
@@ -157,13 +165,17 @@ def channel_backward_tile(views: Sequence[View], columns: int) -> Tile:
         return _channel_tile(columns, 1024, 1, 8, 8)._replace(stages=3)
     if _gathers(views):
         return _channel_tile(columns, 512, 32, 8, 1)
-    return _channel_tile(columns, 1024, 32, 16, 4)._replace(stages=3)
+    return _channel_tile(columns, 1024, 32, 8, 4)._replace(stages=3)
 
 
-def channel_span(tile: Tile, rows: int, summed: bool) -> int:
-    """The rows for each program of a channel norm's backward pass. If they are ``summed``, many share a partial sum."""
+def channel_span(tile: Tile, views: Sequence[View], rows: int, summed: bool) -> int:
+    """The rows for each program of a channel norm's backward pass. If they are ``summed``, many share a partial sum.
+
+    The registers of a processor hold 12 of its warps. Contiguous rows take one wave, so that neighbours run together.
+    """
+    programs = _PROCESSORS * max(12 // tile.warps, 1) * (4 if _across(views) else 1)
     least = min(rows // _FULL_GPU, LEAST_SPAN // 2)
-    span = max(min(ceil_div(rows, _CHANNEL_PROGRAMS), _MOST_TERMS * tile.rows), least) if summed else 1
+    span = max(min(ceil_div(rows, programs), _MOST_TERMS * tile.rows), least) if summed else 1
     return ceil_div(span, tile.rows) * tile.rows
 
 
@@ -218,7 +230,11 @@ def groups_run(matrices: Matrices) -> int:
 
 def terms_tile(terms: Terms) -> tuple[int, int]:
     """The terms and the totals that a program of 8 warps adds at once."""
-    return (16, 32) if terms.length <= _FEW_TERMS else (128, 4) if terms.length <= 128 else (1024, 1)
+    if terms.length <= 2 and terms.totals >= 32 * _FULL_GPU:
+        return 2, 256
+    if terms.length <= _FEW_TERMS:
+        return 16, 32
+    return (128, 4) if terms.length <= (512 if terms.totals >= 512 else 128) else (1024, 1)
 
 
 def _channel_tile(columns: int, piece: int, least_rows: int, elements: int, vector_size: int) -> Tile:

@@ -106,7 +106,7 @@ class Axis(NamedTuple):
 
 
 class Upsampling(NamedTuple):
-    """A source that is read as nearest upsampling enlarges it. Element ``e`` of that is its own element ``(e + skipped) // times``."""
+    """A source that is enlarged as by nearest upsampling. Element ``e`` is then its ``(e + skipped) // times``."""
 
     times: FastDivmod
     skipped: int

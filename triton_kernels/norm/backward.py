@@ -28,7 +28,7 @@ from .gradients import (
     store_modulation_gradients,
     store_partial,
 )
-from .records import Addresses
+from .records import Addresses, View
 from .rereads import Place
 from .stats import load_statistics, statistic_of
 from .steps import Tiles, line_of, load_modulation, load_modulation_at, modulated
@@ -184,6 +184,11 @@ def _second_pass(
     e = modulated(d, flow.steps, modulation)
     gradient = e * line[1] - (centred * lost[0] + lost[1]) if flow.own else e * line[1]
     store_tile(into.input, flow.input, place[0], place[1], place[2], gradient)
+
+
+@triton.jit
+def _store_line(address: tl.tensor, operand: View, columns: "Span", gradient: tl.tensor) -> None:
+    store_vector(address, operand.dtype_code, columns, gradient)
 
 
 @triton.jit
@@ -363,4 +368,4 @@ def norm_backward_one_pass_kernel(
                     partials, layout.plane, planes_before(layout.flow.sums, slot), slots, totals[slot - WEIGHT]
                 )
             else:
-                store_vector(into[slot], layout.flow.steps[slot].dtype_code, columns, totals[slot - WEIGHT])
+                _store_line(into[slot], layout.flow.steps[slot], columns, totals[slot - WEIGHT])

@@ -31,7 +31,7 @@ class Side(NamedTuple):
     """The elements that one border reads. Each has ``terms`` there, whose numbers follow the ``skipped`` ones."""
 
     first: int
-    count: int
+    width: int
     skipped: int
     terms: int
     distance: int
@@ -53,8 +53,8 @@ class Reread(NamedTuple):
     """The elements from the start to the stop have no further terms."""
     most: int
     """A bound on the terms of an element."""
-    reach: Constant
-    """If not 0, the low border reads only so many first lanes of the gradient's runs, and the high one the last."""
+    reach: Any
+    """A ``Constant``. If not 0, the low border reads only the first so many rows of a run, and the high one the last."""
     mirrors: Constant
     """If so, each distance is that of element 0, and those of the others are smaller by twice their index."""
     of_samples: Constant
@@ -68,8 +68,8 @@ class Flow(NamedTuple):
     grad: View
     """The elements of the result's gradient that lie where the pad has put the input."""
     rereads: tuple[Reread, ...]
-    is_eager: Constant
-    """Whether so many tiles reach a border of the first of those that all look for a further term there."""
+    is_eager: Any
+    """A ``Constant``: whether most tiles reach a border of the first of those, so that all look for a term there."""
     bordered: Constant
     """Whether the views follow the rows of the result instead, and some of those show no input."""
     input: View

@@ -94,7 +94,7 @@ def _sum_own_rows(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def biased(x: tl.tensor, at: Addresses, steps: Steps, sample: tl.tensor, columns: "Span") -> tl.tensor:
+def _biased(x: tl.tensor, at: Addresses, steps: Steps, sample: tl.tensor, columns: "Span") -> tl.tensor:
     if steps.input_bias.dtype_code != 0:
         x += load_line(at.input_bias, steps.input_bias, sample, columns, 0, x.dtype)
     return x
@@ -132,7 +132,7 @@ def channel_norm_kernel(
             sources = sources + (
                 load_sources(at, layout.steps, layout.epilogue, sample, bounds, rows, columns[p], DTYPE),
             )
-            pieces = pieces + (biased(sources[p][0][0], at, layout.steps, sample, columns[p]),)
+            pieces = pieces + (_biased(sources[p][0][0], at, layout.steps, sample, columns[p]),)
         pieces, _ = _whiten(pieces, columns[PIECES - 1], layout.columns, from_bits(eps, DTYPE), CENTER, QUICK)
         for p in tl.static_range(PIECES):
             line = line_of(at, layout.steps, no_statistics(columns[p], DTYPE), sample, columns[p])
@@ -194,7 +194,7 @@ def channel_norm_backward_kernel(
             modulations = modulations + (
                 load_modulation(at, layout.flow.steps, sample, bounds, rows, columns[p], DTYPE),
             )
-            pieces = pieces + (biased(loaded[p][0], at, layout.flow.steps, sample, columns[p]),)
+            pieces = pieces + (_biased(loaded[p][0], at, layout.flow.steps, sample, columns[p]),)
         # With an eps of 0, rows that do not exist would add NaN to the sums.
         safe_eps = tl.where(rows[1], from_bits(eps, DTYPE), 1.0)
         pieces, inv_std = _whiten(pieces, columns[PIECES - 1], layout.columns, safe_eps, CENTER, QUICK)

@@ -67,8 +67,8 @@ class Steps(NamedTuple):
     """Whether anything is added after the lines have scaled the input. Adding 0 would turn -0.0 into 0.0."""
     alike: Constant = Constant(0)
     """Whether the scale's view is also the shift's, so that they can share the work of finding their elements."""
-    repeats: Constant = Constant(1)
-    """In each aligned run of so many rows, a scale and a shift that are no lines are constant."""
+    repeats: Any = Constant(1)
+    """A ``Constant``: in each aligned run of so many rows, a scale and a shift that are no lines do not change."""
 
 
 class Vector(NamedTuple):

@@ -32,7 +32,7 @@ def _most_terms(reread: Reread, sample: tl.tensor, bounds: "Bounds") -> tl.tenso
 
 @triton.jit
 def _on_side(nth: tl.tensor, element: tl.tensor, side: Side) -> tuple[tl.tensor, tl.tensor]:
-    count = tl.where((nth > side.skipped) & (nth <= side.skipped + side.terms), side.count, 0).to(element.dtype)
+    count = tl.where((nth > side.skipped) & (nth <= side.skipped + side.terms), side.width, 0).to(element.dtype)
     return (nth - side.skipped) * side.distance, as_unsigned(element - side.first) < as_unsigned(count)
 
 

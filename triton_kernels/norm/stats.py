@@ -156,7 +156,7 @@ def statistic_of(statistics: Statistics, sample: tl.tensor, columns: "Span") -> 
 def load_statistics(
     at: Addresses, eps: tl.tensor, statistics: Statistics, sample: tl.tensor, columns: "Span", DTYPE: tl.constexpr
 ) -> "tuple[tl.tensor, ...]":
-    """``(mean, inv_std, offset)`` for each column, where the offset may be left out. Without a norm they are 0 and 1."""
+    """``(mean, inv_std, offset)`` for each column, without any offset that is absent. No norm gives 0 and 1."""
     statistic = statistic_of(statistics, sample, columns)
     mean = load_vector(at.mean, statistics.mean, statistic, 0, DTYPE)
     spread = load_vector(at.spread, statistics.spread, statistic, 1, DTYPE)

@@ -167,7 +167,7 @@ def write_steps(
     words = narrow(z, numbers_at(result, epilogue.result.dtype_code).dtype.element_ty)
     if epilogue.bordered:
         words = tl.where(inputs[1], words, border.to(words.dtype))
-    if isinstance(epilogue.prefix_rows, tl.tensor):  # noqa: SIM102 (The first test is compiled in.)
+    if isinstance(epilogue.prefix_rows, tl.tensor):
         if prefix_in(epilogue, bounds)[0]:  # Read this late, it takes no registers from the other tiles.
             words = tl.where(inputs[1], words, load_prefix(at.prefix, epilogue.prefix, sample, rows, columns))
     store_words(result, epilogue.result, sample, rows, columns, words)
