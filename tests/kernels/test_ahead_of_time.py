@@ -333,6 +333,15 @@ def test_threads_lie_along_the_closest_dim_where_no_elements_are_adjacent(channe
     assert int(shape[fastest]) == tile[channels_last]
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_launches_overlap_only_where_the_gpu_can(target):
+    from triton.backends.compiler import GPUTarget
+
+    compiled = norm(meta(2, 64, 512, 512), "group", "silu").write.variant.compile(GPUTarget(*TARGETS[target]))
+    waits = "griddepcontrol.wait" in compiled.asm.get("ptx", "")
+    assert waits == getattr(compiled.metadata, "launch_pdl", False) == (target == "sm_90")
+
+
 def test_a_norm_rounds_once_whatever_tritons_default(monkeypatch):
     from triton.backends.compiler import GPUTarget
 

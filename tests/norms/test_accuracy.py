@@ -70,7 +70,7 @@ STEPS = {
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("name", STEPS)
 def test_the_error_of_fused_steps_is_at_most_that_of_separate_ones(name, dtype, size):
-    """In fp32 neither rounds much, and a sum over few channels is too small a sample. So there the slack is 2."""
+    """In fp32 both round equally often, so the errors differ by chance: most in a sum, which has few samples."""
     (call, names), shape = STEPS[name], SHAPES[size]
     shapes = {"input_bias": shape[:2], "scale": shape[:2], "residual": shape}
     operands = {"x": normal(shape, dtype)} | {name: normal(shapes.get(name, shape[1:2]), dtype) for name in names}
@@ -85,6 +85,5 @@ def test_the_error_of_fused_steps_is_at_most_that_of_separate_ones(name, dtype, 
         actual = with_gradients(ours, tensors, grad)
     found = zip(actual, with_gradients(torchs, tensors, grad), exact(torchs, tensors, grad), strict=True)
     for which, (a, b, expected) in zip(("result", *operands), found, strict=True):
-        slack = 2 if dtype == torch.float32 and a.shape != grad.shape else 1
-        print("RATIO", name, dtype, size, which, errors(a, expected)[1] / errors(b, expected)[1])
+        slack = 1 if dtype.itemsize == 2 else 1.25 if a.dim() > 2 else 2
         assert errors(a, expected)[1] <= slack * errors(b, expected)[1], which

@@ -284,6 +284,10 @@ def test_running_statistics_follow_torch(name, how, dtypes):
     assert not storage.requires_grad
 
 
+def test_one_strided_group_is_an_ordinary_one():
+    check(Call("strided", 1), with_affine(normal((1, 2), torch.float16)))
+
+
 def test_training_takes_an_eps_of_zero():
     assert fo.batch_norm(tensor([[1.0], [5.0]]), None, None, training=True, eps=0).tolist() == [[-1], [1]]
 

@@ -1,12 +1,12 @@
 """The autograd of the norms, and the private operators of their backward pass."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._core.cache import cached
 from .._library.declaration import Composite, Declaration, Nonlinear, Role
 from .._library.declare import declare
 from .._library.dispatch import caller
@@ -67,7 +67,7 @@ class Normalize(torch.autograd.Function):
 _RESIDUAL_ALONE, _BOTH_TERMS = (Slot.RESIDUAL,), (Slot.INPUT, Slot.RESIDUAL)
 
 
-@functools.cache
+@cached()
 def _wanted(needs: tuple[bool, ...], terms: tuple[Slot, ...]) -> tuple[int, tuple[Slot, ...], tuple[Slot, ...]]:
     """The gradients that take a kernel, as a set and as slots. Then those that are the result's."""
     wanted = sum(1 << slot for slot, is_needed in enumerate(needs) if is_needed and slot not in (_PREFIX, *terms))

@@ -112,7 +112,8 @@ def _in_tiles(call: Pass, flow: Flow, statistics: Statistics) -> BackwardPlan:
     # Without statistics of its own, only the sums of the lines take a second launch, and only the host gains by one.
     saves_launches = call.lines and tiles.is_small(matrices) and gradients.keys().isdisjoint(_GIVEN)
     is_simple = call.center and all(gradient.shape == matrices.shape for gradient in call.modulation.values())
-    if is_simple and (call.own or saves_launches) and (tile := tiles.whole_tile(read_by(flow), matrices)):
+    by_sample = call.sources.vary_along(matrices.samples)
+    if is_simple and (call.own or saves_launches) and (tile := tiles.whole_tile(read_by(flow), matrices, by_sample)):
         return _in_whole_groups(call, flow, statistics, tile)
     if call.own or gradients.keys() != {Slot.INPUT}:
         plan = _with_first_pass(call, flow, statistics)

@@ -1,6 +1,5 @@
 """One call of a norm: its tensors, its options, and the checks that every path makes before any write."""
 
-import functools
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -9,6 +8,7 @@ import typing_extensions
 from torch import Tensor
 
 from .._compat.autograd import is_transformed
+from .._core.cache import cached
 from .._core.storage import check_storages, check_writable
 from ..errors import ArgumentError
 from ..geometry.integers import dense_strides, guard_or_false, row_major, suggested_order
@@ -184,7 +184,7 @@ def check_call(operands: Operands[Tensor] | Operands[TensorLayout], strides: Seq
     return CheckedNorm(matrices, tuple(borders), shape, result_strides, torch.float64 if wide else torch.float32)
 
 
-@functools.cache
+@cached()
 def slots_in(slots: int) -> tuple[Slot, ...]:
     return tuple(slot for slot in Slot if slots >> slot & 1)
 

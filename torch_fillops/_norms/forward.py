@@ -207,7 +207,7 @@ def _plan(key: Key, norm: Norm) -> Plan | None:
     outputs = outputs_of(matrices, dtype, running_mean=running_mean, running_var=running_var)
     # The next two forms need each statistic to appear once among the samples and channels of the result.
     is_once = center and moved.isdisjoint([1, *matrices.samples]) and not (matrices.shared or matrices.planes)
-    if is_once and (whole := tiles.whole_tile([view], matrices)):
+    if is_once and (whole := tiles.whole_tile([view], matrices, sources.vary_along(matrices.samples))):
         rows, shown = (
             matrices._replace(shape=shape).sizes[1],
             result.views(matrices, True, views.run_of(view, matrices)),

@@ -133,7 +133,9 @@ _INTO = Declaration(
     derivative=Linear(gradients=None, batching=None),
 )
 _LAST, _JOINED = "Tensor(a!)? out=None) -> Tensor(a!)", "Tensor? prefix=None, int prefix_dim=2"
+# torch cannot functionalize an operator that writes and has an argument named `mode`.
+_FIRST = 'Tensor(a!) out, Tensor input, SymInt[] pad, str pad_mode="constant"'
 PAD_OUT = declare(f"pad.out({BORDERS}, Scalar? value=None, {JOINED}, {_LAST}", _OUT)
 PAD_TENSOR_OUT = declare(f"pad.Tensor_out({BORDERS}, Tensor? value=None, {JOINED}, {_LAST}", _OUT)
-_PAD_INTO = declare(f"_pad_into(Tensor(a!) out, {BORDERS}, Scalar? value=None, {_JOINED}) -> ()", _INTO)
-_PAD_INTO_TENSOR = declare(f"_pad_into.Tensor(Tensor(a!) out, {BORDERS}, Tensor? value=None, {_JOINED}) -> ()", _INTO)
+_PAD_INTO = declare(f"_pad_into({_FIRST}, Scalar? value=None, {_JOINED}) -> ()", _INTO)
+_PAD_INTO_TENSOR = declare(f"_pad_into.Tensor({_FIRST}, Tensor? value=None, {_JOINED}) -> ()", _INTO)

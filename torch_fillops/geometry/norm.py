@@ -92,7 +92,9 @@ def parse_matrices(shape: Sequence[int], kind: str, num_groups: int | None, stri
         raise ArgumentError(f"per_frame needs an input with frames along dim 2, got the shape {shape}")
     apart = len(field) if kind in CHANNEL_KINDS else 1 if kind == "frame" else 0
     samples, rows = (*field[len(field) - apart :], 0), field[: len(field) - apart]
-    return Matrices(shape, samples, rows, groups, members, strided and reshaped_as == "group")
+    # One group is the same either way. As a strided one, the masked groups after it would break a tile's hints.
+    strided = strided and reshaped_as == "group" and not guard_or_false(groups == 1)
+    return Matrices(shape, samples, rows, groups, members, strided)
 
 
 def parse_grouping(shape: Sequence[int], kind: str, num_groups: int | None, strided: bool) -> Grouping:

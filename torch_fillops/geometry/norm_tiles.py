@@ -119,8 +119,11 @@ def with_edges(tile: Tile, rows: int) -> Tile:
     return tile._replace(rows=tall, columns=1, warps=warps, edge=16 * warps)
 
 
-def whole_tile(views: Sequence[View], matrices: Matrices) -> Tile | None:
-    """The tile if one program should take whole statistics, and read them again from the cache."""
+def whole_tile(views: Sequence[View], matrices: Matrices, by_sample: bool = False) -> Tile | None:
+    """The tile if one program should take whole statistics, and read them again from the cache.
+
+    ``by_sample`` says that a line differs between the samples, so that each needs sums of its own in any case.
+    """
     rows, members, across = matrices.size(matrices.rows), power_above(matrices.members), _across(views)
     is_apart = across and members > 1 and matrices.steps[1] != 1
     if matrices.shared or matrices.planes or members > _MOST_MEMBERS or is_apart:
@@ -134,13 +137,14 @@ def whole_tile(views: Sequence[View], matrices: Matrices) -> Tile | None:
         return Tile(32 * warps, 1, 4 if rows < 1024 else 8, warps, 1, written=32 * warps * (4 if rows < 1024 else 8))
     # Wide tiles take so many registers that two passes are quicker, once their partial sums are few.
     is_wide = (across or members > 32) if is_backward else across and members > 1
-    is_short = rows < (LEAST_SPAN // 4 if is_wide and is_large else LEAST_SPAN)
+    is_short = rows < (LEAST_SPAN // 4 if is_wide and is_large and by_sample else LEAST_SPAN)
     is_cached = elements <= (_MOST_SHARED_OUT * (is_many and vector_size >= 4) if is_large else _CACHED_ELEMENTS)
     if not (is_short or is_cached):
         return None
     warps = 16 if elements > 2**15 else 8 if elements > 2**13 else 2 if across else 4
     most = 4 if across and is_backward and is_large else 8
-    warps, vector_size = max(warps, 4) if vector_size > most else warps, min(vector_size, most)
+    if is_backward and is_large and is_wide and (members > 32 or vector_size > most):
+        warps, vector_size = 4, min(vector_size, most)
     tile = _fit(Tile(32 * warps * vector_size, 1, 4 if vector_size > 2 else 8, warps, most), width, rows, columns)
     pieces = tile.pieces // power_above(len(views))
     return tile._replace(pieces=pieces, written=tile.rows * min(pieces, 4))

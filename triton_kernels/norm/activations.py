@@ -113,7 +113,7 @@ def activate(z: tl.tensor, arg: tl.tensor, ACT: tl.constexpr, QUICK: tl.constexp
         return tanh(z)
     elif ACT == "snake":
         sine = _sine_and_cosine(z, arg, QUICK)[0]
-        return z + sine * sine * over(tl.full(arg.shape, 1, arg.dtype), arg + 1e-9, QUICK)
+        return z + (sine * sine * (1 / (arg + 1e-9)) if QUICK else over(sine * sine, arg + 1e-9, False))
     else:
         tl.static_assert(ACT == "", "unknown activation")
         return z

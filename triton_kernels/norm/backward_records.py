@@ -54,7 +54,7 @@ class Reread(NamedTuple):
     most: int
     """A bound on the terms of an element."""
     reach: Any
-    """A ``Constant``. If not 0, the low border reads only the first so many rows of a run, and the high one the last."""
+    """A ``Constant``. If not 0, each border reads only so many rows at its end of a run."""
     mirrors: Constant
     """If so, each distance is that of element 0, and those of the others are smaller by twice their index."""
     of_samples: Constant
