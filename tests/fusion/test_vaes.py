@@ -33,6 +33,10 @@ def block_of(vae):
     return vae.decoder.up_blocks[0].resnets[0]
 
 
+def adds_a_residual(launch):
+    return hasattr(launch.form, "steps") and bool(launch.form.steps.residual.rows)
+
+
 @every_family
 @both_ways
 def test_the_result_is_that_of_the_stock_model(family, run):
@@ -44,7 +48,7 @@ def test_the_result_is_that_of_the_stock_model(family, run):
     expected = run(vae, x)
     assert_close(result, expected)
     assert result.is_contiguous() or not expected.is_contiguous()
-    assert BACKEND == "torch" or "bias_residual_add_kernel" in {launch.kernel.__name__ for launch in launches}
+    assert BACKEND == "torch" or any(map(adds_a_residual, launches))
 
 
 @every_family

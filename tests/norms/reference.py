@@ -165,7 +165,7 @@ def in_chunks(merged_once=False):
 
     def short_tile(views, rows, columns, **options):
         tile = sum_tile(views, rows, columns, **options)
-        return tile._replace(rows=min(tile.rows, 8 if rows > 16 else 2), pieces=2)
+        return tile._replace(rows=min(tile.rows, 8 if rows > 16 else 4 if rows >= 4 else 2), pieces=2)
 
     return patched(
         norm_tiles,

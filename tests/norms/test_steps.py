@@ -153,6 +153,19 @@ def test_the_backward_pass_reads_a_padded_gradient_in_place(kind, mode, layout):
     assert not any(name.startswith("pad") for name in kernels)
 
 
+@pytest.mark.parametrize("kind", ["group", "batch", "layer", "none"])
+@pytest.mark.parametrize("length", [1, 4])
+@pytest.mark.parametrize(
+    ("widths", "frames"),
+    [((0, 0), 2), ((-1, 2), None), ((4, -1), None), ((0, -1), 4), ((0, 0, -4, 2), None), ((0, 0, 0, 0, 1, -3), None)],
+)
+def test_a_prefix_or_a_crop_may_leave_little_or_nothing_of_the_input(widths, frames, length, kind):
+    widths = tuple(width * length if width < 0 and at < 2 else width for at, width in enumerate(widths))
+    call, x = Call(kind, 1, "snake", widths), normal((3, 4, length), torch.float32)
+    prefix = {} if frames is None else {"prefix": normal((3, 4, frames), x.dtype)}
+    check(call, **every_step(x, call, x.shape), **prefix)
+
+
 @pytest.mark.parametrize("widths", [(30, 0), (-1, 2)])
 def test_a_wide_or_cropping_pad_is_summed_first(widths):
     kernels = check(Call("group", 2, "silu", widths, "replicate"), x=normal((1, 4, 6), torch.float64))

@@ -83,7 +83,7 @@ BAD_OUTS = {
     "not overlap itself": lambda b: dict(out=b[1, :1].expand(2, 6)),
     "share no memory with input": lambda b: dict(out=b[0]),
     "share no memory with value": lambda b: dict(out=b[1], value=b[1, 0, 0]),
-    "takes no memory_format": lambda b: dict(out=b[1], memory_format=torch.contiguous_format),
+    "memory_format must be None": lambda b: dict(out=b[1], memory_format=torch.contiguous_format),
     "must not require grad": lambda b: dict(out=b[1], value=randn(1, requires_grad=True)),
 }
 

@@ -20,17 +20,24 @@ _RULES: dict[str, Kernel] = {**fills.RULES, "pad": pads.pad, "norm_stats": norms
 
 
 def run(operator: Operator, args: Sequence[object], options: dict[str, object]) -> object:
-    declaration = operator.declaration
-    if declaration.kernel is through_operator:
+    if operator.declaration.kernel is through_operator:
         return operator.on_arguments(norms.normalize)(*args, **options)
     if operator.name in ("pad.out", "pad.Tensor_out"):
         return operator.on_arguments(pads.pad_out)(*args)
-    if operator.name.partition(".")[0].endswith("_into") and declaration.by_copies:
-        return operator.on_arguments(declaration.by_copies)(*args)
+    if operator.name.partition(".")[0].endswith("_into"):
+        _write_whole(operator, *args)
+        return None
     if operator.in_place:
         _write(operator, args)
         return None
     return _on_shards(operator, args, options)
+
+
+def _write_whole(operator: Operator, out: Any, *args: object) -> None:
+    """For the private operators behind ``out``, which only a decomposed program calls with a ``DTensor``."""
+    result = torch.empty(out.shape, dtype=out.dtype, device=out.device)
+    operator.op(result, *map(shards.whole, args))
+    shards.written(out, result)
 
 
 def _write(operator: Operator, args: Sequence[Any]) -> None:
@@ -64,6 +71,6 @@ def _on_shards(operator: Operator, args: Sequence[object], options: dict[str, ob
     # The others mix dims, or have no element that belongs to one shard. Each rank computes all of the result.
     mesh = shards.mesh_of(*tensors_in(args))
     result = operator.op(*map(shards.whole, args), **options)
-    if isinstance(result, tuple):
-        return tuple(shards.distributed(tensor, mesh) for tensor in result)
+    if isinstance(result, tuple | list):
+        return type(result)(shards.distributed(tensor, mesh) for tensor in result)
     return shards.distributed(result, mesh)

@@ -176,7 +176,7 @@ def momentum_bits(running: Running | None) -> int:
 
 @planned
 def _plan(key: Key, norm: Norm) -> Plan | None:
-    """Check a call and choose its launches. There are none where the input or the result is empty."""
+    """Check a call and choose its launches. There are none where the result shows no element of any tensor."""
     *of_operands, running_mean, running_var, out = tensors = layouts_in(key)
     operands: Operands[TensorLayout] = Operands._make(of_operands)
     input, prefix, given = operands.input, operands.prefix, of_operands[-3:]
@@ -185,7 +185,7 @@ def _plan(key: Key, norm: Norm) -> Plan | None:
         check_running([running_mean, running_var], [running_mean.strides, running_var.strides], input)
     if out:
         check_out(out, out.strides, shape, norm.dtype, input.device)
-    if 0 in input.shape or 0 in shape:
+    if 0 in input.shape or 0 in shape or views.is_all_border(input, borders, prefix):
         return None
     numbers = float_bits(norm.eps), float_bits(norm.number)
     plan = Plan(shape, strides, norm.dtype, dtype, reaches_of(tensors), matrices.total, *numbers)

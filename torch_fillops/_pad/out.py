@@ -82,8 +82,10 @@ def _parse(
     memory_format: Format = None,
     out: Tensor | None = None,
 ) -> PadInto:
-    if out is None or memory_format is not None:
-        raise ArgumentError("this overload needs out, which has a layout of its own and so takes no memory_format")
+    if out is None:
+        raise TypeError("this overload needs out, got None")
+    if memory_format is not None:
+        raise ArgumentError(f"out has a layout of its own, so memory_format must be None, got {memory_format}")
     check_unrecorded(out, input, value, prefix)
     return PadInto(out, input, pad, mode, value, prefix, prefix_dim)
 

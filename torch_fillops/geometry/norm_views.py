@@ -65,6 +65,14 @@ def view_of(
     return view_along(tensor, dims, dot(firsts, tensor.strides), matrices, bits, inner_dim)
 
 
+def is_all_border(input: TensorLayout, borders: Sequence[Border], prefix: TensorLayout | None) -> bool:
+    """Whether a crop leaves nothing, which no view can describe."""
+    if all(lower >= 0 and upper >= 0 for lower, upper, _ in borders):
+        return False
+    _, dims = joined_dims(input.shape, input.strides, borders, prefix.shape[2] if prefix else None)
+    return any(dim.extent == 0 for dim in dims)
+
+
 def epilogue_of(
     result: View, prefix: TensorLayout | None, matrices: Matrices, borders: Sequence[Border], bits: int
 ) -> Epilogue:

@@ -44,11 +44,6 @@ def _times_sigmoid(factor: tl.tensor, z: tl.tensor, QUICK: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _sigmoid(z: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
-    return _times_sigmoid(tl.full(z.shape, 1, z.dtype), z, QUICK)
-
-
-@triton.jit
 def _normal(z: tl.tensor, QUICK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The standard normal distribution function, and its density."""
     if QUICK:
@@ -135,14 +130,16 @@ def activation_gradients(
         of_arg = tl.where(z > 0, 0.0, grad * _expm1(z, QUICK))
         grad = tl.where(z > 0, grad, grad * arg * _exp(z, 1, QUICK))
     elif ACT == "silu":
-        sigmoid = _sigmoid(z, QUICK)
+        sigmoid = _times_sigmoid(tl.full(z.shape, 1, z.dtype), z, QUICK)
         grad = grad * sigmoid * (1 + z * (1 - sigmoid))
     elif ACT == "gelu":
         below, density = _normal(z, QUICK)
         grad *= below + z * density
     elif ACT == "gelu_tanh":
-        sigmoid = _sigmoid(z * (_GELU_LINEAR + _GELU_CUBIC * z * z), QUICK)
-        grad = grad * sigmoid * (1 + z * (1 - sigmoid) * (_GELU_LINEAR + 3 * _GELU_CUBIC * z * z))
+        power = _exp(tl.abs(z) * (_GELU_LINEAR + _GELU_CUBIC * z * z), -1, QUICK)
+        larger = _quotient(tl.full(z.shape, 1, z.dtype), 1 + power, QUICK)
+        smaller = power * larger  # These are the sigmoid and its complement, which a subtraction would lose.
+        grad *= tl.where(z < 0, smaller, larger) + smaller * larger * z * (_GELU_LINEAR + 3 * _GELU_CUBIC * z * z)
     elif ACT == "hardswish":
         grad = tl.where(z <= -3, 0.0, tl.where(z >= 3, grad, grad * (_divided(z, 3, QUICK) + 0.5)))
     elif ACT == "mish":
