@@ -83,7 +83,8 @@ def test_any_combination_of_steps(kind, data):
     # Split, or with padded channels, a channel norm has a program for each position: slow under the interpreter.
     is_long = kind in ("rms", "layer") and math.prod(padded) > 8 * padded[1]
     assume(not (is_long and any(widths[2 * len(shape) - 4 :][:2])) and math.prod(padded) < 20000)
-    is_summed_first = modes != "constant" and (min(widths) < 0 or len(widths) > 2 * len(shape) - 4 or 1 in shape[2:])
+    repeats = len(widths) > 2 * len(shape) - 4 or max(widths, default=0) >= min(shape[2:], default=1)
+    is_summed_first = modes != "constant" and (repeats or min(widths) < 0)
     with in_chunks(data.draw(st.booleans())) if not is_long and data.draw(st.booleans()) else contextlib.nullcontext():
         kernels = check(call, in_any_layout(data, padded, dtype), 16 if is_summed_first else 1, **operands)
     assert bool(kernels) == (BACKEND != "torch")
@@ -153,7 +154,7 @@ def test_the_backward_pass_reads_a_padded_gradient_in_place(kind, mode, layout):
     assert not any(name.startswith("pad") for name in kernels)
 
 
-@pytest.mark.parametrize("kind", ["group", "batch", "layer", "none"])
+@pytest.mark.parametrize("kind", ["frame", "batch", "layer", "none"])
 @pytest.mark.parametrize("length", [1, 4])
 @pytest.mark.parametrize(
     ("widths", "frames"),
@@ -164,6 +165,7 @@ def test_a_prefix_or_a_crop_may_leave_little_or_nothing_of_the_input(widths, fra
     call, x = Call(kind, 1, "snake", widths), normal((3, 4, length), torch.float32)
     prefix = {} if frames is None else {"prefix": normal((3, 4, frames), x.dtype)}
     check(call, **every_step(x, call, x.shape), **prefix)
+    check(call, x=x, shift=normal((1, 4, 1), x.dtype), **prefix)
 
 
 @pytest.mark.parametrize("widths", [(30, 0), (-1, 2)])

@@ -128,8 +128,9 @@ def line_view(
 ) -> View:
     if tensor is None:
         return ABSENT
-    # A prefix or a crop of the rows must not move it, as they would if the input too has one element there.
-    tensor = tensor._replace(strides=tuple(0 if d in matrices.rows else s for d, s in enumerate(tensor.strides)))
+    # A prefix must not move it along a dim of one element, as it does a tile of the input's shape.
+    strides = tuple(0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.strides, strict=True))
+    tensor = tensor._replace(strides=strides)
     dims, start = _enlarged_dims(tensor, matrices, borders, before)
     view = view_along(tensor, dims, start, matrices._replace(rows=()), bits, inner_dim=1)
     samples = view.samples if varies(tensor, matrices.samples) else ()
