@@ -26,6 +26,15 @@ def result_shape(call, operands):
     return tuple(function(*(tensor.double() for tensor in tensors)).shape)
 
 
+def is_at_a_corner(call, operands):
+    """Whether rounding decides the slope of the activation, as where a norm makes equal elements 0."""
+    corners = {"relu": [0], "leaky_relu": [0], "elu": [0], "relu6": [0, 6], "hardswish": [-3, 3]}.get(call.act, [])
+    before = {name: operand for name, operand in operands.items() if name not in ("prefix", "act_arg")}
+    function, tensors = by_name(call._replace(act=None, pad=None).torchs, before)
+    z = function(*(tensor.double() for tensor in tensors))
+    return any(((z - corner).abs() < 1e-5).any() for corner in corners)
+
+
 def check(call, grad=None, roundings=1, **operands):
     """Compare the result and all gradients with float64, and give the kernels that ran."""
     (ours, tensors), (torchs, _) = by_name(call.ours, operands), by_name(call.torchs, operands)

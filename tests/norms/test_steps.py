@@ -29,7 +29,7 @@ from .reference import (
     normal,
     with_gradients,
 )
-from .steps import by_name, check, divisor_shapes, in_any_layout, kernels_in, result_shape, statistics
+from .steps import by_name, check, divisor_shapes, in_any_layout, is_at_a_corner, kernels_in, result_shape, statistics
 
 both_layouts = pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last], ids=["first", "last"])
 TWO_PASSES = ["norm_backward_partial", "norm_backward_merge", "norm_backward_input"]
@@ -79,6 +79,7 @@ def test_any_combination_of_steps(kind, data):
     widths, modes, frames = data.draw(epilogues(shape))
     call = Call(kind, groups, data.draw(st.sampled_from([*ACTIVATIONS, None, *WITH_ARG])), widths, modes)
     operands, dtype = drawn_operands(data, call, shape, frames)
+    assume(not is_at_a_corner(call, operands))
     padded = result_shape(call, operands)
     # Split, or with padded channels, a channel norm has a program for each position: slow under the interpreter.
     is_long = kind in ("rms", "layer") and math.prod(padded) > 8 * padded[1]
