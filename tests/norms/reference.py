@@ -161,17 +161,22 @@ def assert_near(actual, expected, dtype=None, roundings=1):
 
 def in_chunks(merged_once=False):
     """Make small inputs take the kernels of large ones, in several chunks."""
-    sum_tile = norm_tiles.sum_tile
+    sum_tile, with_edges = norm_tiles.sum_tile, norm_tiles.with_edges
 
     def short_tile(views, rows, columns, **options):
         tile = sum_tile(views, rows, columns, **options)
         return tile._replace(rows=min(tile.rows, 8 if rows > 16 else 4 if rows >= 4 else 2), pieces=2)
+
+    def with_two_rows(tile, rows):  # Triton cannot compile a hint on a tile of one element, which no real plan has.
+        tile = with_edges(tile, rows)
+        return tile._replace(rows=max(tile.rows, 2))
 
     return patched(
         norm_tiles,
         whole_tile=lambda *_: None,
         _SMALL_ELEMENTS=0 if merged_once else 2**22,
         sum_tile=short_tile,
+        with_edges=with_two_rows,
         LEAST_SPAN=1,
         MOST_CHANNELS=0,
         LEAST_CUT_ROWS=4,
