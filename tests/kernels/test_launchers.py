@@ -73,7 +73,7 @@ def everything():
     for norm in (lambda x: fo.group_norm(x, 2), fo.channel_norm, lambda x: fo.group_norm(x.repeat(1, 1, 400), 1)):
         results += [y := norm(x), *torch.autograd.grad(y.square().sum(), x)]
     y = fo.pad(x, (12, 12), "replicate")
-    results += [*torch.autograd.grad(y.sum(), x), fo.pad(x.detach(), (), out=x.new_empty(2, 11, 600)[:, 1:])]
+    results += [*torch.autograd.grad(y, x, y), fo.pad(x.detach(), (), out=x.new_empty(2, 11, 600)[:, 1:])]
     return results + fo.fill_many_([torch.ones(3, device=DEVICE)])
 
 

@@ -17,7 +17,9 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 KINDS = ["group", "strided", "frame", "instance", "batch", "eval", "rms", "layer"]
 ACTIVATIONS = {
     None: lambda z: z,
-    **{name: getattr(F, name) for name in ("relu", "relu6", "silu", "gelu", "hardswish", "mish", "tanh")},
+    **{name: getattr(F, name) for name in ("relu", "relu6", "silu", "gelu", "mish", "tanh")},
+    # On a GPU, torch's own multiplies by a sixth that it has rounded to fp32.
+    "hardswish": lambda z: z * F.relu6(z + 3) / 6 if z.dtype == torch.float64 else F.hardswish(z),
     "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
     "leaky_relu": lambda z, a=0.01: torch.where(z > 0, z, a * z) if torch.is_tensor(a) else F.leaky_relu(z, a),
     "elu": lambda z, a=1.0: torch.where(z > 0, z, a * F.elu(z)) if torch.is_tensor(a) else F.elu(z, a),
