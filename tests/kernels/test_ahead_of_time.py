@@ -374,6 +374,34 @@ def test_no_layout_of_a_norm_forgets_its_constants():
     assert forgets_constants(norms[0][:-1])
 
 
+def leaves(record, path=()):
+    for place, field in enumerate(record):
+        yield from leaves(field, (*path, place)) if isinstance(field, tuple) else [((*path, place), field)]
+
+
+def records_in(record):
+    children = [field for field in record if isinstance(field, tuple)]
+    return [record] * hasattr(record, "_fields") + [found for child in children for found in records_in(child)]
+
+
+def confuses_records(form):
+    """Whether Triton 3.6 would take two records of this form for one type, though they group their numbers apart."""
+    groupings = {}
+    for record in records_in(form):
+        numbers = tuple(path for path, field in leaves(record) if field is int)
+        constants = tuple((path, field) for path, field in leaves(record) if field is not int)
+        groupings.setdefault((type(record), len(numbers), constants), set()).add(numbers)
+    return any(len(found) > 1 for found in groupings.values())
+
+
+def test_no_layout_has_records_that_triton_confuses():
+    x = meta(3, 4, 4)
+    (merge,) = norm_backward(x, "frame", input_bias=meta(3, 4), scale=x).totals
+    forms = [merge.variant.form, *(make().variant.form for make, *_ in VARIANTS.values())]
+    assert not any(map(confuses_records, forms))
+    assert confuses_records([job.terms._replace(dims=None) for job in merge.variant.form.jobs])
+
+
 def test_the_variants_cover_every_kernel():
     assert {make_launch().variant.kernel.__name__ for make_launch, *_ in VARIANTS.values()} == every_kernel()
 

@@ -251,7 +251,12 @@ def _write_launch(
         shown = steps.realigned_steps(shown, None if result.moved else result.sources, result.layout, written)
         read = steps.tile_views(shown)
     tile = tiles.write_tile([epilogue.result, *read], rows, columns, is_heavy=bool(shown.scale.rows))
-    tile = tiles.with_edges(tile, rows) if has_edges else tile._replace(pieces=4) if merge else tile
+    if has_edges:
+        tile = tiles.with_edges(tile, rows)
+    elif merge:
+        tile = tile._replace(pieces=4)
+    elif shown.residual.rows and not shown.scale.rows:
+        tile = tiles.for_residual(tile, [epilogue.result, *read], rows, columns)
     grid, programs = tiles.write_grid(epilogue.result, tile, *sizes, bits)
     origins = views.origins_of(matrices, result.borders, result.prefix.shape[2] if result.prefix else None, bits)
     run = 1 if 1 in result.moved else views.run_of(epilogue.result, matrices)

@@ -174,7 +174,7 @@ def _sides(dim: Dim, before: int) -> tuple[Side, Side]:
 
 def _terms(kept: Dims, summed: Dims, plane: int, bits: int) -> Terms:
     totals, length = (math.prod(size for size, _ in dims) for dims in (kept, summed))
-    return Terms(totals, length, plane, _steps(kept, bits), _steps(summed, bits))
+    return Terms(totals, length, plane, _steps(kept, bits), _steps(summed, bits), Constant(len(kept)))
 
 
 def _steps(dims: Dims, bits: int) -> tuple[Step, ...]:

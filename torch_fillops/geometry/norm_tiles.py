@@ -84,6 +84,13 @@ def write_tile(views: Sequence[View], rows: int, columns: int, *, is_heavy: bool
     return _fit(Tile(256 * vector_size if vector_size > 2 else 2048 // sources, 1, 1, 4), 1, rows, columns)
 
 
+def for_residual(tile: Tile, views: Sequence[View], rows: int, columns: int) -> Tile:
+    """The tile of a forward pass that reads two whole tensors. Wider rows read them more nearly in order."""
+    if not _across(views):
+        return tile
+    return _fit(Tile(256 * max(views[0].vector_size.value, 2), 1, 1, 4), _width(columns, 256), rows, columns)
+
+
 def for_windows(tile: Tile, windows: Windows) -> Tile:
     """The tile of a reduction whose pieces are steps within each window."""
     pieces = min(tile.pieces, power_above(windows.length))

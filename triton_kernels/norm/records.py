@@ -5,6 +5,9 @@ statistic covers all rows of a group of columns. In a channel norm it covers one
 
 A record that holds both numbers and records with a ``Constant`` must end in a field that is compiled in, if only a
 ``seal``. Otherwise Triton 3.6 forgets those constants at a loop or a branch, and silently reads them as None.
+
+Triton 3.6 also compiles a helper once for all arguments that have the same numbers and constants, however their tuples
+group the numbers. So two records of a layout that group theirs differently must differ in a constant.
 """
 
 from typing import Any, NamedTuple
@@ -160,6 +163,8 @@ class Terms(NamedTuple):
     """From a total to its first term."""
     steps: tuple[Step, ...]
     """From there to the others."""
+    dims: Constant
+    """The length of ``firsts``, which tells apart records that have as many numbers."""
 
 
 class Epilogue(NamedTuple):
