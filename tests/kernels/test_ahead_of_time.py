@@ -28,7 +28,7 @@ pytestmark = pytest.mark.skipif(BACKEND == "interpreter", reason="Triton cannot 
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 WIDE_STORE = {"ptx": r"st\.global(\.cs)?(\.v4\.b32|\.v2\.b64)", "amdgcn": r"(global|buffer)_store_dwordx4"}
-WIDE_LOAD = {"ptx": r"ld\.global(\.v4\.b32|\.v2\.b64)", "amdgcn": r"(global|buffer)_load_dwordx4"}
+WIDE_LOAD = {"ptx": r"ld\.global(\.v4\.b32|\.v2\.b64)|cp\.async\.cg", "amdgcn": r"(global|buffer)_load_dwordx4"}
 # Triton sets the result register before it loads, so a load into its own address register reads the wrong place.
 LOAD_OVER_ITS_ADDRESS = r"ld\.global\S* \{[^}]*(%rd\d+)\b[^}]*\}, \[ \1 "
 

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from ..helpers import DEVICE, channels_last
+from ..helpers import BACKEND, DEVICE, channels_last
 from .reference import Call, exact, in_chunks, normal, with_gradients
 from .steps import by_name
 
@@ -86,4 +86,6 @@ def test_the_error_of_fused_steps_is_at_most_that_of_separate_ones(name, dtype, 
     found = zip(actual, with_gradients(torchs, tensors, grad), exact(torchs, tensors, grad), strict=True)
     for which, (a, b, expected) in zip(("result", *operands), found, strict=True):
         slack = 1 if dtype.itemsize == 2 else 1.25 if a.dim() > 2 else 2
+        if BACKEND == "torch" and dtype.itemsize == 4:  # The fallback also rounds each step of the norm.
+            slack *= 2
         assert errors(a, expected)[1] <= slack * errors(b, expected)[1], which

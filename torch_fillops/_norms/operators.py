@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._compat.autograd import apply_at_this_level
+from .._compat.dispatcher import below_in_place
 from .._compat.tensors import allocator
 from .._core.backend import uses_kernels
 from .._core.out import check_apart, check_out, check_unrecorded, overlapping
@@ -130,7 +131,8 @@ def _norm_into(call: _IntoCall) -> None:
         if plan:
             plan.run_into(out.data_ptr(), out.get_device(), addresses, momentum=0, keep=False)
             return
-    _into_by_copies(call)
+    with below_in_place():  # The caller advances the version.
+        _into_by_copies(call)
 
 
 def _into_by_copies(call: _IntoCall) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat.dispatcher import below_in_place
 from .._core.arguments import Scalar
 from .._core.backend import uses_kernels
 from .._core.out import check_apart, check_out, check_unrecorded, out_route, overlapping
@@ -115,7 +116,8 @@ def _pad_into(call: PadInto) -> None:
     out, input, _, mode, value, prefix, _ = call
     is_lazy = any(t is not None and (t.is_conj() or t.is_neg() or t.is_quantized) for t in (out, input, prefix))
     if is_lazy or not uses_kernels(out) or overlapping(out, call.named_tensors(), call.may_be_out()):
-        call.by_copies()
+        with below_in_place():  # The caller advances the version.
+            call.by_copies()
     else:
         call.check()
         check_pad_value(input, mode, value, readable=True)
