@@ -6,11 +6,8 @@ import copy
 import functools
 import importlib.metadata
 import json
-import os
 import statistics
-import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +19,14 @@ import torch_fillops as fo
 from . import timing
 from .model_cases import CASES, ModelCase
 from .run import describe_setup
-from .turns import Turn, add_jobs_option, in_turns
+from .turns import Turn, add_jobs_option, empty_caches, in_turns
 
 _ROUNDS = 7
 
 
 def measure(name: str, compiled: bool, turn: Turn) -> dict[str, Any]:
     """For a new process, so that its first call finds nothing compiled."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
-        os.environ.update(TRITON_CACHE_DIR=f"{empty}/triton", TORCHINDUCTOR_CACHE_DIR=f"{empty}/inductor")
+    with empty_caches():
         return {"name": name, **_measure(CASES[name], compiled, turn)}
 
 
@@ -41,8 +37,8 @@ def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
         x, other = torch.randn(case.shape).bfloat16(), torch.randn(case.other_shape).bfloat16()
     models = {"stock": stock, "ours": copy.deepcopy(stock), "exact": copy.deepcopy(stock)}
     seconds = {
-        "ours": _seconds(lambda: (fo.optimize(models["ours"]), case.run(models["ours"], x))),
-        "second_resolution": _seconds(lambda: case.run(models["ours"], other)),
+        "ours": timing.seconds(lambda: (fo.optimize(models["ours"]), case.run(models["ours"], x))),
+        "second_resolution": timing.seconds(lambda: case.run(models["ours"], other)),
     }
     fo.optimize(models["exact"], exact=True)
     case.run(models["exact"], x)
@@ -50,13 +46,13 @@ def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
         models["compiled"] = copy.deepcopy(stock)
         part = models["compiled"].get_submodule(case.compiled_part)
         part.forward = torch.compile(part.forward)  # `Module.compile` would skip the top of a `Sequential`.
-        seconds["compiled"] = _seconds(lambda: case.run(models["compiled"], x))
+        seconds["compiled"] = timing.seconds(lambda: case.run(models["compiled"], x))
     torch.cuda.empty_cache()
     with turn:
         results = {name: case.run(model, x) for name, model in models.items()}
         times: dict[str, list[float]] = {name: [] for name in models}
         for name in [*models] * _ROUNDS:
-            times[name].append(_seconds(lambda: case.run(models[name], x)))  # noqa: B023
+            times[name].append(timing.seconds(lambda: case.run(models[name], x)))  # noqa: B023
         peaks = {name: timing.peak_bytes(lambda: case.run(model, x)) for name, model in models.items()}  # noqa: B023
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             reference = case.run(copy.deepcopy(stock).float(), x.float())
@@ -89,14 +85,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         results["models"][row.pop("name")] = row
         print(f"{row['title']:20} ms: {row['ms']}, first call in s: {row['first_call_s']}", flush=True)
         options.output.write_text(json.dumps(results, indent=1) + "\n")
-
-
-def _seconds(call: Callable[[], Any]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    call()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 def _error(result: Tensor, reference: Tensor) -> float:

@@ -69,7 +69,7 @@ def _with_steps(norm: Callable[..., Tensor], args: Workload) -> Function:
     return run
 
 
-def _our_norm(args: Workload, x: Tensor) -> Function:
+def our_norm(args: Workload, x: Tensor) -> Function:
     kind, eps, (mean, var) = args["norm"], args.get("eps", 0), _running(x)
     options = {
         ours: args[name] for ours, name in (("act", "act"), ("pad", "pad"), ("pad_mode", "mode")) if name in args
@@ -113,7 +113,7 @@ def _assert_rounded(actual: Tensor, exact: Tensor) -> None:
     torch.testing.assert_close(actual.double(), exact, rtol=rounding, atol=max(4 * rounding, 1e-4))
 
 
-def _operands(workload: Workload, device: torch.device) -> tuple[Tensor, Operands]:
+def operands_of(workload: Workload, device: torch.device) -> tuple[Tensor, Operands]:
     (x, *prefix), args = inputs_with_prefix(workload, device), workload["args"]
     # cuDNN takes a 16-bit batch norm only with fp32 parameters.
     vector = {"shape": x.shape[1:2], "dtype": "float32" if args["norm"] == "batch" else workload["dtype"]}
@@ -129,7 +129,7 @@ def _operands(workload: Workload, device: torch.device) -> tuple[Tensor, Operand
 
 
 def _norm(workload: Workload, device: torch.device) -> Case:
-    (x, given), args = _operands(workload, device), workload["args"]
+    (x, given), args = operands_of(workload, device), workload["args"]
     inputs, liger = [x, *given.values()], _liger_norm(args, x)
     # A norm that reduces over the field reads its input twice.
     reads = 1 if args["norm"].startswith(("channel", "none")) or args.get("training") is False else 2
@@ -144,7 +144,7 @@ def _norm(workload: Workload, device: torch.device) -> Case:
     def exactly(*inputs: Tensor) -> Tensor:
         return flat(_torch_norm(args, inputs[0]))(*inputs)
 
-    ours, reference = _our_norm(args, x), flat(_torch_norm(args, x))
+    ours, reference = our_norm(args, x), flat(_torch_norm(args, x))
     result = ours(x, given)
     if "backward" not in workload["family"]:
         calls = contenders(reference, inputs, ours=lambda: ours(x, given))

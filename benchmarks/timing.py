@@ -1,4 +1,4 @@
-"""Clocks and ceilings. Times are medians, in microseconds a call."""
+"""Clocks and ceilings. Times are medians in microseconds a call, unless a name says otherwise."""
 
 import gc
 import statistics
@@ -48,6 +48,11 @@ def wall_times(contenders: dict[str, Callable[[], Any]], calls: int, rounds: int
             if not times[name] or times[name][0] <= _SLOW_US:
                 times[name].append(_wall_time(call, calls))
     return {name: statistics.median(found) for name, found in times.items()}
+
+
+def seconds(call: Callable[[], Any]) -> float:
+    """The wall time of one call, until the GPU is done."""
+    return _wall_time(call, 1) / 1e6
 
 
 def setup_time(call: Callable[[], Any]) -> float:

@@ -4,7 +4,9 @@ import argparse
 import concurrent.futures
 import contextlib
 import multiprocessing
+import os
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,6 +21,14 @@ def add_jobs_option(parser: argparse.ArgumentParser) -> None:
         return int(text)
 
     parser.add_argument("--jobs", type=positive, default=1, help="cases that compile at once, and share GPU memory")
+
+
+@contextlib.contextmanager
+def empty_caches() -> Iterator[None]:
+    """In a new process, a first call then finds nothing compiled."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+        os.environ.update(TRITON_CACHE_DIR=f"{empty}/triton", TORCHINDUCTOR_CACHE_DIR=f"{empty}/inductor")
+        yield
 
 
 def in_turns(work: Callable[..., Any], items: Sequence[Any], jobs: int, *, fresh: bool = False) -> Iterator[Any]:
