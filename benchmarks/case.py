@@ -65,10 +65,10 @@ def contenders(reference: Callable[..., Any], inputs: list[Tensor], **ours: Call
 
 
 def backward_of(forward: Callable[..., Tensor], inputs: list[Any], grad: Tensor, wanted: int = 1) -> Call:
-    """A call that finds the gradients of the first ``wanted`` inputs, and returns the first."""
+    """A call that finds the gradients of the first ``wanted`` inputs."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs[:wanted] if tensor is not None]
     result = functools.cache(lambda: forward(*leaves, *inputs[len(leaves) :]))
-    return lambda: torch.autograd.grad(result(), leaves, grad, retain_graph=True)[0]
+    return lambda: torch.autograd.grad(result(), leaves, grad, retain_graph=True)
 
 
 def compare_with(eager: Call) -> Callable[[Call], None]:

@@ -159,7 +159,10 @@ def _norm(workload: Workload, device: torch.device) -> Case:
     grad, wanted = torch.randn_like(result), len(inputs) if args.get("parameters") else 1
 
     def check_gradient(call: Call) -> None:
-        actual, expected = call(), backward_of(exactly, exact(), grad.double())()
+        (actual, *others), (expected, *exact_others) = call(), backward_of(exactly, exact(), grad.double(), wanted)()
+        for other, exact_other in zip(others, exact_others, strict=True):  # Sums cancel, so they are judged as a whole.
+            error = float((other - exact_other).norm() / exact_other.norm())
+            assert error <= max(2 * torch.finfo(x.dtype).eps, 1e-4), f"a gradient of {other.shape} is off by {error}"
         if args.get("act") in ("relu", "leaky_relu"):  # Within rounding of 0, either slope is right.
             before = flat(_torch_norm({name: arg for name, arg in args.items() if name != "act"}, expected))(*exact())
             expected = torch.where(before.abs() < 1e-5, actual, expected)

@@ -93,9 +93,9 @@ def _pad_backward(workload: Workload, device: torch.device) -> Case:
     grad = torch.randn_like(ours(*inputs))
 
     def check(call: Call) -> None:
-        expected = backward_of(reference, [tensor.double() for tensor in inputs], grad.double())()
+        (expected,) = backward_of(reference, [tensor.double() for tensor in inputs], grad.double())()
         # A sum of thousands of terms in fp32 can be off by more than the default allows near zero.
-        torch.testing.assert_close(call(), expected.to(x.dtype), atol=1e-3, rtol=2 * torch.finfo(x.dtype).eps)
+        torch.testing.assert_close(call(), (expected.to(x.dtype),), atol=1e-3, rtol=2 * torch.finfo(x.dtype).eps)
 
     calls = {
         "ours": backward_of(ours, inputs, grad),

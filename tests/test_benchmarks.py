@@ -68,6 +68,17 @@ def test_a_case_counts_its_traffic_and_catches_a_wrong_result(name):
         case.check(lambda: None if case.in_place else tree_map(lambda result: result + 1, case.calls["ours"]()))
 
 
+@pytest.mark.parametrize("wrong", range(6))
+def test_a_backward_case_catches_any_one_wrong_gradient(wrong):
+    family, args, *_ = SMALL["steps backward"]
+    workload = {"family": family, "shape": [1, 4, 3, 4], "dtype": "float32", "args": args}
+    case = cases.build(workload, torch.device(DEVICE))
+    gradients = case.calls["ours"]()
+    gradients[wrong].mul_(1.01)
+    with pytest.raises(AssertionError):
+        case.check(lambda: gradients)
+
+
 def test_the_contenders_of_a_backward_case_can_take_turns():
     family, args, *_ = SMALL["norm backward"]
     workload = {"family": family, "shape": [2, 4, 3, 4], "dtype": "float32", "args": args}
