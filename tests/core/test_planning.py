@@ -120,14 +120,17 @@ def test_traced_plans_make_the_planners_launches(call, data):
 @pytest.mark.kernels
 @every_call
 def test_few_new_lengths_need_the_planner(call):
+    # A fill's plan also depends on where its input starts in a cache line, which a CPU's allocator leaves to chance.
+    storage = torch.empty(2 * 4 * 3 * 250, device=DEVICE)
     lengths = random.Random(0).sample(range(130, 250), 120)
+    inputs = [storage[: 2 * 4 * 3 * length].view(2, 4, 3, length) for length in lengths]
     with without_kernels() as seen:
-        for length in lengths[:80]:
-            call(torch.empty(2, 4, 3, length, device=DEVICE))
+        for x in inputs[:80]:
+            call(x)
         seen.clear()
         with python_calls("split_layout") as planned:
-            for length in lengths[80:]:
-                call(torch.empty(2, 4, 3, length, device=DEVICE))
+            for x in inputs[80:]:
+                call(x)
     assert len(planned) < len(seen) / 4
 
 
