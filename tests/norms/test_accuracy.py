@@ -89,3 +89,11 @@ def test_the_error_of_fused_steps_is_at_most_that_of_separate_ones(name, dtype, 
         if BACKEND == "torch" and dtype.itemsize == 4:  # The fallback also rounds each step of the norm.
             slack *= 2
         assert errors(a, expected)[1] <= slack * errors(b, expected)[1], which
+
+
+@pytest.mark.parametrize("call", CALLS, ids=lambda call: f"{call.kind}-{call.act}")
+def test_an_fp64_result_of_fp32_operands_has_the_accuracy_of_fp64(call):
+    x = normal(SHAPES["whole"], torch.float32)
+    operands = [x, normal(x.shape[1:2], x.dtype), normal(x.shape[1:2], x.dtype)]
+    expected = call.torchs(*(tensor.double() for tensor in operands))
+    torch.testing.assert_close(call.ours(*operands, out_dtype=torch.float64), expected, rtol=1e-11, atol=1e-11)
