@@ -1,6 +1,8 @@
 """The models of ``benchmarks.models``, with random weights."""
 
-from collections.abc import Callable
+import importlib
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +16,8 @@ class ModelCase(NamedTuple):
     """Of the input, as is ``other_shape``: the second resolution."""
     other_shape: tuple[int, ...]
     run: Callable[[Any, Tensor], Tensor]
-    compiled_part: str
-    """The submodule that ``torch.compile`` is given."""
+    compiled_part: str | None = None
+    """The submodule that ``torch.compile`` is given. Only the cases that have one are in the chart."""
 
 
 class _Residual(nn.Sequential):
@@ -56,31 +58,140 @@ def _training_step(model: Any, images: Tensor) -> Tensor:
     return result.detach()
 
 
+class UNet3d(nn.Module):
+    """The usual U-Net of medical segmentation: instance norms, leaky ReLUs, and skips that are joined by ``cat``."""
+
+    def __init__(self, widths: Sequence[int] = (32, 64, 128, 256, 320, 320), classes: int = 3) -> None:
+        super().__init__()
+
+        def stage(before: int, width: int, stride: int) -> nn.Module:
+            convs = nn.Conv3d(before, width, 3, stride, 1), nn.Conv3d(width, width, 3, 1, 1)
+            steps = ((conv, nn.InstanceNorm3d(width, affine=True), nn.LeakyReLU(inplace=True)) for conv in convs)
+            return nn.Sequential(*itertools.chain(*steps))
+
+        pairs = list(itertools.pairwise(widths))
+        self.down = nn.ModuleList([stage(1, widths[0], 1), *(stage(few, many, 2) for few, many in pairs)])
+        self.up = nn.ModuleList(nn.ConvTranspose3d(many, few, 2, 2) for few, many in reversed(pairs))
+        self.merge = nn.ModuleList(stage(2 * few, few, 1) for few, _ in reversed(pairs))
+        self.head = nn.Conv3d(widths[0], classes, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips = [x := stage(x) for stage in self.down][:-1]
+        for up, merge in zip(self.up, self.merge, strict=True):
+            x = merge(torch.cat([up(x), skips.pop()], 1))
+        return self.head(x)
+
+
+@torch.no_grad()
+def _call(model: Any, x: Tensor) -> Tensor:
+    return model(x)
+
+
+@torch.no_grad()
 def _decode(vae: Any, latent: Tensor) -> Tensor:
-    with torch.no_grad():
-        return vae.decode(latent).sample
+    return vae.decode(latent).sample
+
+
+@torch.no_grad()
+def _decode_frames(vae: Any, latents: Tensor) -> Tensor:
+    return vae.decode(latents, num_frames=len(latents)).sample
+
+
+@torch.no_grad()
+def _encode(vae: Any, sample: Tensor) -> Tensor:
+    return vae.encode(sample).latent_dist.mode()
+
+
+def _decode_tiles(vae: Any, latent: Tensor) -> Tensor:
+    vae.enable_tiling()
+    return _decode(vae, latent)
+
+
+@torch.no_grad()
+def _denoise(unet: Any, latent: Tensor) -> Tensor:
+    text = torch.arange(77 * 768, device=latent.device).sin().view(77, 768).to(latent.dtype)
+    return unet(latent, text[0, :1], text.expand(len(latent), -1, -1).contiguous()).sample
+
+
+def _reconstruction_step(vae: Any, images: Tensor) -> Tensor:
+    vae.zero_grad()
+    result = vae.decode(vae.encode(images).latent_dist.mode()).sample
+    (result - images).abs().mean().backward()
+    return result.detach()
+
+
+def _segmentation_step(model: Any, volumes: Tensor) -> Tensor:
+    model.zero_grad()
+    result = model(volumes)
+    (result - volumes).abs().mean().backward()
+    return result.detach()
+
+
+def _diffusers(name: str, **config: Any) -> Callable[[], nn.Module]:
+    return lambda: getattr(importlib.import_module("diffusers"), name)(**config).eval()
+
+
+def _timm(name: str, **config: Any) -> Callable[[], nn.Module]:
+    return lambda: importlib.import_module("timm").create_model(name, **config).eval()
+
+
+def _case(
+    title: str,
+    build: Callable[[], nn.Module],
+    shape: tuple[int, ...],
+    other: tuple[int, ...],
+    run: Callable[[Any, Tensor], Tensor] = _decode,
+    compiled_part: str | None = None,
+) -> ModelCase:
+    """``other`` has the last sizes of the second resolution."""
+    return ModelCase(title, build, shape, (*shape[: len(shape) - len(other)], *other), run, compiled_part)
 
 
 def _vae(title: str, name: str, shape: tuple[int, ...], other: tuple[int, int], **config: Any) -> ModelCase:
-    def build() -> nn.Module:
-        import diffusers
-
-        return getattr(diffusers, name)(**config).eval()
-
-    return ModelCase(title, build, shape, (*shape[:-2], *other), _decode, "decoder")
+    return _case(title, _diffusers(name, **config), shape, other, _decode, "decoder")
 
 
-_STABLE_DIFFUSION: dict[str, Any] = {
+_WIDTHS: dict[str, Any] = {
     "block_out_channels": (128, 256, 512, 512),
     "down_block_types": ("DownEncoderBlock2D",) * 4,
-    "up_block_types": ("UpDecoderBlock2D",) * 4,
     "layers_per_block": 2,
 }
+_KL = _diffusers("AutoencoderKL", **_WIDTHS, up_block_types=("UpDecoderBlock2D",) * 4, sample_size=512)
+_SANA: dict[str, Any] = {
+    **dict.fromkeys(("encoder_block_types", "decoder_block_types"), ("ResBlock",) * 3 + ("EfficientViTBlock",) * 3),
+    "upsample_block_type": "interpolate",
+}
+_TEMPORAL = _diffusers("AutoencoderKLTemporalDecoder", **_WIDTHS)
+_UNET = _diffusers("UNet2DConditionModel", cross_attention_dim=768)
+_RESNET = _timm("resnet50", zero_init_last=False)
+_IMAGES = (16, 3, 256, 256)
+
 CASES = {
-    "kl": _vae("AutoencoderKL", "AutoencoderKL", (1, 4, 128, 128), (96, 168), **_STABLE_DIFFUSION),
+    "kl": _case("AutoencoderKL", _KL, (1, 4, 128, 128), (96, 168), _decode, "decoder"),
+    "wan": _vae("Wan", "AutoencoderKLWan", (1, 16, 3, 60, 104), (48, 64)),
     "hunyuan": _vae("HunyuanVideo", "AutoencoderKLHunyuanVideo", (1, 16, 4, 32, 32), (24, 40)),
     "cogvideox": _vae("CogVideoX", "AutoencoderKLCogVideoX", (1, 16, 3, 60, 90), (48, 64)),
     "mochi": _vae("Mochi", "AutoencoderKLMochi", (1, 12, 2, 60, 106), (48, 64)),
-    "wan": _vae("Wan", "AutoencoderKLWan", (1, 16, 3, 60, 104), (48, 64)),
-    "generator": ModelCase("CycleGAN generator", generator, (16, 3, 256, 256), (16, 3, 192, 320), _training_step, ""),
+    "qwen": _vae("QwenImage", "AutoencoderKLQwenImage", (1, 16, 1, 166, 166), (116, 208)),
+    "ltx": _vae("LTXVideo", "AutoencoderKLLTXVideo", (1, 128, 10, 16, 22), (15, 26)),
+    "ltx2": _vae("LTX2Video", "AutoencoderKLLTX2Video", (1, 128, 8, 16, 24), (15, 26), decoder_causal=False),
+    "hunyuan15": _vae("HunyuanVideo15", "AutoencoderKLHunyuanVideo15", (1, 32, 3, 30, 53), (24, 40)),
+    "dc": _vae("AutoencoderDC", "AutoencoderDC", (1, 32, 32, 32), (24, 42), **_SANA),
+    "temporal": _case("TemporalDecoder", _TEMPORAL, (4, 4, 72, 128), (64, 96), _decode_frames, "decoder"),
+    "unet3d": _case("3-d U-Net", lambda: UNet3d().eval(), (2, 1, 128, 128, 128), (96, 160), _call, ""),
+    "resnet": _case("ResNet-50", _RESNET, (256, 3, 224, 224), (192, 256), _call, ""),
+    "unet": _case("Stable Diffusion 1.5's U-Net", _UNET, (8, 4, 64, 64), (48, 80), _denoise, ""),
+    "kl_encode": _case("AutoencoderKL, encoding", _KL, (1, 3, 1024, 1024), (768, 1344), _encode),
+    "wan_encode": _case("Wan, encoding", _diffusers("AutoencoderKLWan"), (1, 3, 9, 480, 832), (384, 512), _encode),
+    "kl_tiles": _case("AutoencoderKL, in tiles", _KL, (1, 4, 192, 192), (144, 240), _decode_tiles),
+    "oobleck": _case("Oobleck, an audio codec", _diffusers("AutoencoderOobleck"), (1, 64, 1024), (768,)),
+    "convnext": _case("ConvNeXt-T", _timm("convnext_tiny"), (128, 3, 224, 224), (192, 256), _call),
+    "efficientnet": _case("EfficientNet-B0", _timm("efficientnet_b0"), (256, 3, 224, 224), (192, 256), _call),
+    "vit": _case("ViT-B/16, a transformer", _timm("vit_base_patch16_224"), (32, 3, 224, 224), (), _call),
+    "resnet_1": _case("ResNet-50, batch 1", _RESNET, (1, 3, 224, 224), (192, 256), _call),
+    "kl_small": _case("AutoencoderKL, small", _KL, (1, 4, 16, 16), (12, 20)),
+    "unet_1": _case("Stable Diffusion 1.5's U-Net, batch 1", _UNET, (1, 4, 64, 64), (48, 80), _denoise),
+    "generator": _case("CycleGAN generator, training", generator, _IMAGES, (192, 320), _training_step),
+    "kl_training": _case("AutoencoderKL, training", _KL, (2, 3, 512, 512), (384, 640), _reconstruction_step),
+    "unet3d_training": _case("3-d U-Net, training", UNet3d, (2, 1, 128, 128, 128), (96, 160), _segmentation_step),
 }

@@ -11,6 +11,7 @@ from ._fill.many import clear_accumulators, fill_many_
 from ._fill.plans import BlockPlan, FillPlan
 from ._fill.regions import fill_regions_, fill_tails_, zero_regions_, zero_tiles_
 from ._fill.zero_grad import zero_grad
+from ._fusion.explain import explain
 from ._fusion.optimize import Report, optimize, restore
 from ._norms.functions import batch_norm, channel_norm, epilogue, group_norm, instance_norm
 from ._norms.reshape import add_field_dim, drop_field_dim, norm_reshape, norm_unreshape, resolve_partials_dtype
@@ -35,6 +36,7 @@ __all__ = [
     "clear_accumulators",
     "drop_field_dim",
     "epilogue",
+    "explain",
     "fill_",
     "fill_blocks_",
     "fill_many_",

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from ._core.cache import Recent
 from ._fill.plans import BlockPlan, FillPlan, _Step
-from ._fusion.classes import new_module
+from ._fusion.entries import new_module
 from ._fusion.optimize import Report
 from .kernels.common.records import Select
 

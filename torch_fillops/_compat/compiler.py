@@ -28,6 +28,16 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
 
 
+def skip_in_dynamo(function: Callable[..., Any]) -> None:
+    """Make Dynamo pass over this function alone, as it does ``Module.__call__``, and compile the next that it calls."""
+    strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
+    _frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+dynamo_is_waiting: Callable[[], object] = _frames.get_eval_frame_callback
+"""True inside a compiled function, where Dynamo would compile the next Python function that is called."""
+
+
 def outside_graphs(function: Function) -> Function:
     """``torch.compiler.disable`` for a method: a compiled caller breaks its graph there, and runs it eagerly."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]

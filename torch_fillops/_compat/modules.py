@@ -1,6 +1,5 @@
-"""The private names of ``torch.nn``: base classes, hooks and the methods that compute a module's result."""
+"""The private names of ``torch.nn``: base classes, hooks and the methods that call and copy a module."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,12 +10,11 @@ BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
 
 InstanceNormBase = torch.nn.modules.instancenorm._InstanceNorm
 
-LazyModule = torch.nn.modules.lazy.LazyModuleMixin
+CALL = "_call_impl"
+"""The method that ``Module.__call__`` looks up on the instance, and that runs the hooks and ``forward``."""
 
-# What a subclass or a patch may replace to change what these modules compute.
-CONVOLUTION_METHODS = ("forward", "_conv_forward")
-
-INSTANCE_NORM_METHODS = ("forward", "_apply_instance_norm")
+REPLICATE = "_replicate_for_data_parallel"
+"""The method by which ``DataParallel`` makes a shallow copy."""
 
 
 def parameters_of(module: torch.nn.Module) -> list[Tensor | None]:
@@ -38,37 +36,6 @@ def parameters_of(module: torch.nn.Module) -> list[Tensor | None]:
     return parameters
 
 
-def is_observed(module: Any) -> bool:
-    """Whether calling a module runs anything but the ``forward`` of its class."""
-    shared = torch.nn.modules.module
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or shared._global_forward_hooks
-        or shared._global_forward_pre_hooks
-        or shared._global_backward_hooks
-        or shared._global_backward_pre_hooks
-        or "forward" in module.__dict__
-        or has_own_convolution(module)
-    )
-
-
-def has_own_convolution(module: Any) -> bool:
-    """Recipes for seamless images set this method on each convolution."""
-    return "_conv_forward" in module.__dict__
-
-
-def computes_as(module: Any, kind: Any) -> bool:
-    """Whether a module has the class of torch's ``kind``, or a subclass that leaves its work alone."""
-    own = type(module)
-    return own is kind or (
-        isinstance(module, kind)
-        and all(getattr(own, name, None) is getattr(kind, name, None) for name in CONVOLUTION_METHODS)
-    )
-
-
-def widths_of(conv: Any) -> Sequence[int]:
-    """The padding of a convolution, as ``pad`` takes it."""
-    return conv._reversed_padding_repeated_twice
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Whether it or any module in it has a hook that is shown a result."""
+    return any(member._forward_hooks for member in module.modules())

@@ -1,28 +1,40 @@
 """``optimize`` and ``restore``."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
+import torch
+from torch import nn
 from torch.nn import Module
 
-from .._compat.modules import LazyModule
+from .._compat.modules import BatchNormBase, InstanceNormBase
 from .._core.backend import uses_kernels
-from .classes import rewrite, unwrite
-from .rules import Rule, applied_to, class_obstacle, find_rule, obstacle
+from .entries import PART, attach, detach
+
+_DOES = {
+    False: "fuses the steps between its convolutions, in calls that are large enough to gain",
+    True: "fuses its pads and concatenations, in calls that are large enough to gain",
+}
+_SPATIAL = (nn.GroupNorm, BatchNormBase, InstanceNormBase, nn.Upsample)
+_OF_TOKENS = (nn.Linear, nn.Embedding, nn.MultiheadAttention, nn.RNNBase)
 
 
 @dataclass(repr=False)
 class Report:
     """What ``optimize`` did. Printing it gives a line for each class of module and outcome.
 
-    >>> report = optimize(torch.nn.Sequential(torch.nn.ReflectionPad1d(1), torch.nn.GroupNorm(1, 4)), exact=True)
+    It claims only what is known without a run. ``explain`` says what a call really fuses.
+
+    >>> report = optimize(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()))
     >>> report.changed, report.left
-    ({'0': 'pads in one pass'}, {'1': 'exact=True, and its result would round differently'})
+    ({}, {'': 'it has no convolution, so there is nothing to gain'})
     """
 
     changed: dict[str, str] = field(default_factory=dict)
     """What each changed module does now, by its name in the model."""
     left: dict[str, str] = field(default_factory=dict)
-    """Why each module that ``optimize`` has a rule for was left alone."""
+    """Why each module that cannot be changed, or that has nothing to gain, was left alone."""
     classes: dict[str, str] = field(default_factory=dict)
     """The name of the class of each of those modules."""
     notes: list[str] = field(default_factory=list)
@@ -39,71 +51,113 @@ class Report:
         return "\n".join([*lines, *self.notes])
 
 
-def optimize(model: Module, *, exact: bool = False) -> Report:
-    """Make ``model`` use these operators, in place. Its parameters, state dict and hooks stay as they are.
+def optimize(model: object, *, exact: bool = False) -> Report:
+    """Make ``model`` fuse the steps between its convolutions, in place. It may also hold modules, as a pipeline does.
 
-    It covers torch's pad modules, convolutions with a ``padding_mode``, ``GroupNorm`` and ``InstanceNorm``, and the
-    VAEs of diffusers: ``AutoencoderKL``, HunyuanVideo, CogVideoX, Mochi and Wan. With ``exact`` it makes only the
-    changes that keep the bits and the layout of every result. A second call replaces what the first did.
+    The model's own code still runs, and its parameters, state dict and hooks stay as they are. With ``exact``, every
+    result keeps its bits. A second call replaces what the first did.
 
-    >>> model = torch.nn.Sequential(torch.nn.InstanceNorm2d(4), torch.nn.ReLU(), torch.nn.ReflectionPad2d(1))
-    >>> optimize(model).changed[""]
-    'fuses each norm with the activation and the pad that follow it'
+    >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.InstanceNorm2d(4), torch.nn.ReLU())
+    >>> optimize(model).changed
+    {'': 'fuses the steps between its convolutions, in calls that are large enough to gain'}
     """
-    restore(model)
-    report = Report()
-    _visit(model, "", exact, report, set())
-    if report.changed and (first := next(model.parameters(), None)) is not None and not uses_kernels(first):
-        report.notes.append(f"The model is on {first.device}, where no kernel runs. Only a GPU makes it faster.")
+    report, seen = Report(), set[Module]()
+    for name, root in _modules_in(model):
+        _clear(root)
+    for name, root in _modules_in(model):
+        _visit(root, name, bool(exact), report, seen, is_root=True)
+    devices = {first.device for _, root in _modules_in(model) if (first := _first_off_the_kernels(root)) is not None}
+    if report.changed and devices:
+        report.notes.append(
+            f"The model is on {min(map(str, devices))}, where no kernel runs. Only a GPU makes it faster."
+        )
+    if report.changed:
+        report.notes.append("torch_fillops.explain(model, *inputs) shows what one call fuses.")
     return report
 
 
-def restore(model: Module) -> None:
+def restore(model: object) -> None:
     """Undo ``optimize``, on a model or on a part of it.
 
     >>> model = torch.nn.GroupNorm(2, 4)
     >>> _ = optimize(model)
     >>> restore(model)
-    >>> type(model) is torch.nn.GroupNorm
-    True
+    >>> explain(model, torch.randn(1, 4, 3)).fused
+    Counter()
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module, such as the vae of a pipeline, got {type(model).__name__}")
-    for module in model.modules():
-        if applied_to(module) is not None:
-            unwrite(module)
+    for _, root in _modules_in(model):
+        _clear(root)
+        if PART in vars(root):  # Its parent would go on fusing its operators.
+            attach(root, None)
 
 
-def _visit(module: Module, name: str, exact: bool, report: Report, seen: set[Module]) -> None:
-    """Children come first, since a block can be fused only if its parts were recognised."""
+def _modules_in(model: object) -> list[tuple[str, Module]]:
+    if isinstance(model, Module):
+        return [("", model)]
+    if not (found := [*_held_by(model, "", depth=2)]):
+        raise TypeError(f"model must be a torch.nn.Module, or hold one as a pipeline does, got {type(model).__name__}")
+    return found
+
+
+def _held_by(holder: object, prefix: str, depth: int) -> Iterator[tuple[str, Module]]:
+    """The modules among the items or attributes of an object, and in the lists and dicts among those."""
+    members = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+    for name, member in enumerate(holder) if isinstance(holder, (list, tuple)) else members.items():
+        if isinstance(member, Module):
+            yield f"{prefix}{name}", member
+        elif depth > 1 and isinstance(member, (list, tuple, dict)):
+            yield from _held_by(member, f"{prefix}{name}.", depth - 1)
+
+
+def _clear(root: Module) -> None:
+    for module in root.modules():
+        detach(module)
+        if module is not root:
+            vars(module).pop(PART, None)
+
+
+def _visit(module: Module, name: str, exact: bool, report: Report, seen: set[Module], is_root: bool = False) -> None:
+    """Any block may be called by itself, so each gets an entry. A layer gets one only if it is the whole model."""
     if module in seen:
         return
     seen.add(module)
-    for own_name, child in module.named_children():
-        _visit(child, f"{name}.{own_name}" if name else own_name, exact, report, seen)
-    if (found := find_rule(type(module))) is None:
+    if isinstance(module, torch.jit.ScriptModule):
+        report.left[name], report.classes[name] = "it is TorchScript", type(module).__name__
         return
-    rule, origin = found
-    reason = class_obstacle(type(module), rule, origin)
-    try:
-        if not rule.concerns(module):
-            return
-        reason = reason or _reason_to_leave(module, rule, exact)
-    except AttributeError as error:
-        reason = reason or f"it is not built as we expect: {error}"
-    report.classes[name] = type(module).__name__
-    if reason:
-        report.left[name] = reason
-    else:
-        rewrite(module, rule, exact)
-        report.changed[name] = rule.does
+    if not is_root:
+        vars(module)[PART] = True
+    children = [*module.named_children()]
+    if not _may_gain(module) and is_root and PART not in vars(module):
+        report.left[name], report.classes[name] = (
+            "it has no convolution, so there is nothing to gain",
+            type(module).__name__,
+        )
+        return
+    if is_root or (children and type(module).forward is not Module.forward and _has_spatial_layers(module)):
+        attach(module, exact)
+        report.changed[name], report.classes[name] = _DOES[exact], type(module).__name__
+    for own_name, child in children:
+        _visit(child, f"{name}.{own_name}" if name else own_name, exact, report, seen)
 
 
-def _reason_to_leave(module: Module, rule: Rule, exact: bool) -> str | None:
-    if exact and not rule.keeps_bits:
-        return "exact=True, and its result would round differently"
-    if "forward" in vars(module):
-        return "a hook has replaced its forward: optimize before offloading"
-    if isinstance(module, LazyModule):
-        return "it is lazy: run the model once first"
-    return obstacle(module, rule)
+def _has_spatial_layers(module: Module) -> bool:
+    return any(
+        isinstance(member, _SPATIAL)
+        or hasattr(member, "padding")
+        or any(
+            tensor.dim() > 2
+            for tensor in chain(member.parameters(False), member.buffers(False))
+            if not nn.parameter.is_lazy(tensor)
+        )
+        for member in module.modules()
+    )
+
+
+def _may_gain(module: Module) -> bool:
+    """A model of functions alone may do anything. One of linear layers alone is not convolutional."""
+    return _has_spatial_layers(module) or not any(isinstance(member, _OF_TOKENS) for member in module.modules())
+
+
+def _first_off_the_kernels(module: Module) -> torch.Tensor | None:
+    first = next(module.parameters(), None)
+    return None if first is None or uses_kernels(first) else first

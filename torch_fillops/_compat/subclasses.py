@@ -1,0 +1,109 @@
+"""The private names that let a tensor exist before its elements do, and then turn into a plain one."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
+
+_C: Any = torch._C
+Subclass = TypeVar("Subclass", bound=Tensor)
+
+without_function_protocol = _C.DisableTorchFunction
+
+tree_map_only = _pytree.tree_map_only
+
+DEVICE_QUERY = torch.ops.prim.device.default
+
+_reinterpret = _C._dynamo.guards._reinterpret_tensor
+_saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
+
+
+def hollow(
+    kind: type[Subclass], shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Subclass:
+    """A tensor with no memory. C++ code that asks for its device, as all does first, calls ``__torch_dispatch__``."""
+    return Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device, dispatch_device=True)
+
+
+def unbacked(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A plain tensor with no memory, for functions that read nothing but its description."""
+    return _reinterpret(torch.empty(0, dtype=dtype, device=device), tuple(shape), tuple(strides), 0)
+
+
+def exchange(first: Tensor, second: Tensor) -> None:
+    """Swap all but the attributes of two Python objects. ``torch.utils.swap_tensors`` refuses any that is in use."""
+    _C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+
+
+def lend_storage(borrower: Tensor, lender: Tensor) -> None:
+    """Give a ``hollow`` tensor the memory and the layout of another."""
+    torch._functionalize_unsafe_set(borrower, lender)  # type: ignore[attr-defined]
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for all aliases of a tensor, and 0 if it has no storage."""
+    return _C._storage_address(tensor) if _C._has_storage(tensor) else 0
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def has_function_modes() -> bool:
+    """Whether any mode but that of a default device expects to see the calls of torch's functions."""
+    modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+    return any(type(mode) is not DeviceContext for mode in modes)
+
+
+def is_intercepted() -> bool:
+    """Whether a dispatch mode, a transform, forward mode or a tracer gives operators another meaning."""
+    return bool(
+        _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _C._is_tracing()
+    )
+
+
+def hooks_saved_tensors() -> bool:
+    """As checkpointing does."""
+    return _saved_tensor_hooks(False) is not None
+
+
+@contextlib.contextmanager
+def unintercepted() -> Iterator[None]:
+    """Run operators as if no mode and no transform had been entered."""
+    with without_function_protocol(), _disable_current_modes(), _C._DisableFuncTorch():
+        yield
+
+
+def writes_an_argument(op: Any) -> bool:
+    """For an overload in ``torch.ops``, or the packet of them."""
+    overloads = [op] if isinstance(op, torch._ops.OpOverload) else [getattr(op, name) for name in op.overloads()]
+    return any(overload._schema.is_mutable for overload in overloads)
+
+
+OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+
+
+def convolution_format(input: Tensor, weight: Tensor, *options: Any) -> torch.memory_format:
+    """The layout that ``torch.convolution(input, weight, None, *options)`` would give, for 2-d and 3-d ones."""
+    backend = _C._select_conv_backend(input, weight, None, *options, None)
+    return _C._conv_determine_backend_memory_format(input, weight, backend)
+
+
+def convolves_in_tf32() -> bool:
+    """The older flag, ``allow_tf32``, raises once a program has used the newer ones."""
+    precision = _C._get_fp32_precision_getter("cuda", "conv")
+    return precision == "tf32"

@@ -1,0 +1,91 @@
+"""What happens when an optimized module is called: in a new scope, in the one that is active, or as stock."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat.modules import has_forward_hooks
+from .._compat.subclasses import has_function_modes
+from .._core.backend import uses_kernels
+from .._core.gate import PLAIN_TYPES
+from . import sizes
+from .context import current_context
+from .effects import tensors_in
+from .payoff import Sizes, Trial
+from .scope import Exactness, Scope
+
+STOCK = object()
+"""In place of a scope: a module has decided that all of this call stays stock."""
+
+
+class _Thread(threading.local):
+    scope: Any = None
+    observer: Any = None
+    """That of ``explain``."""
+
+
+thread = _Thread()
+
+
+class Settings:
+    """What an optimized module holds."""
+
+    __slots__ = ("exact", "known")
+
+    def __init__(self, exact: Exactness) -> None:
+        self.exact = exact
+        self.known: dict[tuple[str, bool], Sizes] = {}
+        """By the name of the method and by grad mode."""
+
+
+def run(module: Any, settings: Settings, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """``method(module, *args, **kwargs)``."""
+    scope, args = thread.scope, (module, *args)
+    if scope is not None:
+        if scope is STOCK or scope.exact is settings.exact:
+            return method(*args, **kwargs)
+        with scope.switched(settings.exact):
+            return method(*args, **kwargs)
+    size, first = _size_of(args, kwargs)
+    if first is None or settings.exact is None:
+        return method(*args, **kwargs)
+    records, observer = torch.is_grad_enabled(), thread.observer
+    known = settings.known.get((name, records)) or settings.known.setdefault((name, records), Sizes())
+    always = not sizes.LEAST_BYTES or torch.are_deterministic_algorithms_enabled()
+    if size < known.loses_below and not always:
+        return _in(STOCK, method, args, kwargs, "at this size the host's time would outweigh the gain")
+    context = current_context(first.device)
+    if not context.allows_deferring or (observer is None and has_function_modes()):
+        return _in(STOCK, method, args, kwargs, "a checkpoint, a transform or a mode is at work")
+    if records and has_forward_hooks(module):  # A hook may keep a tensor, to ask for its gradient later.
+        return method(*args, **kwargs)
+    is_trial = size < known.gains_from and not always
+    kind = observer.scope if observer else Trial if is_trial else Scope
+    result = _in(scope := kind(context, settings.exact), method, args, kwargs)
+    if isinstance(scope, Trial) and is_trial:
+        known.learn(size, scope.margin())
+    return result
+
+
+def _in(scope: Any, method: Callable[..., Any], args: Any, kwargs: Any, reason: str | None = None) -> Any:
+    observer, thread.scope = thread.observer, scope
+    try:
+        if observer:
+            observer.stays_stock = reason
+        return method(*args, **kwargs) if scope is STOCK else scope.run(method, args, kwargs)
+    finally:
+        thread.scope = None
+        if observer:
+            observer.stays_stock = None
+
+
+def _size_of(args: Any, kwargs: Any) -> tuple[int, Tensor | None]:
+    """The bytes of all tensors among the arguments, and the first that the kernels can read."""
+    size, first = 0, None
+    for tensor in tensors_in((args, kwargs)):
+        if type(tensor) in PLAIN_TYPES and uses_kernels(tensor):
+            size, first = size + tensor.numel() * tensor.itemsize, tensor if first is None else first
+    return size, first

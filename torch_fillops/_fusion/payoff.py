@@ -1,0 +1,118 @@
+"""Whether a call gains from fusing. It does only if the device, and not the host, limits the stock model.
+
+The first call of each size is a trial, which estimates both times from the operators that it sees. No clock is read,
+so every run of a program decides alike.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat.subclasses import is_view, without_function_protocol
+from .context import Context
+from .deferred import Deferred
+from .rules import RULES
+from .rules.table import Work
+from .scope import Exactness, Scope
+
+_CALL_S, _LAUNCH_S, _RULE_S, _CONVOLUTION_S = 2e-6, 10e-6, 12e-6, 40e-6
+"""The host's time for any call that the scope sees, and what a launch, a rule and a convolution add to that."""
+_RECORDED_RULE_S = 50e-6
+_FLOPS_PER_BYTE = 200
+"""What tensor cores do in the time that one byte takes."""
+_STOCK_PASSES = 4
+"""Reading a tensor, writing another, and doing so at half the speed of memory."""
+_LEAST_GAIN = 0.03
+_PRODUCTS = {"linear", "matmul", "__matmul__", "bmm", "baddbmm", "scaled_dot_product_attention"}
+
+
+class Trial(Scope):
+    """A scope that keeps accounts."""
+
+    def __init__(self, context: Context, exact: Exactness) -> None:
+        super().__init__(context, exact)
+        self.host_s = self.saved_bytes = self.other_bytes = 0.0
+        """The bytes that stock moves in passes that we fuse, and its other work in units of a byte's time."""
+        self._applied = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        self._applied = False
+        result = super().__torch_function__(func, types, args, kwargs)
+        self.host_s += _CALL_S + self._applied * (_RECORDED_RULE_S if self.context.records else _RULE_S)
+        if type(result) in (Tensor, Deferred):
+            with without_function_protocol():
+                self._count(func, args, result)
+        return result
+
+    def apply(self, rule: Any, func: Any, args: Any, kwargs: Any) -> Any:
+        result = super().apply(rule, func, args, kwargs)
+        self._applied = result is not NotImplemented
+        return result
+
+    def _count(self, func: Any, args: Any, result: Tensor) -> None:
+        work = rule.work if (rule := RULES.get(func)) else Work.KEPT
+        if work is Work.NONE or (
+            type(result) is Tensor and is_view(result) and work is Work.KEPT and not _is_product(func)
+        ):
+            return
+        if args and result is args[0] and not getattr(func, "__name__", "").endswith("_") and "to" in func.__name__:
+            return
+        nbytes = result.numel() * result.dtype.itemsize
+        self.host_s += _CONVOLUTION_S if work is Work.CONVOLUTION else _LAUNCH_S
+        if self._applied and work is not Work.KEPT:
+            self.saved_bytes += _STOCK_PASSES * nbytes * (1 if not self.exact else 0.5)
+        else:
+            self.other_bytes += 2 * nbytes
+        if len(args) > 1 and isinstance(args[1], Tensor) and (work is Work.CONVOLUTION or _is_product(func)):
+            self.other_bytes += result.dtype.itemsize * result.numel() * _terms(func, args) / _FLOPS_PER_BYTE
+
+    def margin(self) -> float:
+        """Stock's time on the device over ours on the host, or 0 if there is next to nothing to gain."""
+        total = self.saved_bytes + self.other_bytes
+        if self.was_disturbed or self.saved_bytes <= _LEAST_GAIN * total:
+            return 0
+        return total / _bytes_per_second(self.device) / self.host_s
+
+
+def is_arithmetic(func: Any) -> bool:
+    """Whether it is a convolution, a matrix product or attention."""
+    return _is_product(func) or getattr(func, "__name__", "").startswith("conv")
+
+
+def _is_product(func: Any) -> bool:
+    return getattr(func, "__name__", "") in _PRODUCTS
+
+
+def _terms(func: Any, args: Any) -> int:
+    """The products that add up to one element of the result."""
+    if func.__name__ == "scaled_dot_product_attention":
+        return 2 * args[1].shape[-2]
+    if func.__name__ in _PRODUCTS:
+        return args[func.__name__ == "baddbmm"].shape[-1]
+    return args[1].shape[0] if "transpose" in func.__name__ else math.prod(args[1].shape[1:])
+
+
+def _bytes_per_second(device: torch.device) -> float:
+    if device.type != "cuda":
+        return 3e12
+    card = torch.cuda.get_device_properties(device)
+    return 0.9 * 2e3 * card.memory_clock_rate * card.memory_bus_width / 8
+
+
+class Sizes:
+    """The sizes of input at which a module is known to gain, and not to."""
+
+    __slots__ = ("gains_from", "loses_below")
+
+    def __init__(self) -> None:
+        self.loses_below, self.gains_from = 0.0, math.inf
+
+    def learn(self, size: int, margin: float) -> None:
+        if margin >= 1:
+            self.gains_from = size
+        else:  # The device's time grows with the size, and the host's does not.
+            self.loses_below = min(size * min(1 / max(margin, 1e-9), 8) + 1, self.gains_from)

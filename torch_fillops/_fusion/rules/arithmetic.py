@@ -1,0 +1,224 @@
+"""Pointwise arithmetic and means. What extends no chain and is part of no pattern runs at once, in any layout."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core.cache import cached
+from ..deferred import Deferred
+from ..stock import Form, Unsure, result_form
+from ..values.base import Computed, Value, pending
+from ..values.chains import Chain, added, behind_permutation, multiplied, scaled_norm, through_permutation
+from ..values.formulas import Formula, Term
+from ..values.gathers import permuted, reshaped
+from . import patterns
+from .table import (
+    IMAGE_RANKS,
+    Arguments,
+    Described,
+    Site,
+    Work,
+    as_dim,
+    computed,
+    is_large_image,
+    is_number,
+    operand,
+    rule,
+    spellings,
+    target_of,
+    written,
+)
+
+Result = Described | Tensor
+
+
+class _Call:
+    """A pointwise call of tensors and numbers, by the pure form of its function."""
+
+    def __init__(
+        self, site: Site, function: Callable[..., Tensor], args: Sequence[Any], in_place: bool = False
+    ) -> None:
+        self.function, self.args, self.target = function, args, target_of(args[0]) if in_place else None
+        self.values: list[Value] = []
+        shapes, probed = [], []
+        for arg in args:
+            if arg is None or is_number(arg):
+                probed.append(arg and 1.0)
+            else:
+                value, form = operand(site, arg)
+                self.values.append(value)
+                shapes.append(form.shape)
+                probed.append(form)
+        if not shapes or (shape := _broadcast(tuple(shapes))) is None:
+            raise Unsure("its shapes do not broadcast")
+        self.form = result_form(function, shape, *probed)
+        if self.target is not None:
+            if self.target.state.form.shape != shape:
+                raise Unsure("its result does not fit")
+            self.form = self.target.state.form
+
+    def described(self, value: Value) -> Described:
+        return written(Described(value, self.form), self.target)
+
+    def formula(self, term: Term | None) -> Result:
+        """With no term, torch's operator runs now."""
+        function, numbers = self.function, [arg if not isinstance(arg, Tensor) else Tensor for arg in self.args]
+
+        def run(*tensors: Tensor) -> Tensor:
+            left = iter(tensors)
+            return function(*[next(left) if number is Tensor else number for number in numbers])
+
+        if term is not None and self.target is None:
+            return Described(Formula(self.form.shape, self.form.dtype, run, self.values, term), self.form)
+        result = run(*[value.read() for value in self.values])
+        return (
+            computed(result, self.form) if self.target is None else self.described(Computed(result.to(self.form.dtype)))
+        )
+
+    def matched(self, match: Callable[[Value, Value, torch.dtype], Value | Term | None]) -> Result | None:
+        found = match(*self.values, self.form.dtype) if len(self.form.shape) in IMAGE_RANKS else None  # type: ignore[call-arg, arg-type]
+        return None if found is None else self.formula(found) if isinstance(found, Term) else self.described(found)
+
+    def chained(self, extend: Callable[[Value, Value, torch.dtype], Value]) -> Result:
+        """For an operator whose two tensors may change places. The one with the most steps to share takes the other."""
+        shape = self.form.shape
+        a, b = self.values
+        main, other = (b, a) if a.shape != shape or (b.shape == shape and _steps(b) > _steps(a)) else (a, b)
+        if main.shape != shape or len(shape) not in IMAGE_RANKS or (other.shape == shape and not _steps(main)):
+            return self.formula(None)
+        if len(other.shape) < len(shape):
+            other = reshaped(other, (1,) * (len(shape) - len(other.shape)) + tuple(other.shape))
+        return self.described(through_permutation(extend, main, other, self.form.dtype))
+
+
+@cached()
+def _broadcast(shapes: tuple[torch.Size, ...]) -> tuple[int, ...] | None:
+    rank = max(map(len, shapes))
+    sizes = [set(each) - {1} or {1} for each in zip(*((1,) * (rank - len(s)) + tuple(s) for s in shapes), strict=True)]
+    return tuple(map(min, sizes)) if all(len(each) == 1 for each in sizes) else None
+
+
+def _steps(value: Value) -> int:
+    """How much is gained by extending this value's chain: 0 if it has none that is open."""
+    chain = pending((behind_permutation(value) or (value,))[0], Chain)
+    if chain is None or chain.options.act or chain.inputs.residual:
+        return 0
+    return 1 if chain.only_adds_a_bias else 2
+
+
+def _is_in_place(func: Any) -> bool:
+    return func.__name__.startswith("__i") or (not func.__name__.startswith("__") and func.__name__.endswith("_"))
+
+
+def _named(*names: str) -> list[Any]:
+    return spellings(*(form.format(name) for name in names for form in ("{}", "{}_", "__{}__", "__i{}__")))
+
+
+def _guards_alpha(args: Arguments) -> bool:
+    return len(args) == 2 and type(args[1]) is float and args[1] == patterns.SNAKE_EPS and args[0].dim() == 3
+
+
+@rule([*_named("add"), Tensor.__radd__], starts=_guards_alpha)
+def _add(site: Site, func: Any, input: Any, other: Any) -> Result:
+    call = _Call(site, torch.add, (input, other), _is_in_place(func))
+    if len(call.values) == 2:
+        found = call.matched(patterns.total)
+        return call.chained(added) if found is None else found
+    value, number = call.values[0], other if is_number(other) else input
+    return call.described(value) if number == 0 else call.formula(patterns.plus_number(value, number))
+
+
+@rule(_named("sub", "subtract"))
+def _sub(site: Site, func: Any, input: Any, other: Any) -> Result:
+    call = _Call(site, torch.sub, (input, other), _is_in_place(func))
+    found = call.matched(patterns.difference) if len(call.values) == 2 else None
+    return call.formula(None) if found is None else found
+
+
+@rule([*_named("mul", "multiply"), Tensor.__rmul__])
+def _mul(site: Site, func: Any, input: Any, other: Any) -> Result:
+    call = _Call(site, torch.mul, (input, other), _is_in_place(func))
+    if len(call.values) == 2:
+        found = call.matched(patterns.product)
+        return call.chained(multiplied) if found is None else found
+    return _scaled(call, other if is_number(other) else input)
+
+
+@rule(_named("div", "divide", "true_divide", "truediv"))
+def _div(site: Site, func: Any, input: Any, other: Any) -> Result:
+    call = _Call(site, torch.div, (input, other), _is_in_place(func))
+    if is_number(other) and other:
+        return _scaled(call, 1 / other)
+    found = call.matched(patterns.quotient) if len(call.values) == 2 else None
+    return call.formula(None) if found is None else found
+
+
+def _scaled(call: _Call, number: float) -> Result:
+    (value,) = call.values
+    if number == 1:
+        return call.described(value)
+    chain, order = behind_permutation(value) or (value, range(len(value.shape)))
+    scaled = scaled_norm(chain, number, call.form.dtype)
+    return call.described(permuted(scaled, order)) if scaled else call.formula(None)
+
+
+@rule([Tensor.__rtruediv__, Tensor.__rdiv__])
+def _rdiv(site: Site, func: Any, input: Any, other: Any) -> Result:
+    call = _Call(site, func, (input, other))
+    return call.formula(patterns.inverted(call.values[0]) if is_number(other) and other == 1 else None)
+
+
+def _squares(args: Arguments) -> bool:
+    return (len(args) == 1 or (is_number(args[1]) and args[1] == 2)) and is_large_image(args)
+
+
+@rule(spellings("pow", "__pow__", "square"), starts=_squares)
+def _pow(site: Site, func: Any, input: Any, exponent: Any = 2) -> Result:
+    call = _Call(site, torch.pow, (input, exponent))
+    return call.formula(patterns.squared(call.values[0]) if is_number(exponent) and exponent == 2 else None)
+
+
+def _unary(name: str, term: Callable[[Value], Term | None], starts: Any = None) -> None:
+    function = getattr(torch, name)
+
+    @rule(spellings(name, f"{name}_"), starts=starts)
+    def apply(site: Site, func: Any, input: Any) -> Result:
+        call = _Call(site, function, (input,), _is_in_place(func))
+        return call.formula(term(call.values[0]))
+
+
+_unary("sigmoid", lambda value: Term("sigmoid", value), is_large_image)
+_unary("sqrt", lambda value: patterns.rooted(value, "root"))
+_unary("rsqrt", lambda value: patterns.rooted(value, "inverse root"))
+_unary("reciprocal", patterns.inverted)
+_unary("sin", patterns.sine_of)
+for _name in ("abs", "cos", "erf", "exp", "neg"):
+    _unary(_name, lambda value: None)
+
+
+@rule(spellings("clamp", "clip"), Work.KEPT)
+def _clamp(site: Site, func: Any, input: Any, min: Any = None, max: Any = None) -> Result:
+    return _Call(site, torch.clamp, (input, min, max)).formula(None)
+
+
+@rule(spellings("lerp", "addcmul", "maximum", "minimum", "__rsub__", "__neg__"), Work.KEPT)
+def _pointwise(site: Site, func: Any, *args: Any) -> Result:
+    return _Call(site, func, args).formula(None)
+
+
+@rule(spellings("mean"), Work.KEPT)
+def _mean(site: Site, func: Any, input: Any, dim: Any, keepdim: bool = False) -> Result:
+    value, form = operand(site, input)
+    rank = len(form.shape)
+    dims = tuple(as_dim(each, rank) for each in (dim if isinstance(dim, (list, tuple)) else [dim]))
+    if not dims or type(input) is not Deferred:
+        raise Unsure("it reduces all dims")
+    kept = [1 if at in dims else size for at, size in enumerate(form.shape) if keepdim or at not in dims]
+    mean: Form = result_form(torch.mean, tuple(kept), form, dims, keepdim)
+    run = lambda tensor: tensor.mean(dims, keepdim)  # noqa: E731
+    if keepdim and len(dims) == 1:
+        return Described(Formula(mean.shape, mean.dtype, run, [value], patterns.averaged(value, dims[0])), mean)
+    result = run(value.read())
+    return result if result.stride() == mean.strides else result.new_empty_strided(*mean[:2]).copy_(result)

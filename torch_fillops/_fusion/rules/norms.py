@@ -1,0 +1,167 @@
+"""The norms that torch has by name."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..stock import Unsure, result_form
+from ..values.base import pending
+from ..values.chains import Chain, Options, normed
+from ..values.gathers import moved
+from .passing import in_any_layout
+from .patterns import channel_normed
+from .table import Described, Site, as_dim, computed, image, is_large, is_large_image, is_number, rule, vector
+
+_NORMALIZE_EPS = 1e-12
+"""``F.normalize`` holds a length at ``eps`` or more, and ours adds it. They agree only while it is this small."""
+
+
+def _eps(eps: Any) -> float:
+    if not is_number(eps) or eps <= 0:
+        raise Unsure("its eps is no positive number")
+    return float(eps)
+
+
+@rule([F.group_norm, torch.group_norm], starts=is_large)
+def _group_norm(
+    site: Site,
+    func: Any,
+    input: Any,
+    num_groups: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: Any = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Described:
+    value, form = image(site, input)
+    channels = form.shape[1]
+    if type(num_groups) is not int or num_groups < 1 or channels % num_groups or form.shape.numel() == num_groups:
+        raise Unsure("its groups do not divide its channels")
+    (weights, of_weights), (biases, of_biases) = vector(site, weight, channels), vector(site, bias, channels)
+    form = result_form(torch.group_norm, form.shape, form, 1, of_weights, of_biases)
+    options = Options("group", num_groups, _eps(eps))
+    return Described(normed(value, options, form.dtype, weight=weights, bias=biases), form)
+
+
+def _tracked(site: Site, input: Any, vectors: tuple[Any, ...], kind: str, eps: Any, probe: Any) -> Described:
+    """``vectors`` are the running mean and variance, the weight and the bias."""
+    value, form = image(site, input)
+    (mean, var, weight, bias), forms = zip(*(vector(site, each, form.shape[1]) for each in vectors), strict=True)
+    if any(each is not None and each.requires_grad for each in vectors[:2]):
+        raise Unsure("its running statistics require a gradient")
+    form = result_form(probe, form.shape, form, *forms, kind == "instance")
+    steps = dict(mean=mean, var=var, weight=weight, bias=bias)
+    return Described(normed(value, Options(kind, eps=_eps(eps)), form.dtype, **steps), form)
+
+
+_INSTANCE_NORM, _BATCH_NORM = F.instance_norm, F.batch_norm
+
+
+@rule([F.instance_norm], starts=is_large)
+def _instance_norm(
+    site: Site,
+    func: Any,
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> Described:
+    if use_input_stats and (running_mean is not None or running_var is not None):
+        raise Unsure("it updates running statistics")
+    kind = "instance" if use_input_stats else "batch"
+    return _tracked(site, input, (running_mean, running_var, weight, bias), kind, eps, _INSTANCE_NORM)
+
+
+@rule([F.batch_norm], starts=is_large)
+def _batch_norm(
+    site: Site,
+    func: Any,
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> Described | Tensor:
+    vectors = running_mean, running_var, weight, bias
+    if not training:
+        return _tracked(site, input, vectors, "batch", eps, _BATCH_NORM)
+    site.before_write(vectors[:2])
+    return in_any_layout(site, _BATCH_NORM, input, *vectors, True, momentum, eps)
+
+
+@rule([torch.batch_norm], starts=is_large)
+def _torch_batch_norm(
+    site: Site, func: Any, input: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: Any
+) -> Described | Tensor:
+    return _batch_norm(site, func, input, mean, var, weight, bias, training, *rest[:2])
+
+
+@rule([torch.instance_norm], starts=is_large)
+def _torch_instance_norm(
+    site: Site, func: Any, input: Any, weight: Any, bias: Any, mean: Any, var: Any, use_input_stats: bool, *rest: Any
+) -> Described:
+    return _instance_norm(site, func, input, mean, var, weight, bias, use_input_stats, *rest[:2])
+
+
+def _last_dim(site: Site, input: Any, shape: Any, weight: Any, bias: Any, options: Options) -> Described | Tensor:
+    """A layer norm or an RMS norm. On tokens, and not images, torch's own is as fast."""
+    value, form = image(site, input)
+    last = len(form.shape) - 1
+    if not isinstance(shape, (list, tuple)) or tuple(shape) != form.shape[-1:]:
+        raise Unsure("it normalises more than one dim")
+    (weights, of_weights), (biases, of_biases) = (vector(site, each, form.shape[-1]) for each in (weight, bias))
+    function: Any = torch.layer_norm if options.norm == "layer" else torch.rms_norm
+    count = 2 if options.norm == "layer" else 1
+    form = result_form(function, form.shape, form, (min(form.shape[-1], 2),), *(of_weights, of_biases)[:count])
+    if last == 2 and not pending(moved(value, last, 1), Chain):
+        vectors = [each and each.read() for each in (weights, biases)[:count]]
+        return computed(function(value.read(), shape, *vectors, options.eps), form)
+    return Described(channel_normed(value, last, options, form.dtype, weight=weights, bias=biases), form)
+
+
+@rule([F.layer_norm, torch.layer_norm], starts=is_large_image)
+def _layer_norm(
+    site: Site,
+    func: Any,
+    input: Any,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: Any = 1e-5,
+    cudnn_enable: bool = True,
+) -> Described | Tensor:
+    return _last_dim(site, input, normalized_shape, weight, bias, Options("layer", eps=_eps(eps)))
+
+
+@rule([F.rms_norm, torch.rms_norm], starts=is_large_image)
+def _rms_norm(
+    site: Site, func: Any, input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None
+) -> Described | Tensor:
+    if eps is None:  # That of the arithmetic.
+        eps = torch.finfo(torch.float64 if input.dtype == torch.float64 else torch.float32).eps
+    return _last_dim(site, input, normalized_shape, weight, None, Options("rms", eps=_eps(eps)))
+
+
+_NORMALIZE = F.normalize
+
+
+@rule([F.normalize], starts=is_large)
+def _normalize(
+    site: Site, func: Any, input: Any, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12, out: Any = None
+) -> Described:
+    value, form = image(site, input)
+    dim = as_dim(dim, len(form.shape))
+    if not (is_number(p) and p == 2 and dim > 0 and _eps(eps) <= _NORMALIZE_EPS and out is None):
+        raise Unsure("it is no RMS norm")
+    count, form = form.shape[dim], result_form(_NORMALIZE, form.shape, form, 2.0, dim)
+    options = Options("rms", eps=eps**2 / count, factor=count**-0.5)
+    return Described(channel_normed(value, dim, options, form.dtype), form)

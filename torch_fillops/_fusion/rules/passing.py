@@ -1,0 +1,83 @@
+"""Operators that stay torch's, but need not wait for a tensor to be put in stock's layout."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._compat.subclasses import unbacked, without_function_protocol
+from ..deferred import Deferred
+from ..effects import tensors_in
+from ..stock import Unsure, suggests_row_major
+from ..values.base import Computed
+from .table import Described, Site, Work, computed, operand, rule, spellings
+
+
+def _first(site: Site, input: Any, *others: Any) -> Any:
+    if type(input) is not Deferred or any(type(tensor) is Deferred for tensor in tensors_in(others)):
+        raise Unsure("an operand other than its input is deferred")
+    return operand(site, input)
+
+
+@rule(spellings("max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"), Work.KEPT)
+def in_any_layout(site: Site, func: Any, input: Any, *args: Any, **kwargs: Any) -> Described | Tensor:
+    """For a function that gives a new tensor, which is contiguous if its input is."""
+    value, form = _first(site, input, args, kwargs)
+    if not suggests_row_major(form) or kwargs.get("return_indices") or "out" in kwargs:
+        raise Unsure("the layout of its result is not known")
+    result = func(value.read(), *args, **kwargs)
+    return computed(result, form._replace(dtype=result.dtype).contiguous(result.shape))
+
+
+@rule([F.linear], Work.KEPT)
+def _linear(site: Site, func: Any, input: Any, weight: Any, bias: Any = None) -> Described | Tensor:
+    value, form = _first(site, input, weight, bias)
+    operand(site, weight)
+    result = func(value.read_as(form.contiguous(form.shape).strides), weight, bias)
+    if result.dim() < 4 or type(result) is not Tensor:
+        return result
+    # This is a pointwise convolution between two permutes, so more of a convolutional model is likely to follow.
+    return Described(Computed(result), form._replace(dtype=result.dtype).contiguous(result.shape))
+
+
+@rule(spellings("dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout"), Work.NONE)
+def _dropout(
+    site: Site, func: Any, input: Any, p: Any = 0.5, training: bool = True, inplace: bool = False, train: bool = True
+) -> Tensor:
+    ranks = {"dropout1d": 3, "dropout2d": 4, "dropout3d": 5}
+    if not 0 <= p <= 1 or (training and train and p > 0) or input.dim() != ranks.get(func.__name__, input.dim()):
+        raise Unsure("it drops elements")
+    return input
+
+
+_LIKE = [f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn")]
+_NEW = [f"new_{name}" for name in ("empty", "zeros", "ones", "full", "tensor")]
+_QUESTIONS = ["is_contiguous", "is_floating_point", "is_complex", "element_size", "get_device", "__len__", "numel"]
+_PROPERTIES = ["layout", "is_sparse", "is_nested", "is_quantized", "is_meta", "itemsize", "nbytes"]
+
+
+@rule(
+    [*spellings(*_LIKE, *_NEW, *_QUESTIONS), *(getattr(Tensor, name).__get__ for name in _PROPERTIES)],
+    Work.NONE,
+    None,
+    True,
+)
+def _described_only(site: Site, func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+    """These read none of the input's elements."""
+    _, form = _first(site, input, args, kwargs)
+    with without_function_protocol():
+        stand_in = unbacked(*form[:4])
+    return func(stand_in, *args, **kwargs)
+
+
+@rule([Tensor.requires_grad.__get__], Work.NONE, is_exact=True)  # type: ignore[attr-defined]
+def _requires_grad(site: Site, func: Any, input: Deferred) -> bool:
+    return input.state.requires_grad
+
+
+@rule(spellings("detach"), Work.NONE)
+def _detach(site: Site, func: Any, input: Any) -> Described:
+    if torch.is_grad_enabled():
+        raise Unsure("gradients are recorded")
+    return Described(*_first(site, input), base=input)

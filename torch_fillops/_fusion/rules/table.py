@@ -1,0 +1,166 @@
+"""What a rule is, and how it reads its arguments."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._core.gate import PLAIN_TYPES, is_ordinary
+from ..._norms.reshape import NORM_DTYPES
+from .. import sizes
+from ..deferred import Deferred
+from ..stock import Form, Unsure
+from ..values.base import Computed, Given, Value
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Arguments = tuple[Any, ...]
+
+IMAGE_RANKS = (3, 4, 5)
+"""Those of the batches that convolutions take."""
+
+
+class Work(enum.Enum):
+    """What stock's operator does on the device."""
+
+    NONE = enum.auto()
+    PASS = enum.auto()
+    CONVOLUTION = enum.auto()
+    KEPT = enum.auto()
+    """It still does it, though perhaps in another layout."""
+
+
+class Rule(NamedTuple):
+    apply: Callable[..., Any]
+    """It takes the scope, the function and its arguments. It gives a ``Described``, a list of them, or the result.
+
+    It raises ``Unsure`` to leave the call to torch, and must not have changed anything by then.
+    """
+    work: Work
+    starts: Callable[[Arguments], bool] | None
+    """Whether it also takes a call with these arguments, of which none is deferred."""
+    is_exact: bool
+
+
+class Described(NamedTuple):
+    """A result that is to be deferred."""
+
+    value: Value
+    form: Form
+    base: Deferred | None = None
+    """The tensor of which stock's result is a view."""
+    target: Deferred | None = None
+    """The tensor to which an in-place operator writes it."""
+
+
+class Site(Protocol):
+    """What a rule needs of the scope."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def before_write(self, written: Any) -> None: ...
+
+
+RULES: dict[Any, Rule] = {}
+
+
+def spellings(*names: str) -> list[Any]:
+    """The functions and methods of these names."""
+    found = [getattr(holder, name, None) for name in names for holder in (torch, F, Tensor)]
+    return [function for function in found if callable(function)]
+
+
+def rule(
+    functions: Sequence[Any],
+    work: Work = Work.PASS,
+    starts: Callable[[Arguments], bool] | None = None,
+    is_exact: bool = False,
+) -> Callable[[Function], Function]:
+    def register(apply: Function) -> Function:
+        RULES.update(dict.fromkeys(functions, Rule(apply, work, starts, is_exact)))
+        return apply
+
+    return register
+
+
+def is_large(args: Arguments, ranks: Sequence[int] = IMAGE_RANKS) -> bool:
+    first = args[0]
+    return type(first) in PLAIN_TYPES and first.dim() in ranks and first.numel() * first.itemsize >= sizes.LEAST_BYTES
+
+
+def is_large_image(args: Arguments) -> bool:
+    """For operators that transformers use too, on tensors of rank 3."""
+    return is_large(args, (4, 5))
+
+
+def operand(site: Site, tensor: Any) -> tuple[Value, Form]:
+    if type(tensor) is Deferred:
+        state = vars(tensor).get("state")
+        if state is None or state.owner is not site:
+            raise Unsure("an operand comes from another call")
+        return state.value, state.form
+    if not is_ordinary(tensor):
+        raise Unsure("an operand is a tensor subclass, or no dense tensor")
+    form = Form(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    if form.dtype not in NORM_DTYPES or form.device != site.device or 0 in form.shape:
+        raise Unsure("an operand is empty, on another device, or not of 16 to 64 floating-point bits")
+    return Given(tensor), form
+
+
+def image(site: Site, tensor: Any) -> tuple[Value, Form]:
+    value, form = operand(site, tensor)
+    if len(form.shape) not in IMAGE_RANKS:
+        raise Unsure("its input does not have 3 to 5 dims")
+    return value, form
+
+
+def vector(site: Site, tensor: Any, size: int) -> tuple[Value | None, Form | None]:
+    """An optional operand with one number for each channel."""
+    if tensor is None:
+        return None, None
+    value, form = operand(site, tensor)
+    if form.shape != (size,):
+        raise Unsure("an operand does not have one number for each channel")
+    return value, form
+
+
+def target_of(tensor: Any) -> Deferred:
+    """The first argument of an in-place operator, if a new value can simply take the place of its old one."""
+    if type(tensor) is not Deferred or not tensor.state.is_alone:
+        raise Unsure("it writes to memory that other tensors share")
+    return tensor
+
+
+def written(described: Described, target: Deferred | None) -> Described:
+    """The result of an operator, or of its in-place form if there is a ``target``."""
+    return (
+        described if target is None else Described(described.value, target.state.form._replace(offset=0), None, target)
+    )
+
+
+def computed(result: Tensor, form: Form) -> Described | Tensor:
+    """A new tensor that torch's operator has just given. It needs no deferring if it has stock's layout."""
+    return result if result.stride() == form.strides else Described(Computed(result), form)
+
+
+def as_dim(dim: Any, rank: int) -> int:
+    if type(dim) in (list, tuple) and len(dim) == 1:
+        (dim,) = dim
+    if type(dim) is not int or not -rank <= dim < rank:
+        raise Unsure("it does not work along one dim")
+    return dim % rank
+
+
+def as_ints(numbers: Any, count: int) -> tuple[int, ...]:
+    """One integer for all of ``count`` dims, or one for each."""
+    numbers = (numbers,) if type(numbers) is int else numbers
+    if not isinstance(numbers, (list, tuple)) or len(numbers) not in (1, count) or set(map(type, numbers)) != {int}:
+        raise Unsure("its sizes are not plain integers")
+    return tuple(numbers) * (count // len(numbers))
+
+
+def is_number(number: object) -> bool:
+    return type(number) is float or type(number) is int

@@ -1,0 +1,191 @@
+"""The mode that is active while an optimized model runs. It applies the rules, and keeps their results valid."""
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from .._compat.compiler import hide_from_dynamo
+from .._compat.subclasses import storage_id, without_function_protocol
+from .._core.cache import Table
+from .context import Context, current_context
+from .deferred import Deferred, add_alias, deferred, forget_retired, overwrite, settle
+from .effects import Writes, is_patch, tensors_in, unpatched, writes_of, written_by
+from .rules import RULES
+from .rules.table import Described, Rule, Work
+from .stock import Unsure
+from .values.base import Value
+from .values.gathers import Compact
+
+Exactness = bool | None
+"""The ``exact`` of ``optimize``, or None for a part of an optimized model that has been restored."""
+
+_Handling = tuple[Rule | None, Writes, bool]
+"""A function's rule, what it writes, and whether it is a user's patch."""
+
+_HANDLINGS = {exact: Table[_Handling]() for exact in (False, True, None)}
+_NOTHING = Writes.NOTHING
+
+
+class Scope(TorchFunctionMode):
+    """One call of an optimized model, in one thread. When it ends, every deferred tensor has become a plain one."""
+
+    def __init__(self, context: Context, exact: Exactness) -> None:
+        super().__init__()
+        self.context, self.exact, self._handlings = context, exact, _HANDLINGS[exact]
+        self.was_disturbed = False
+        """Whether the model used a second stream or a compiler, either of which makes deferring slow."""
+        self._tensors: list[weakref.ref[Deferred]] = []
+        self._compacts: list[weakref.ref[Value]] = []
+        self._lock = threading.RLock()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs is None:
+            kwargs = {}
+        if is_dynamo_compiling():
+            return func(*args, **kwargs)
+        rule, writes, is_patched = self._handlings.get(func) or self._classify(func)
+        has_deferred = Deferred in types
+        if rule is not None and (has_deferred or (rule.starts is not None and args and rule.starts(args))):
+            result = self.apply(rule, func, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        if has_deferred:
+            for tensor in tensors_in((args, kwargs)):
+                self.release(tensor)
+        if self._tensors and (writes is not _NOTHING or (kwargs and ("out" in kwargs or kwargs.get("inplace")))):
+            self.before_write(None if writes is Writes.EVERYTHING else written_by(writes, args, kwargs))
+        return (unpatched(sys._getframe()) if is_patched else func)(*args, **kwargs)
+
+    def _classify(self, func: Callable[..., Any]) -> _Handling:
+        rule = RULES.get(func) if self.exact is not None else None
+        handling = rule if rule and (rule.is_exact or not self.exact) else None, writes_of(func), is_patch(func)
+        self._handlings.add(func, handling)
+        return handling
+
+    def apply(self, rule: Rule, func: Any, args: Any, kwargs: Any) -> Any:
+        """The result of a call by its rule, or ``NotImplemented``."""
+        if self.context.read() != self.context.state:
+            self.settle_all()
+            self.context = current_context(self.context.device)
+            return self.decline("grad mode, autocast, the stream or a mode had just changed")
+        if not self.context.state[4]:
+            return self.decline("a checkpoint, a transform or a mode is at work")
+        try:
+            result = rule.apply(self, func, *args, **kwargs)
+        except Unsure as reason:
+            return self.decline(reason.args[0])
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:
+                raise
+            return self.decline("no rule takes these arguments")
+        if self._compacts and rule.work is Work.CONVOLUTION:
+            self._compact()
+        if type(result) is Described:
+            return self._defer(result)
+        return tuple(map(self._defer, result)) if type(result) is list else result
+
+    def decline(self, reason: str) -> Any:
+        return NotImplemented
+
+    @property
+    def device(self) -> torch.device:
+        return self.context.device
+
+    def _defer(self, described: Described) -> Tensor:
+        value, form, base, target = described
+        tensor = deferred(value, form, self, self.context.state[0])
+        if type(value) is Compact:
+            self._compacts.append(weakref.ref(value))
+        if target is not None:
+            overwrite(target, tensor)
+            return target
+        if base is not None:
+            add_alias(tensor, base)
+        self._tensors.append(weakref.ref(tensor))
+        return tensor
+
+    def _compact(self) -> None:
+        """The convolution has computed what these copies read, which would otherwise stay in memory for them."""
+        while self._compacts:
+            if (value := self._compacts.pop()()) is not None:
+                value.read()
+
+    def _alive(self) -> list[Deferred]:
+        alive = [tensor for reference in self._tensors if type(tensor := reference()) is Deferred]
+        self._tensors = list(map(weakref.ref, alive))
+        return alive
+
+    def before_write(self, written: Any) -> None:
+        """Compute all that would read these tensors. None stands for all tensors."""
+        with without_function_protocol():
+            storages = None if written is None else set(map(storage_id, tensors_in(written)))
+
+            def reads(value: Value) -> bool:
+                shown = (leaf.tensor for leaf in value.leaves() if leaf.memory.is_shown)
+                return any(storages is None or storage_id(tensor) in storages for tensor in shown)  # type: ignore[arg-type]
+
+            for tensor in self._alive():
+                if type(tensor) is not Deferred:
+                    continue
+                state = tensor.state
+                if reads(state.value) and state.aliases is None and self.context.read() == self.context.state:
+                    state.value.read()
+                if reads(state.value) or (state.aliases and reads(state.aliases.value)):
+                    self.release(tensor)
+
+    def release(self, tensor: Tensor) -> None:
+        """Make a tensor plain, from any thread and in any context."""
+        with self._lock:
+            if type(tensor) is not Deferred or "state" not in vars(tensor):
+                return
+            if (owner := tensor.state.owner) is not self:
+                owner.release(tensor)
+            elif self.context.read() == self.context.state:
+                with without_function_protocol():
+                    settle(tensor)
+            else:
+                self.was_disturbed |= self.context.has_moved
+                with self.context.restored():
+                    settle(tensor)
+
+    def settle_all(self) -> None:
+        for tensor in self._alive():
+            self.release(tensor)
+        self._tensors.clear()
+
+    @contextlib.contextmanager
+    def switched(self, exact: Exactness) -> Iterator[None]:
+        """For a part of the model that has another setting than the whole."""
+        outer = self.exact
+        self.settle_all()
+        self.exact, self._handlings = exact, _HANDLINGS[exact]
+        try:
+            yield
+            self.settle_all()
+        finally:
+            self.exact, self._handlings = outer, _HANDLINGS[outer]
+
+    def run(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        try:
+            with self:
+                result = call(*args, **kwargs)
+        except BaseException:
+            with contextlib.suppress(Exception):  # What cannot be computed now will be when it is used.
+                self.settle_all()
+            raise
+        else:
+            self.settle_all()
+            return result
+        finally:
+            forget_retired()
+
+
+hide_from_dynamo(Scope.__torch_function__)

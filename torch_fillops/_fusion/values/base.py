@@ -1,0 +1,188 @@
+"""What every value can do, and the values that are computed from the start."""
+
+import contextvars
+import copy
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..._compat.subclasses import version_of
+from ..._compat.tensors import empty_on
+from ..._core.cache import cached
+from ..._pad.pad import pad
+from ...geometry.integers import channels_last, contiguous_strides, dense_strides
+from .. import sizes
+
+Shape = tuple[int, ...]
+Strides = tuple[int, ...]
+Kind = TypeVar("Kind", bound="Value")
+
+PASSES = contextvars.ContextVar[Counter[str] | None]("passes", default=None)
+"""Where ``explain`` counts the fused passes."""
+
+
+class Memory:
+    """The storage that some values share. Once it ``is_shown`` to the model's code, that may write to it."""
+
+    __slots__ = ("is_shown",)
+
+    def __init__(self, is_shown: bool = False) -> None:
+        self.is_shown = is_shown
+
+
+class Value:
+    """The elements of a tensor, in no particular layout. They never change.
+
+    A value is pending until it has a ``tensor``. It then forgets its ``inputs``, so that they can be freed.
+    """
+
+    __slots__ = ("__weakref__", "dtype", "inputs", "memory", "shape", "tensor")
+    memory: Memory
+
+    def __init__(self, shape: Shape, dtype: torch.dtype, inputs: Any) -> None:
+        self.shape, self.dtype, self.inputs = shape, dtype, inputs
+        self.tensor: Tensor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def compute(self, strides: Strides | None, out: Tensor | None = None) -> Tensor:
+        """Its elements, written to ``out`` if that is given. The reader would like these ``strides``."""
+        raise NotImplementedError
+
+    def cast(self, dtype: torch.dtype) -> "Value | None":
+        """This pending value in another dtype, if that takes no pass of its own."""
+        return None
+
+    def read(self, wish: Strides | None = None) -> Tensor:
+        """Its elements, which the caller must not change. They have the strides of ``wish`` where that is free."""
+        if self.tensor is None:
+            self.memory = Memory()
+            return self.keep(self.compute(wish), self.memory)
+        return self.tensor
+
+    def read_as(self, strides: Strides) -> Tensor:
+        """Its elements with exactly these dense strides."""
+        tensor = self.read(strides)
+        return tensor if tensor.stride() == strides else arranged(tensor, strides)
+
+    def write(self, out: Tensor, memory: Memory) -> None:
+        """Put its elements in a part of a new tensor, which will have this ``memory``."""
+        if self.tensor is None:
+            self.memory = memory
+            self.keep(self.compute(None, out), memory)
+        else:
+            copy_into(out, self.read())
+
+    def keep(self, tensor: Tensor, memory: Memory) -> Tensor:
+        self.tensor, self.memory, self.inputs = tensor, memory, ()
+        return tensor
+
+    def leaves(self) -> Iterator["Value"]:
+        """The computed values that it would read."""
+        if self.tensor is not None:
+            yield self
+        for value in self.inputs:
+            if value is not None:
+                yield from value.leaves()
+
+    def rebuilt(self, for_leaf: Callable[["Value"], "Value"]) -> "Value":
+        """A copy of the whole description, with other leaves."""
+        if not self.inputs:
+            return for_leaf(self)
+        twin = copy.copy(self)
+        twin.inputs = getattr(self.inputs, "_make", tuple)(value and value.rebuilt(for_leaf) for value in self.inputs)
+        return twin
+
+
+class Computed(Value):
+    """A tensor that only the engine can see."""
+
+    __slots__ = ()
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.shape, self.dtype, self.inputs, self.tensor, self.memory = tensor.shape, tensor.dtype, (), tensor, Memory()
+
+
+_SHOWN = Memory(is_shown=True)
+
+
+class Given(Value):
+    """A tensor of the model's own. The scope computes all that reads it before any write that it can see."""
+
+    __slots__ = ("version",)
+    tensor: Tensor
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.shape, self.dtype, self.inputs, self.tensor, self.memory = tensor.shape, tensor.dtype, (), tensor, _SHOWN
+        self.version = version_of(tensor)
+
+    def read(self, wish: Strides | None = None) -> Tensor:
+        if version_of(self.tensor) != self.version:
+            raise RuntimeError(
+                "A tensor was written by another thread, by TorchScript or by a C++ extension while an optimized "
+                "model had yet to read it. Call torch_fillops.restore on the module that makes this write."
+            )
+        return self.tensor
+
+
+def pending(value: Value | None, kind: type[Kind]) -> Kind | None:
+    """The value, if it is of this kind and can still be extended."""
+    return value if type(value) is kind and value.tensor is None else None
+
+
+def same(first: Value | None, second: Value | None) -> bool:
+    if first is None or second is None or first is second:
+        return first is second
+    return first.tensor is not None and first.tensor is second.tensor
+
+
+def count_pass(name: str) -> None:
+    if (counts := PASSES.get()) is not None:
+        counts[name] += 1
+
+
+@cached()
+def channels_last_strides(shape: Shape) -> Strides:
+    return dense_strides(shape, channels_last(len(shape))) if len(shape) > 2 else contiguous_strides(shape)
+
+
+def empty(like: Tensor, shape: Shape, strides: Strides, dtype: torch.dtype) -> Tensor:
+    return empty_on(like.get_device(), shape, strides, dtype)
+
+
+def same_layout(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
+    return all(a == b for size, a, b in zip(shape, first, second, strict=True) if size > 1)
+
+
+def copy_into(out: Tensor, tensor: Tensor) -> Tensor:
+    if out.nbytes < sizes.SMALL_BYTES:
+        return out.copy_(tensor)
+    count_pass("copy")
+    return pad(tensor, (), out=out)
+
+
+def copied(tensor: Tensor, strides: Strides) -> Tensor:
+    """A new tensor with these dense strides."""
+    if not (torch.is_grad_enabled() and tensor.requires_grad):
+        return copy_into(empty(tensor, tensor.shape, strides, tensor.dtype), tensor)
+    count_pass("copy")
+    order = sorted(range(tensor.dim()), key=lambda dim: (-strides[dim], tensor.shape[dim] == 1))
+    dense = pad(tensor.permute(order), (), memory_format=torch.contiguous_format)
+    return _restrided(dense.permute([order.index(dim) for dim in range(len(order))]), strides)
+
+
+def arranged(tensor: Tensor, strides: Strides) -> Tensor:
+    """The tensor with these dense strides. Those of its unit dims count too, since torch judges a layout by them."""
+    return (
+        _restrided(tensor, strides) if same_layout(tensor.shape, tensor.stride(), strides) else copied(tensor, strides)
+    )
+
+
+def _restrided(tensor: Tensor, strides: Strides) -> Tensor:
+    return tensor if tensor.stride() == strides else tensor.as_strided(tensor.shape, strides)

@@ -1,0 +1,281 @@
+"""A chain: the fused steps of one call of a norm or of ``epilogue``, and how each operator extends them.
+
+Each function here returns a new value. Where the chain has no place left for a step, it starts another.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core.cache import cached
+from ..._norms import functions
+from ...geometry.integers import dense_strides, suggested_order
+from .base import Computed, Shape, Strides, Value, count_pass, empty, pending, same_layout
+from .gathers import (
+    Gather,
+    gathered,
+    identity,
+    moved,
+    permutation_in,
+    permuted,
+    repeated,
+    repeats_of,
+    reshaped,
+    unrepeated,
+)
+
+
+class Inputs(NamedTuple):
+    """The operands, in the order in which they are applied."""
+
+    source: Value
+    input_bias: Value | None = None
+    mean: Value | None = None
+    var: Value | None = None
+    weight: Value | None = None
+    bias: Value | None = None
+    scale: Value | None = None
+    shift: Value | None = None
+    residual: Value | None = None
+    act_arg: Value | None = None
+
+
+class Options(NamedTuple):
+    norm: str | None = None
+    """``"group"``, ``"frame"``, ``"instance"``, ``"batch"`` (with running statistics), ``"rms"`` or ``"layer"``."""
+    groups: int = 1
+    eps: float = 0.0
+    factor: float = 1.0
+    """A number that multiplies the norm's weight."""
+    act: str | None = None
+    act_number: float | None = None
+
+
+_NO_OPTIONS = Options()
+
+
+class Chain(Value):
+    __slots__ = ("options",)
+    inputs: Inputs
+
+    def __init__(self, inputs: Inputs, options: Options, dtype: torch.dtype) -> None:
+        self.shape, self.dtype, self.inputs, self.tensor = inputs.source.shape, dtype, inputs, None
+        self.options = options
+
+    @property
+    def only_adds_a_bias(self) -> bool:
+        """Or it does nothing but cast."""
+        return self.options is _NO_OPTIONS and not any(self.inputs[2:])
+
+    @property
+    def has_only_vectors(self) -> bool:
+        """Whether each operand but the source is ``[C]``, so that the steps suit any part of the source's batch."""
+        return all(len(value.shape) == 1 for value in self.inputs[1:] if value)
+
+    def cast(self, dtype: torch.dtype) -> Value | None:
+        if self.only_adds_a_bias and not self.inputs.input_bias and self.inputs.source.dtype == dtype:
+            return self.inputs.source if self.dtype.itemsize > dtype.itemsize else None
+        return Chain(self.inputs, self.options, dtype) if dtype.itemsize < self.dtype.itemsize else None
+
+    def compute(self, strides: Strides | None, out: Tensor | None = None) -> Tensor:
+        return self.run(self.shape, strides, out)
+
+    def run(self, shape: Shape, strides: Strides | None, out: Tensor | None, **padding: Any) -> Tensor:
+        """One call, with any keywords of a pad, whose result has this ``shape``."""
+        x, added, mean, var, weight, bias, scale, shift, residual, arg = [v and v.read() for v in self.inputs]
+        assert x is not None
+        norm, groups, eps, factor, act, number = self.options
+        if strides and not torch.is_grad_enabled() and not _gives(x.shape, x.stride(), shape, strides):
+            out = empty(x, shape, strides, self.dtype)
+        if factor != 1:
+            weight = _vector(x, factor) if weight is None else _precise(weight) * factor
+        steps = dict(input_bias=added, scale=scale, shift=shift, residual=residual, act=act, **padding)
+        steps.update(act_arg=number if arg is None else arg, out_dtype=self.dtype, out=out)
+        count_pass(f"{norm}_norm" if norm else "epilogue")
+        if norm is None:
+            return functions.epilogue(x, **steps)
+        if norm == "batch":
+            return functions.batch_norm(x, mean, var, weight, bias, eps=eps, **steps)
+        if norm == "instance":
+            return functions.instance_norm(x, weight=weight, bias=bias, eps=eps, **steps)
+        if norm in ("group", "frame"):
+            return functions.group_norm(x, groups, weight, bias, eps, per_frame=norm == "frame", **steps)
+        return functions.channel_norm(x, weight, bias, eps, center=norm == "layer", **steps)
+
+
+@cached()
+def _gives(input_shape: Shape, input_strides: Strides, shape: Shape, strides: Strides) -> bool:
+    """Whether a new result for such an input has this layout anyway."""
+    return same_layout(shape, dense_strides(shape, suggested_order(input_shape, input_strides)), strides)
+
+
+def _precise(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.itemsize < 4 else tensor
+
+
+def _vector(like: Tensor, number: float) -> Tensor:
+    return like.new_full(like.shape[1:2], number, dtype=torch.float64 if like.itemsize == 8 else torch.float32)
+
+
+def converted(value: Value, dtype: torch.dtype) -> Value:
+    """A wider dtype starts a chain of its own, so that its source is still stored in the narrower one."""
+    if value.dtype == dtype:
+        return value
+    return (value.tensor is None and value.cast(dtype)) or Chain(Inputs(value), _NO_OPTIONS, dtype)
+
+
+def unwidened(value: Value) -> Value:
+    """The value before a cast that changed none of its elements."""
+    chain = pending(value, Chain)
+    if chain and chain.only_adds_a_bias and not chain.inputs.input_bias:
+        return chain.inputs.source if chain.inputs.source.dtype.itemsize < chain.dtype.itemsize else value
+    return value
+
+
+def without_bias(value: Value) -> tuple[Value, Value | None]:
+    """The value as a sum of another and a bias that has not been added yet."""
+    value = unwidened(value)
+    if (chain := pending(value, Chain)) and chain.only_adds_a_bias and chain.inputs.input_bias:
+        return chain.inputs.source, chain.inputs.input_bias
+    if (gather := pending(value, Gather)) and (chain := pending(gather.inputs[0], Chain)) and _keeps_channels(gather):
+        source, bias = without_bias(chain)
+        if bias and len(bias.shape) == 1:
+            return gathered(source, gather.map), bias
+    return value, None
+
+
+def _keeps_channels(gather: Gather) -> bool:
+    shape, dims = gather.inputs[0].shape, gather.map.dims
+    if len(dims) < 2 or shape[1] == 1 or dims[1] != identity(shape).dims[1]:
+        return False
+    plane, sample = math.prod(shape[2:]), math.prod(shape[1:])
+    others = [factor for dim, factors in enumerate(dims) if dim != 1 for factor in factors]
+    return gather.map.offset % sample + sum((size - 1) * (stride % sample) for size, stride in others) < plane
+
+
+def _started(value: Value) -> tuple[Inputs, Options]:
+    return Inputs(*without_bias(value)), _NO_OPTIONS
+
+
+def _opened(value: Value, *free: str) -> tuple[Inputs, Options]:
+    """The value's own steps if they have no activation and lack these operands, or else the start of a new chain."""
+    chain = pending(value, Chain)
+    if chain and not (chain.only_adds_a_bias or chain.options.act or any(getattr(chain.inputs, n) for n in free)):
+        return chain.inputs, chain.options
+    return _started(value)
+
+
+def with_bias(value: Value, bias: Value | None) -> Value:
+    return value if bias is None else Chain(Inputs(value, bias), _NO_OPTIONS, value.dtype)
+
+
+def normed(value: Value, options: Options, dtype: torch.dtype, **vectors: Value | None) -> Value:
+    return Chain(Inputs(*without_bias(value), **vectors), options, dtype)
+
+
+def activated(value: Value, act: str, arg: Value | float | None, dtype: torch.dtype) -> Value:
+    gather = pending(value, Gather)
+    if gather and not isinstance(arg, Value) and pending(gather.inputs[0], Chain) and gather.covers_source:
+        return gathered(activated(gather.inputs[0], act, arg, dtype), gather.map)
+    inputs, options = _opened(value)
+    if isinstance(arg, Value):
+        return Chain(inputs._replace(act_arg=arg), options._replace(act=act), dtype)
+    return Chain(inputs, options._replace(act=act, act_number=arg), dtype)
+
+
+def as_line(operand: Value, shape: Sequence[int]) -> Value | None:
+    """An operand of the same rank as ``[C]`` or ``[B, C]``, if it is constant along all other dims."""
+    if math.prod(operand.shape[2:]) > 1 or (operand.shape == shape and len(shape) > 2):
+        return None
+    if operand.shape[1] != shape[1]:
+        operand = repeated(operand, (1, shape[1], *operand.shape[2:]))
+    return reshaped(operand, operand.shape[1:2] if operand.shape[0] == 1 else operand.shape[:2])
+
+
+def _smallest(operand: Value) -> Value:
+    """A scale or a shift before its upsampling, which the kernels do as they read it."""
+    return unrepeated(operand, repeats_of(operand))
+
+
+def _combined(combine: Callable[[Tensor, Tensor], Tensor], first: Value | None, second: Value) -> Value:
+    """Two lines as one."""
+    return second if first is None else Computed(combine(_precise(first.read()), second.read()))
+
+
+def added(value: Value, operand: Value, dtype: torch.dtype) -> Value:
+    """``operand`` has the rank of ``value``, and broadcasts to its shape."""
+    if line := as_line(operand, value.shape):
+        return _with_line(*_opened(value), line, value, dtype)
+    if (field := _smallest(operand)).shape != value.shape:
+        inputs, options = _opened(value, "shift")
+        return Chain(inputs._replace(shift=field), options, dtype)
+    (inputs, options), (residual, bias) = _opened(value, "residual"), without_bias(operand)
+    if bias and inputs.shift and len(inputs.shift.shape) > 2:
+        residual, bias = operand, None
+    inputs = inputs._replace(residual=residual)
+    return _with_line(inputs, options, bias, value, dtype) if bias else Chain(inputs, options, dtype)
+
+
+def _with_line(inputs: Inputs, options: Options, line: Value, value: Value, dtype: torch.dtype) -> Value:
+    if inputs.shift and len(inputs.shift.shape) > 2:
+        inputs, options = _started(value)
+    if not (options.norm or inputs.scale):
+        return Chain(inputs._replace(input_bias=_combined(torch.add, inputs.input_bias, line)), options, dtype)
+    if not (inputs.scale or inputs.bias) and len(line.shape) == 1:
+        return Chain(inputs._replace(bias=line), options, dtype)
+    return Chain(inputs._replace(shift=_combined(torch.add, inputs.shift, line)), options, dtype)
+
+
+def multiplied(value: Value, operand: Value, dtype: torch.dtype) -> Value:
+    """``operand`` is as for ``added``."""
+    line = as_line(operand, value.shape)
+    inputs, options = _opened(value, "scale", "shift", "residual")
+    if line and len(line.shape) == 1 and options.norm and not (inputs.weight or inputs.bias):
+        return Chain(inputs._replace(weight=line), options, dtype)
+    return Chain(inputs._replace(scale=line or _smallest(operand)), options, dtype)
+
+
+def scaled_norm(value: Value, number: float, dtype: torch.dtype) -> Value | None:
+    """A pending norm times a number, if that can go into its weight."""
+    chain = pending(value, Chain)
+    if not chain or not chain.options.norm or chain.options.act or any(chain.inputs[Inputs._fields.index("bias") :]):
+        return None
+    factor = chain.options.factor * number
+    return Chain(chain.inputs, chain.options._replace(factor=1.0 if abs(factor - 1) < 1e-15 else factor), dtype)
+
+
+def behind_permutation(value: Value) -> tuple[Value, tuple[int, ...]] | None:
+    """The pending chain of which a value is a permutation, and the order of that."""
+    if (gather := pending(value, Gather)) and (chain := pending(gather.inputs[0], Chain)):
+        order = permutation_in(gather.map, chain.shape)
+        return (chain, order) if order else None
+    return None
+
+
+def through_permutation(
+    extend: Callable[[Value, Value, torch.dtype], Value], value: Value, operand: Value, dtype: torch.dtype
+) -> Value:
+    """Apply ``added`` or ``multiplied`` in the order of dims that the value's own chain has."""
+    if (found := behind_permutation(value)) is None:
+        return extend(value, operand, dtype)
+    chain, order = found
+    back = [order.index(dim) for dim in range(len(order))]
+    return permuted(extend(chain, permuted(operand, back), dtype), order)
+
+
+def by_frames(value: Value) -> Value:
+    """A group norm of a video whose frames were made a batch and then put back, as one norm of each frame."""
+    chain = (gather := pending(value, Gather)) and pending(gather.inputs[0], Chain)
+    if not (gather and chain and chain.options.norm == "group" and chain.has_only_vectors and len(value.shape) == 5):
+        return value
+    batch, channels, frames, *plane = value.shape
+    if chain.shape != (batch * frames, channels, *plane):
+        return value
+    expected = moved(reshaped(chain, (batch, frames, channels, *plane)), 1, 2)
+    if not isinstance(expected, Gather) or expected.map != gather.map:
+        return value
+    inputs = chain.inputs._replace(source=gathered(chain.inputs.source, gather.map))
+    return Chain(inputs, chain.options._replace(norm="frame"), chain.dtype)
