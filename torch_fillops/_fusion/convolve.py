@@ -136,7 +136,7 @@ def _of_upsampled(conv: Convolution) -> Convolution | None:
 
 def _of_few_channels(conv: Convolution) -> Convolution | None:
     """Tensor cores need more channels than an image has. With a stride of 2, each 2x2 block can be one position."""
-    (batch, channels, *extents), kernel = conv.input.shape, conv.kernel
+    (_, channels, *extents), kernel = conv.input.shape, conv.kernel
     if channels > 4 or conv.stride != (2, 2) or max(conv.dilation) * conv.groups > 1 or min(kernel) < 5:
         return None
     if conv.input.dtype.itemsize > 2 or math.prod(conv.shape) < 16 * sizes.LEAST_POSITIONS * conv.shape[1]:
@@ -206,7 +206,7 @@ def _in_2d(x: Tensor, weight: Tensor, conv: Convolution) -> Tensor:
 def _channels_last(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """torch makes this copy itself, at a third of our speed. That matters only for the largest filters."""
     strides = channels_last_strides(weight.shape)
-    if weight.dtype == dtype and weight.nbytes >= 4 * sizes.LEAST_BYTES > 0:
+    if weight.dtype == dtype and weight.nbytes >= sizes.LEAST_COPY_BYTES > 0:
         return arranged(weight, strides)
     if weight.dtype == dtype and (weight.is_contiguous() or same_layout(weight.shape, weight.stride(), strides)):
         return weight

@@ -93,7 +93,7 @@ def _miniature(form: Form) -> Form:
     for dim in sorted(range(len(shape)), key=lambda dim: (form.strides[dim], shape[dim] > 1)):
         if not (stride := form.strides[dim]):
             continue
-        if shape[dim] == 1:
+        if shape[dim] <= 1:
             strides[dim] = small if stride == covered else 2 * small if stride > covered else small - 1
         else:
             strides[dim] = small if stride == covered else 2 * small

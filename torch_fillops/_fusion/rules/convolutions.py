@@ -10,7 +10,7 @@ from ..._core.gate import PLAIN_TYPES
 from .. import sizes
 from ..convolve import Convolution, convolved
 from ..deferred import Deferred
-from ..stock import Unsure, convolution_form
+from ..stock import Form, Unsure, convolution_form
 from ..values.base import Value
 from ..values.chains import converted
 from .table import Arguments, Described, Site, Work, as_ints, image, rule, vector
@@ -81,11 +81,21 @@ def _applied(
     dtype = _dtype(site, value, filters, biases)
     form = convolution_form(form._replace(dtype=dtype, offset=0), of_filters, shape, options)
     conv = Convolution(converted(value, dtype), filters.read(), *options)
-    if form.shape.numel() * dtype.itemsize < sizes.SMALL_BYTES:
-        if type(input) is not Deferred:
-            raise Unsure("its result is small")
-        return convolved(conv, biases).read_as(form.strides)
+    is_small = form.shape.numel() * dtype.itemsize < sizes.SMALL_BYTES
+    if is_small and type(input) is not Deferred:
+        raise Unsure("its result is small")
+    if is_small or shape[1] < sizes.LEAST_CHANNELS:
+        return _finished(convolved(conv, None).read(), biases, form)
     return Described(convolved(conv, biases), form)
+
+
+def _finished(result: Tensor, bias: Value | None, form: Form) -> Tensor:
+    """A plain tensor, by torch's operators."""
+    out = result.new_empty_strided(form.shape, form.strides)
+    if bias is None:
+        return out.copy_(result)
+    line = bias.read().to(result.dtype).view(-1, *[1] * (result.dim() - 2))
+    return out.copy_(result + line) if torch.is_grad_enabled() else torch.add(result, line, out=out)
 
 
 def _dtype(site: Site, *operands: Value | None) -> torch.dtype:

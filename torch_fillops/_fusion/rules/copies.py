@@ -10,19 +10,20 @@ from torch import Tensor
 
 from ..._core.cache import cached
 from ..._norms.reshape import NORM_DTYPES
+from .. import sizes
 from ..stock import Form, Unsure, result_form
 from ..values.base import pending, same_layout
 from ..values.chains import converted
 from ..values.gathers import Compact, Gather, permuted, repeated, reshaped, unshuffled
 from .passing import in_any_layout
 from .table import (
+    IMAGE_RANKS,
     Described,
     Site,
     Work,
     as_dim,
     as_ints,
     image,
-    is_large,
     is_large_image,
     is_number,
     operand,
@@ -97,11 +98,13 @@ def _counts(counts: Any, rank: int) -> tuple[int, ...]:
 
 
 @rule([Tensor.repeat])
-def _repeat(site: Site, func: Any, input: Any, *repeats: Any) -> Described:
+def _repeat(site: Site, func: Any, input: Any, *repeats: Any) -> Described | Tensor:
     value, form = operand(site, input)
     counts = repeats[0] if len(repeats) == 1 and isinstance(repeats[0], (list, tuple)) else repeats
     if len(counts) != len(form.shape):
         raise Unsure("it adds dims")
+    if min(as_ints(counts, len(counts)), default=1) == 0 and not input.state.requires_grad:
+        return torch.empty([*map(int.__mul__, form.shape, counts)], dtype=form.dtype, device=form.device)
     value = repeated(value, (1,) * len(counts), _counts(counts, len(counts)))
     return Described(value, form.contiguous(value.shape))
 
@@ -118,7 +121,11 @@ def _repeat_interleave(
     return Described(value, form.contiguous(value.shape))
 
 
-@rule([F.interpolate], starts=is_large)
+def _is_image(args: tuple[Any, ...]) -> bool:
+    return type(args[0]) is Tensor and args[0].dim() in IMAGE_RANKS
+
+
+@rule([F.interpolate], starts=_is_image)
 def _interpolate(
     site: Site, func: Any, input: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **options: Any
 ) -> Described | Tensor:
@@ -131,6 +138,8 @@ def _interpolate(
     if options.get("antialias") or (size is not None and options.get("recompute_scale_factor")):
         raise Unsure("torch refuses these arguments")
     shape = (*form.shape[:2], *map(int.__mul__, form.shape[2:], factors))
+    if type(input) is Tensor and math.prod(shape) * form.dtype.itemsize < sizes.LEAST_BYTES:
+        raise Unsure("its result is small")
     form = result_form(_INTERPOLATE, shape, form, None, tuple(min(factor, 2) for factor in factors), mode)
     return Described(repeated(converted(value, form.dtype), (1, 1, *factors)), form)
 

@@ -53,13 +53,22 @@ def _stack_probe(dim: int, *parts: Tensor) -> Tensor:
     return torch.stack(parts, dim)
 
 
+def _part(site: Site, tensor: Any) -> tuple[Value | None, Form]:
+    """An empty part has no value, but it counts for the dtype and the layout."""
+    if type(tensor) is Tensor and tensor.numel() == 0 and not tensor.requires_grad:
+        return None, Form(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    return operand(site, tensor)
+
+
 def _parts(site: Site, tensors: Any, dim: int | None) -> tuple[list[Value], list[Form]]:
     """They must have one shape, apart from ``dim``."""
-    values, forms = zip(*(operand(site, tensor) for tensor in tensors), strict=True)
+    values, forms = zip(*(_part(site, tensor) for tensor in tensors), strict=True)
     rank = len(forms[0].shape)
     if len({tuple(None if at == dim else n for at, n in enumerate(form.shape)) for form in forms}) > 1 or rank < 3:
         raise Unsure("its parts differ in shape, or have under 3 dims")
-    return list(values), list(forms)
+    if not any(values) or (dim is None and not all(values)):
+        raise Unsure("its result is empty")
+    return list(filter(None, values)), list(forms)
 
 
 @rule(spellings("cat", "concat", "concatenate"), starts=_joins_images, is_exact=True)

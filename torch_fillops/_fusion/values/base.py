@@ -161,7 +161,7 @@ def same_layout(shape: Sequence[int], first: Sequence[int], second: Sequence[int
 
 
 def copy_into(out: Tensor, tensor: Tensor) -> Tensor:
-    if out.nbytes < sizes.SMALL_BYTES:
+    if out.nbytes < sizes.LEAST_COPY_BYTES or out.dim() < 2:
         return out.copy_(tensor)
     count_pass("copy")
     return pad(tensor, (), out=out)

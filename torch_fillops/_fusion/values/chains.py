@@ -90,6 +90,8 @@ class Chain(Value):
         norm, groups, eps, factor, act, number = self.options
         if strides and not torch.is_grad_enabled() and not _gives(x.shape, x.stride(), shape, strides):
             out = empty(x, shape, strides, self.dtype)
+        if added is None and norm in ("rms", "layer") and not torch.is_grad_enabled():
+            added = _zeros(x)  # It costs nothing, and the norms with and without a bias then share their kernel.
         if factor != 1:
             weight = _vector(x, factor) if weight is None else _precise(weight) * factor
         steps = dict(input_bias=added, scale=scale, shift=shift, residual=residual, act=act, **padding)
@@ -114,6 +116,10 @@ def _gives(input_shape: Shape, input_strides: Strides, shape: Shape, strides: St
 
 def _precise(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.itemsize < 4 else tensor
+
+
+def _zeros(like: Tensor) -> Tensor:
+    return like.new_zeros(like.shape[1])
 
 
 def _vector(like: Tensor, number: float) -> Tensor:
@@ -202,7 +208,7 @@ def _smallest(operand: Value) -> Value:
 
 def _combined(combine: Callable[[Tensor, Tensor], Tensor], first: Value | None, second: Value) -> Value:
     """Two lines as one."""
-    return second if first is None else Computed(combine(_precise(first.read()), second.read()))
+    return second if first is None else Computed(combine(first.read(), second.read()))
 
 
 def added(value: Value, operand: Value, dtype: torch.dtype) -> Value:

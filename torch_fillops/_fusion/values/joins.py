@@ -50,6 +50,8 @@ class Padded(Value):
 
     def compute(self, strides: Strides | None, out: Tensor | None = None) -> Tensor:
         (source, prefix), (widths, modes) = self.inputs, _arguments(self.edges)
+        if self._only_adds_frames and not torch.is_grad_enabled():
+            return self._in_parts(strides, out)
         before = prefix and prefix.read()
         if (chain := pending(source, Chain)) and self.fills_zeros:
             result = chain.run(self.shape, strides, out, pad=widths, pad_mode=modes, prefix=before)
@@ -63,6 +65,34 @@ class Padded(Value):
             out = empty(tensor, self.shape, strides, self.dtype)
         count_pass("pad")
         return pad(tensor, widths, modes, None if self.fills_zeros else self.fill, prefix=before, out=out)
+
+    @property
+    def _only_adds_frames(self) -> bool:
+        edge = self.edges[2]
+        return (
+            len(self.shape) == 5
+            and edge.mode == "constant"
+            and self.fills_zeros
+            and sum(map(bool, self.edges)) == bool(edge)
+        )
+
+    def _in_parts(self, strides: Strides | None, out: Tensor | None) -> Tensor:
+        """Whole frames are long runs of memory. Plain copies write them faster than a gather, with no new kernel."""
+        (source, prefix), (start, upper, _) = self.inputs, self.edges[2]
+        out = _allocated(self, strides or channels_last_strides(self.shape)) if out is None else out
+        count_pass("cat")
+        for first, count in ((0, start), (self.shape[2] - upper, upper)):
+            if count:
+                out.narrow(2, first, count).zero_()
+        for part in filter(None, (prefix, source)):
+            part.write(out.narrow(2, start, part.shape[2]), self.memory)
+            start += part.shape[2]
+        return out
+
+
+def _allocated(value: Value, strides: Strides) -> Tensor:
+    like: Any = next(value.leaves()).tensor
+    return empty(like, value.shape, strides, value.dtype)
 
 
 @cached()
@@ -107,8 +137,7 @@ class Concatenation(Value):
         if out is None:
             is_last = self.dim == len(self.shape) - 1 > 2  # Such a tensor has been permuted to have its channels last.
             strides = strides or (contiguous_strides if is_last else channels_last_strides)(self.shape)
-            like: Any = next(self.leaves()).tensor
-            out = empty(like, self.shape, strides, self.dtype)
+            out = _allocated(self, strides)
         count_pass("cat")
         start = 0
         for part in self.inputs:
