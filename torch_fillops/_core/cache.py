@@ -38,12 +38,13 @@ def cached(size: int = _ENTRIES) -> Callable[[Callable[..., Built]], Callable[..
 class Table(collections.OrderedDict[Hashable, Built]):
     """A cache in which a miss stores nothing, so that a refused call leaves no key. Its oldest entry goes first."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int | None = None) -> None:
+        self._size = size
         _clears.append(self.clear)
 
     def add(self, key: Hashable, built: Built) -> None:
         self[key] = built
-        if len(self) > _ENTRIES:
+        if len(self) > (self._size or _ENTRIES):
             self.popitem(last=False)
 
 

@@ -33,10 +33,10 @@ thread = _Thread()
 class Settings:
     """What an optimized module holds."""
 
-    __slots__ = ("exact", "known")
+    __slots__ = ("exact", "known", "modules")
 
     def __init__(self, exact: Exactness) -> None:
-        self.exact = exact
+        self.exact, self.modules = exact, 0
         self.known: dict[tuple[str, bool], Sizes] = {}
         """By the name of the method and by grad mode."""
 
@@ -62,9 +62,11 @@ def run(module: Any, settings: Settings, name: str, method: Callable[..., Any], 
         return _in(STOCK, method, args, kwargs, "a checkpoint, a transform or a mode is at work")
     if records and has_forward_hooks(module):  # A hook may keep a tensor, to ask for its gradient later.
         return method(*args, **kwargs)
+    settings.modules = settings.modules or sum(1 for _ in module.modules())
+    least_bytes = max(sizes.LEAST_BYTES, sizes.BYTES_FOR_EACH_MODULE * settings.modules)
     is_trial = size < known.gains_from and not always
     kind = observer.scope if observer else Trial if is_trial else Scope
-    result = _in(scope := kind(context, settings.exact), method, args, kwargs)
+    result = _in(scope := kind(context, settings.exact, least_bytes), method, args, kwargs)
     if isinstance(scope, Trial) and is_trial:
         known.learn(size, scope.margin())
     return result

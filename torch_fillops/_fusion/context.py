@@ -19,6 +19,8 @@ class Context(NamedTuple):
     """It gives the state of the calling thread."""
     state: State
     stream: torch.cuda.Stream | None
+    name: str
+    """The same for all contexts in which rules do the same."""
 
     @property
     def records(self) -> bool:
@@ -65,7 +67,8 @@ def current_context(device: torch.device) -> Context:
             not (is_intercepted() or (grad and hooks_saved_tensors())),
         )
 
-    return Context(device, read, read(), torch.cuda.current_stream(device) if is_gpu else None)
+    state = read()
+    return Context(device, read, state, torch.cuda.current_stream(device) if is_gpu else None, f"{device}{state[:3]}")
 
 
 def _wait_for(stream: torch.cuda.Stream) -> None:

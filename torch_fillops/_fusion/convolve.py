@@ -177,8 +177,7 @@ def _run(conv: Convolution, bias: Value | None) -> Value:
         return with_bias(Computed(torch.convolution(x, weight, None, *options)), bias)
     x, filters = value.read_as(channels_last_strides(value.shape)), weight.shape[0]
     if _is_product(conv):
-        added = None if bias is None else bias.read().to(x.dtype)
-        return Computed(F.linear(x.movedim(1, -1), weight.flatten(1), added).movedim(-1, 1))
+        return _product(x.permute(0, *range(2, x.dim()), 1), conv, bias)
     if is_widened := _wants_128_filters(conv):
         weight = F.pad(weight, (0,) * 9 + (32,))
     if len(conv.kernel) == 1:  # torch's 1-d convolution makes its input contiguous.
@@ -192,8 +191,34 @@ def _run(conv: Convolution, bias: Value | None) -> Value:
 
 def _is_product(conv: Convolution) -> bool:
     """A pointwise convolution as a matrix product adds its bias for nothing. In fp32 it would not use TF32."""
-    is_pointwise = math.prod(conv.kernel + conv.stride) * conv.groups == 1 and not any(conv.padding)
-    return is_pointwise and not conv.transposed and conv.input.dtype.itemsize == 2
+    if (
+        math.prod(conv.kernel + conv.stride) > 1
+        or any(conv.padding)
+        or conv.transposed
+        or conv.input.dtype.itemsize > 2
+    ):
+        return False
+    is_aligned = not (conv.weight.shape[0] % (8 * conv.groups) or conv.weight.shape[1] % 8)
+    return conv.groups == 1 or (is_aligned and not torch.is_grad_enabled())  # cuDNN launches each group by itself.
+
+
+def _product(x: Tensor, conv: Convolution, bias: Value | None) -> Value:
+    """``x`` is contiguous, with its channels last."""
+    weight, groups, back = conv.weight.flatten(1).to(x.dtype), conv.groups, (0, -1, *range(1, x.dim() - 1))
+    if groups == 1:
+        return Computed(linear(x, weight, bias and bias.read().to(x.dtype)).permute(back))
+    result = x.new_empty((*x.shape[:-1], len(weight)))
+    rows, out = (each.view(-1, groups, each.shape[-1] // groups).transpose(0, 1) for each in (x, result))
+    torch.bmm(rows, weight.unflatten(0, (groups, -1)).transpose(1, 2), out=out)
+    return with_bias(Computed(result.permute(back)), bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """``F.linear``. Tensor cores need rows of 8 results, so fewer are computed as 8, and the result is then a slice."""
+    if (count := weight.shape[0]) >= 8 or x.itemsize > 2:
+        return F.linear(x, weight, bias)
+    bias = None if bias is None else F.pad(bias, (0, 8 - count))
+    return F.linear(x, F.pad(weight, (0, 0, 0, 8 - count)), bias)[..., :count]
 
 
 def _in_2d(x: Tensor, weight: Tensor, conv: Convolution) -> Tensor:

@@ -1,5 +1,7 @@
 """The tensor that the model's code holds while its elements are pending, and how it turns into a plain one."""
 
+import copy
+import functools
 import math
 import threading
 import weakref
@@ -9,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .._compat.autograd import plain_apply
+from .._compat.autograd import any_requires_grad, plain_apply
 from .._compat.subclasses import (
     DEVICE_QUERY,
     exchange,
@@ -34,13 +36,26 @@ class Owner(Protocol):
 class Aliases:
     """A tensor that the stock model would have allocated, and the deferred tensors that are it or views of it."""
 
-    __slots__ = ("form", "members", "value")
+    __slots__ = ("__weakref__", "form", "members", "value")
 
-    def __init__(self, first: "Deferred") -> None:
-        self.value, self.form, self.members = first.state.value, first.state.form, [weakref.ref(first)]
+    def __init__(self, value: Value, form: Form) -> None:
+        self.value, self.form = value, form
+        self.members: list[weakref.ref[Deferred]] = []
+
+    def add(self, tensor: "Deferred") -> None:
+        tensor.state.aliases = self
+        self.members.append(weakref.ref(tensor, functools.partial(_leave, weakref.ref(self))))
 
     def alive(self) -> list["Deferred"]:
-        return [tensor for member in self.members if type(tensor := member()) is Deferred]
+        return [tensor for member in self.members if type(tensor := member()) is Deferred and tensor.state]
+
+
+def _leave(group: "weakref.ref[Aliases]", member: "weakref.ref[Deferred]") -> None:
+    """The last alias stands alone if it is dense. What the whole tensor's value holds can then be freed."""
+    if (aliases := group()) is not None:
+        aliases.members = [other for other in aliases.members if other is not member]
+        if len(alive := aliases.alive()) == 1 and is_dense(*(state := alive[0].state).form[:2]):
+            state.aliases, state.form = None, state.form._replace(offset=0)
 
 
 class State:
@@ -49,12 +64,7 @@ class State:
     def __init__(self, value: Value, form: Form, owner: Owner) -> None:
         self.value, self.form, self.owner, self.requires_grad = value, form, owner, False
         self.aliases: Aliases | None = None
-        """None until a view is taken."""
-
-    @property
-    def is_alone(self) -> bool:
-        """Whether no other tensor shares its memory, and it has the layout of a new one."""
-        return self.aliases is None or (len(self.aliases.alive()) == 1 and is_dense(*self.form[:2]))
+        """None while no other tensor shares its memory, and it has the layout of a new one."""
 
 
 def _described(read: Callable[[Form], Any]) -> Any:
@@ -65,7 +75,7 @@ def _described(read: Callable[[Form], Any]) -> Any:
 class Deferred(Tensor):
     """It has the form that stock's result would have, and a value in place of memory."""
 
-    state: State
+    state: State = None  # type: ignore[assignment]
     plain: Tensor
     """What takes the place of ``state`` in the hollow tensor that C++ may still hold, once that has been replaced."""
 
@@ -109,7 +119,7 @@ class _Thread(threading.local):
     """That of the tensor that is being made."""
     replaced: list[Tensor] | None = None
     retired: list[Tensor] | None = None
-    """The hollow tensors that a call from C++ is replacing, and those of the last such call, which may still use them."""
+    """The hollow tensors that a call from C++ is replacing, and those of the last such call, which may use them yet."""
 
 
 _thread = _Thread()
@@ -119,7 +129,7 @@ def _released(nest: Any) -> Any:
     outer, _thread.replaced = _thread.replaced, []
     try:
         for tensor in tensors_in(nest):
-            if type(tensor) is Deferred and "state" in vars(tensor):
+            if type(tensor) is Deferred and tensor.state:
                 tensor.state.owner.release(tensor)
     finally:
         _thread.retired, _thread.replaced = _thread.replaced, outer
@@ -133,25 +143,26 @@ def forget_retired() -> None:
 
 
 def deferred(value: Value, form: Form, owner: Owner, records: bool) -> Deferred:
-    state = State(value, form, owner)
-    if records and any(leaf.tensor.requires_grad for leaf in value.leaves()):  # type: ignore[union-attr]
-        tensors: list[Any] = []
-        outline = value.rebuilt(lambda leaf: tensors.append(leaf.tensor) or _Slot(leaf, len(tensors) - 1))  # type: ignore[func-returns-value]
+    state, leaves = State(value, form, owner), []  # type: State, list[Tensor]
+    outline = _outline(value, leaves) if records else None
+    if records and any_requires_grad(*leaves):
         _thread.device, state.requires_grad = form.device, True
-        tensor = _bridge((outline, form), *tensors)
+        tensor = _bridge((outline, form), *leaves)
     else:
-        tensor = hollow(Deferred, *form[:4])
+        tensor = hollow(Deferred, form.shape, form.strides, form.dtype, form.device)
     tensor.state = state
     return tensor
 
 
 def add_alias(view: Deferred, base: Deferred) -> None:
-    aliases = view.state.aliases = base.state.aliases = base.state.aliases or Aliases(base)
-    aliases.members.append(weakref.ref(view))
+    if (aliases := base.state.aliases) is None:
+        aliases = Aliases(base.state.value, base.state.form)
+        aliases.add(base)
+    aliases.add(view)
 
 
 def overwrite(target: Deferred, result: Deferred) -> None:
-    """What an in-place operator does to a tensor that ``is_alone``."""
+    """What an in-place operator does to a tensor that has no aliases."""
     exchange(target, result)
     target.state = result.state
 
@@ -159,13 +170,12 @@ def overwrite(target: Deferred, result: Deferred) -> None:
 def settle(tensor: Deferred) -> None:
     """Turn the tensor and its aliases into plain tensors, with stock's strides and with memory of their own."""
     state = tensor.state
-    if state.is_alone:
+    if state.aliases is None:
         value = state.value
         _become(tensor, plain := _shown(value, state.form))
         if value.tensor is plain:
             value.tensor = tensor
         return
-    assert state.aliases is not None
     base = _shown(state.aliases.value, state.aliases.form)
     for alias in state.aliases.alive():
         shape, strides, _, _, offset = alias.state.form
@@ -200,14 +210,24 @@ def _become(tensor: Deferred, plain: Tensor) -> None:
         _thread.replaced.append(plain)
 
 
-class _Slot(Value):
-    """Where the outline of a value has its leaf number ``at``."""
+_Outline = tuple[Value, type, list["_Outline"]] | int | None
+"""A value as it is now, with the class and the outlines of its inputs. A leaf is its place among the leaves."""
 
-    __slots__ = ("at",)
 
-    def __init__(self, leaf: Value, at: int) -> None:
-        super().__init__(leaf.shape, leaf.dtype, ())
-        self.at = at
+def _outline(value: Value | None, leaves: list[Tensor]) -> _Outline:
+    if value is None or value.tensor is None:
+        return value and (value, type(value.inputs), [part and _outline(part, leaves) for part in value.inputs])
+    leaves.append(value.tensor)
+    return len(leaves) - 1
+
+
+def _rebuilt(outline: _Outline, leaves: list[Tensor]) -> Any:
+    if not isinstance(outline, tuple):
+        return None if outline is None else Computed(leaves[outline])
+    value, kind, parts = outline
+    twin = copy.copy(value)
+    twin.tensor, twin.inputs = None, tuple.__new__(kind, [_rebuilt(part, leaves) for part in parts])
+    return twin
 
 
 class _Bridge(torch.autograd.Function):
@@ -217,7 +237,7 @@ class _Bridge(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, description: tuple[Value, Form], *leaves: Tensor) -> Tensor:
+    def forward(ctx: Any, description: tuple[_Outline, Form], *leaves: Tensor) -> Tensor:
         ctx.outline, form = description
         ctx.save_for_backward(*leaves)
         return hollow(Deferred, *form[:4])
@@ -227,7 +247,7 @@ class _Bridge(torch.autograd.Function):
         is_double, needs = torch.is_grad_enabled(), ctx.needs_input_grad[1:]
         with torch.enable_grad():
             leaves = [leaf.view_as(leaf) for leaf in ctx.saved_tensors]  # One leaf may be computed from another.
-            result = ctx.outline.rebuilt(lambda slot: Computed(leaves[slot.at])).read()
+            result = _rebuilt(ctx.outline, leaves).read()
         wanted = [leaf for leaf, is_needed in zip(leaves, needs, strict=True) if is_needed]
         found = iter(torch.autograd.grad(result, wanted, grad, create_graph=is_double, allow_unused=True))
         return None, *(next(found) if is_needed else None for is_needed in needs)

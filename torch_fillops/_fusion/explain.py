@@ -46,7 +46,7 @@ class Explanation:
     fused: Counter[str] = field(default_factory=Counter)
     """The number of fused passes of each kind, and of the convolutions that were shrunk in each way."""
     unfused: list[Unfused] = field(default_factory=list)
-    """The operators that moved a large tensor through torch, most bytes first. Convolutions and products are not listed."""
+    """The operators that moved a large tensor through torch, most bytes first, but no convolution or product."""
 
     def __repr__(self) -> str:
         lines = ["Fused:" if self.fused else "Nothing was fused."]
@@ -98,8 +98,8 @@ class _Observer(TorchFunctionMode):
         if isinstance(root, Module):
             self._name(root, "")
 
-    def scope(self, context: Context, exact: Exactness) -> Scope:
-        return _Explained(context, exact, self)
+    def scope(self, context: Context, exact: Exactness, least_bytes: int) -> Scope:
+        return _Explained(context, exact, least_bytes, self)
 
     def _name(self, root: Module, prefix: str) -> None:
         for name, module in root.named_modules(prefix=prefix):
@@ -148,8 +148,10 @@ class _Observer(TorchFunctionMode):
 
 
 class _Explained(Trial):
-    def __init__(self, context: Context, exact: Exactness, observer: _Observer) -> None:
-        super().__init__(context, exact)
+    replays = False
+
+    def __init__(self, context: Context, exact: Exactness, least_bytes: int, observer: _Observer) -> None:
+        super().__init__(context, exact, least_bytes)
         self._observer = observer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -62,7 +62,7 @@ def optimize(model: object, *, exact: bool = False) -> Report:
     {'': 'fuses the steps between its convolutions, in calls that are large enough to gain'}
     """
     report, seen = Report(), set[Module]()
-    for name, root in _modules_in(model):
+    for _, root in _modules_in(model):
         _clear(root)
     for name, root in _modules_in(model):
         _visit(root, name, bool(exact), report, seen, is_root=True)

@@ -31,8 +31,8 @@ _PRODUCTS = {"linear", "matmul", "__matmul__", "bmm", "baddbmm", "scaled_dot_pro
 class Trial(Scope):
     """A scope that keeps accounts."""
 
-    def __init__(self, context: Context, exact: Exactness) -> None:
-        super().__init__(context, exact)
+    def __init__(self, context: Context, exact: Exactness, least_bytes: int) -> None:
+        super().__init__(context, exact, least_bytes)
         self.host_s = self.saved_bytes = self.other_bytes = 0.0
         """The bytes that stock moves in passes that we fuse, and its other work in units of a byte's time."""
         self._applied = False

@@ -15,9 +15,11 @@ from torch.overrides import TorchFunctionMode
 from .._compat.compiler import hide_from_dynamo
 from .._compat.subclasses import storage_id, without_function_protocol
 from .._core.cache import Table
+from . import sizes
 from .context import Context, current_context
 from .deferred import Deferred, add_alias, deferred, forget_retired, overwrite, settle
 from .effects import Writes, is_patch, tensors_in, unpatched, writes_of, written_by
+from .replay import replayed
 from .rules import RULES
 from .rules.table import Described, Rule, Work
 from .stock import Unsure
@@ -34,16 +36,25 @@ _HANDLINGS = {exact: Table[_Handling]() for exact in (False, True, None)}
 _NOTHING = Writes.NOTHING
 
 
+def _nothing() -> None:
+    """A weak reference to no tensor."""
+
+
 class Scope(TorchFunctionMode):
     """One call of an optimized model, in one thread. When it ends, every deferred tensor has become a plain one."""
 
-    def __init__(self, context: Context, exact: Exactness) -> None:
+    replays = True
+
+    def __init__(self, context: Context, exact: Exactness, least_bytes: int) -> None:
         super().__init__()
         self.context, self.exact, self._handlings = context, exact, _HANDLINGS[exact]
         self.was_disturbed = False
         """Whether the model used a second stream or a compiler, either of which makes deferring slow."""
+        self._least_bytes = least_bytes
         self._tensors: list[weakref.ref[Deferred]] = []
         self._compacts: list[weakref.ref[Value]] = []
+        self._unread: Callable[[], Tensor | None] = _nothing
+        """The tensor that was last written, until there is a new value that could read it."""
         self._lock = threading.RLock()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -53,15 +64,21 @@ class Scope(TorchFunctionMode):
             return func(*args, **kwargs)
         rule, writes, is_patched = self._handlings.get(func) or self._classify(func)
         has_deferred = Deferred in types
-        if rule is not None and (has_deferred or (rule.starts is not None and args and rule.starts(args))):
+        if rule is not None and (has_deferred or (rule.starts and args and rule.starts(args) >= self._least_bytes)):
+            if writes is Writes.ANY and (kwargs.get("training") or (len(args) > 5 and args[5] is True)):
+                self._before_write((args[1:], kwargs))  # The running statistics of a batch norm.
             result = self.apply(rule, func, args, kwargs)
             if result is not NotImplemented:
                 return result
         if has_deferred:
             for tensor in tensors_in((args, kwargs)):
                 self.release(tensor)
-        if self._tensors and (writes is not _NOTHING or (kwargs and ("out" in kwargs or kwargs.get("inplace")))):
-            self.before_write(None if writes is Writes.EVERYTHING else written_by(writes, args, kwargs))
+        if writes is Writes.FIRST and args and not kwargs:
+            if args[0] is not self._unread() and self._tensors:
+                self._before_write(args[:1])
+                self._unread = weakref.ref(args[0]) if isinstance(args[0], Tensor) else _nothing
+        elif self._tensors and (writes is not _NOTHING or (kwargs and ("out" in kwargs or kwargs.get("inplace")))):
+            self._before_write(None if writes is Writes.EVERYTHING else written_by(writes, args, kwargs))
         return (unpatched(sys._getframe()) if is_patched else func)(*args, **kwargs)
 
     def _classify(self, func: Callable[..., Any]) -> _Handling:
@@ -72,25 +89,34 @@ class Scope(TorchFunctionMode):
 
     def apply(self, rule: Rule, func: Any, args: Any, kwargs: Any) -> Any:
         """The result of a call by its rule, or ``NotImplemented``."""
-        if self.context.read() != self.context.state:
+        context = self.context
+        if context.read() != context.state:
             self.settle_all()
-            self.context = current_context(self.context.device)
-            return self.decline("grad mode, autocast, the stream or a mode had just changed")
-        if not self.context.state[4]:
+            self.context = current_context(context.device)
+            if rule.starts is None or not args or rule.starts(args) < self._least_bytes:
+                return self.decline("grad mode, autocast, the stream or a mode had just changed")
+            return self.apply(rule, func, args, kwargs)
+        if not context.state[4]:
             return self.decline("a checkpoint, a transform or a mode is at work")
+        if self.replays:
+            result = replayed(self, context.name, func, args, kwargs, self._by_rule)
+        else:
+            result = self._by_rule(func, args, kwargs)
+        if self._compacts and rule.work is Work.CONVOLUTION:
+            self._compact()
+        if type(result) is Described:
+            return self._defer(result)
+        return tuple(map(self._defer, result)) if type(result) is list else result
+
+    def _by_rule(self, func: Any, args: Any, kwargs: Any) -> Any:
         try:
-            result = rule.apply(self, func, *args, **kwargs)
+            return RULES[func].apply(self, func, *args, **kwargs)
         except Unsure as reason:
             return self.decline(reason.args[0])
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise
             return self.decline("no rule takes these arguments")
-        if self._compacts and rule.work is Work.CONVOLUTION:
-            self._compact()
-        if type(result) is Described:
-            return self._defer(result)
-        return tuple(map(self._defer, result)) if type(result) is list else result
 
     def decline(self, reason: str) -> Any:
         return NotImplemented
@@ -101,9 +127,13 @@ class Scope(TorchFunctionMode):
 
     def _defer(self, described: Described) -> Tensor:
         value, form, base, target = described
-        tensor = deferred(value, form, self, self.context.state[0])
+        self._least_bytes, self._unread = sizes.LEAST_BYTES, _nothing
         if type(value) is Compact:
             self._compacts.append(weakref.ref(value))
+        if target is not None and not self.context.state[0]:
+            target.state.value = value
+            return target
+        tensor = deferred(value, form, self, self.context.state[0])
         if target is not None:
             overwrite(target, tensor)
             return target
@@ -123,7 +153,7 @@ class Scope(TorchFunctionMode):
         self._tensors = list(map(weakref.ref, alive))
         return alive
 
-    def before_write(self, written: Any) -> None:
+    def _before_write(self, written: Any) -> None:
         """Compute all that would read these tensors. None stands for all tensors."""
         with without_function_protocol():
             storages = None if written is None else set(map(storage_id, tensors_in(written)))
@@ -144,7 +174,7 @@ class Scope(TorchFunctionMode):
     def release(self, tensor: Tensor) -> None:
         """Make a tensor plain, from any thread and in any context."""
         with self._lock:
-            if type(tensor) is not Deferred or "state" not in vars(tensor):
+            if type(tensor) is not Deferred or not tensor.state:
                 return
             if (owner := tensor.state.owner) is not self:
                 owner.release(tensor)

@@ -3,13 +3,13 @@
 from .._core.backend import INTERPRETING
 
 LEAST_BYTES = 0 if INTERPRETING else 2**21
-"""An operator on plain tensors is left to torch if they are smaller."""
+"""An operator on smaller plain tensors is left to torch, and a smaller result of a convolution is plain again."""
 
-SMALL_BYTES = LEAST_BYTES // 8
-"""A smaller result of a convolution is a plain tensor again."""
+BYTES_FOR_EACH_MODULE = LEAST_BYTES // 64
+"""The more modules a model has, the longer the host takes, and the larger the tensor must be at which fusing begins."""
 
 LEAST_CHANNELS = 0 if INTERPRETING else 5
-"""So is one with fewer channels, such as a picture."""
+"""A result with fewer channels, such as a picture, is plain too."""
 
 LEAST_COPY_BYTES = LEAST_BYTES * 4
 """torch makes any smaller copy. Ours would save microseconds, and each kind of copy is one more kernel to compile."""

@@ -8,7 +8,7 @@ import torch
 from ..stock import Unsure, result_form
 from ..values.chains import activated
 from ..values.gathers import reshaped
-from .table import Described, Site, image, is_large_image, is_number, operand, rule, spellings, target_of, written
+from .table import Described, Site, image, image_bytes, is_number, operand, rule, spellings, target_of, written
 
 Choice = tuple[str, Any, bool]
 """The name of the activation, its number, and whether the call is in place."""
@@ -18,7 +18,7 @@ def _activation(*names: str) -> Callable[[Callable[..., Choice]], None]:
     """The decorated function takes the arguments after the input."""
 
     def register(choose: Callable[..., Choice]) -> None:
-        @rule(spellings(*names, *(f"{name}_" for name in names)), starts=is_large_image)
+        @rule(spellings(*names, *(f"{name}_" for name in names)), starts=image_bytes)
         def apply(site: Site, func: Any, input: Any, *args: Any, **kwargs: Any) -> Described:
             try:
                 act, number, in_place = choose(*args, **kwargs)
@@ -65,7 +65,7 @@ def _hardtanh(min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) ->
     return "relu6", None, inplace
 
 
-@rule(spellings("prelu"), starts=is_large_image)
+@rule(spellings("prelu"), starts=image_bytes)
 def _prelu(site: Site, func: Any, input: Any, weight: Any) -> Described:
     (value, form), (slopes, of_slopes) = image(site, input), operand(site, weight)
     if of_slopes.shape not in ((), (1,), form.shape[1:2]):

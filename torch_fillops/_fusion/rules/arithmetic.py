@@ -7,22 +7,24 @@ import torch
 from torch import Tensor
 
 from ..._core.cache import cached
+from .. import sizes
 from ..deferred import Deferred
 from ..stock import Form, Unsure, result_form
 from ..values.base import Computed, Value, pending
-from ..values.chains import Chain, added, behind_permutation, multiplied, scaled_norm, through_permutation
+from ..values.chains import Chain, added, behind_permutation, multiplied, scaled_norm, through_permutation, without_bias
 from ..values.formulas import Formula, Term
 from ..values.gathers import permuted, reshaped
 from . import patterns
 from .table import (
     IMAGE_RANKS,
+    NEVER,
     Arguments,
     Described,
     Site,
     Work,
     as_dim,
     computed,
-    is_large_image,
+    image_bytes,
     is_number,
     operand,
     rule,
@@ -64,15 +66,11 @@ class _Call:
 
     def formula(self, term: Term | None) -> Result:
         """With no term, torch's operator runs now."""
-        function, numbers = self.function, [arg if not isinstance(arg, Tensor) else Tensor for arg in self.args]
-
-        def run(*tensors: Tensor) -> Tensor:
-            left = iter(tensors)
-            return function(*[next(left) if number is Tensor else number for number in numbers])
-
+        values = iter(self.values)
+        arguments = [next(values) if isinstance(arg, Tensor) else arg for arg in self.args]
         if term is not None and self.target is None:
-            return Described(Formula(self.form.shape, self.form.dtype, run, self.values, term), self.form)
-        result = run(*[value.read() for value in self.values])
+            return Described(Formula(self.form.shape, self.form.dtype, self.function, arguments, term), self.form)
+        result = self.function(*[each.read() if isinstance(each, Value) else each for each in arguments])
         return (
             computed(result, self.form) if self.target is None else self.described(Computed(result.to(self.form.dtype)))
         )
@@ -103,7 +101,9 @@ def _broadcast(shapes: tuple[torch.Size, ...]) -> tuple[int, ...] | None:
 def _steps(value: Value) -> int:
     """How much is gained by extending this value's chain: 0 if it has none that is open."""
     chain = pending((behind_permutation(value) or (value,))[0], Chain)
-    if chain is None or chain.options.act or chain.inputs.residual:
+    if chain is None:
+        return int(without_bias(value)[1] is not None)
+    if chain.options.act or chain.inputs.residual:
         return 0
     return 1 if chain.only_adds_a_bias else 2
 
@@ -116,8 +116,9 @@ def _named(*names: str) -> list[Any]:
     return spellings(*(form.format(name) for name in names for form in ("{}", "{}_", "__{}__", "__i{}__")))
 
 
-def _guards_alpha(args: Arguments) -> bool:
-    return len(args) == 2 and type(args[1]) is float and args[1] == patterns.SNAKE_EPS and args[0].dim() == 3
+def _guards_alpha(args: Arguments) -> float:
+    is_guard = len(args) == 2 and type(args[1]) is float and args[1] == patterns.SNAKE_EPS and args[0].dim() == 3
+    return sizes.LEAST_BYTES if is_guard else NEVER
 
 
 @rule([*_named("add"), Tensor.__radd__], starts=_guards_alpha)
@@ -170,8 +171,8 @@ def _rdiv(site: Site, func: Any, input: Any, other: Any) -> Result:
     return call.formula(patterns.inverted(call.values[0]) if is_number(other) and other == 1 else None)
 
 
-def _squares(args: Arguments) -> bool:
-    return (len(args) == 1 or (is_number(args[1]) and args[1] == 2)) and is_large_image(args)
+def _squares(args: Arguments) -> float:
+    return image_bytes(args) if len(args) == 1 or (is_number(args[1]) and args[1] == 2) else NEVER
 
 
 @rule(spellings("pow", "__pow__", "square"), starts=_squares)
@@ -189,7 +190,7 @@ def _unary(name: str, term: Callable[[Value], Term | None], starts: Any = None) 
         return call.formula(term(call.values[0]))
 
 
-_unary("sigmoid", lambda value: Term("sigmoid", value), is_large_image)
+_unary("sigmoid", lambda value: Term("sigmoid", value), image_bytes)
 _unary("sqrt", lambda value: patterns.rooted(value, "root"))
 _unary("rsqrt", lambda value: patterns.rooted(value, "inverse root"))
 _unary("reciprocal", patterns.inverted)
@@ -217,8 +218,8 @@ def _mean(site: Site, func: Any, input: Any, dim: Any, keepdim: bool = False) ->
         raise Unsure("it reduces all dims")
     kept = [1 if at in dims else size for at, size in enumerate(form.shape) if keepdim or at not in dims]
     mean: Form = result_form(torch.mean, tuple(kept), form, dims, keepdim)
-    run = lambda tensor: tensor.mean(dims, keepdim)  # noqa: E731
     if keepdim and len(dims) == 1:
-        return Described(Formula(mean.shape, mean.dtype, run, [value], patterns.averaged(value, dims[0])), mean)
-    result = run(value.read())
+        term = patterns.averaged(value, dims[0])
+        return Described(Formula(mean.shape, mean.dtype, torch.mean, (value, dims, True), term), mean)
+    result = value.read().mean(dims, keepdim)
     return result if result.stride() == mean.strides else result.new_empty_strided(*mean[:2]).copy_(result)

@@ -13,20 +13,19 @@ from ..deferred import Deferred
 from ..stock import Form, Unsure, convolution_form
 from ..values.base import Value
 from ..values.chains import converted
-from .table import Arguments, Described, Site, Work, as_ints, image, rule, vector
+from .table import NEVER, Arguments, Described, Site, Work, as_ints, image, rule, vector
 
 _RANKS = {F.conv1d: 3, F.conv2d: 4, F.conv3d: 5, F.conv_transpose1d: 3, F.conv_transpose2d: 4, F.conv_transpose3d: 5}
 
 
-def _is_large(args: Arguments) -> bool:
+def _larger_bytes(args: Arguments) -> float:
     """Its input, or an output of the same positions."""
-    if len(args) < 2 or type(input := args[0]) not in PLAIN_TYPES or input.dim() < 3 or args[1].dim() < 3:
-        return False
-    channels = input.shape[1]
-    return input.numel() * input.itemsize * max(channels, args[1].shape[0]) >= sizes.LEAST_BYTES * channels
+    if len(args) < 2 or type(input := args[0]) not in PLAIN_TYPES or len(shape := input.shape) < 3 or args[1].dim() < 3:
+        return NEVER
+    return input.numel() * input.itemsize * max(1, args[1].shape[0] / (shape[1] or 1))
 
 
-@rule([F.conv1d, F.conv2d, F.conv3d], Work.CONVOLUTION, _is_large)
+@rule([F.conv1d, F.conv2d, F.conv3d], Work.CONVOLUTION, _larger_bytes)
 def _convolution(
     site: Site,
     func: Any,
@@ -51,7 +50,7 @@ def _convolution(
     return _applied(site, func, input, weight, bias, (stride, padding, dilation, 0), False, groups)
 
 
-@rule([F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d], Work.CONVOLUTION, _is_large)
+@rule([F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d], Work.CONVOLUTION, _larger_bytes)
 def _transposed(
     site: Site,
     func: Any,
@@ -81,7 +80,7 @@ def _applied(
     dtype = _dtype(site, value, filters, biases)
     form = convolution_form(form._replace(dtype=dtype, offset=0), of_filters, shape, options)
     conv = Convolution(converted(value, dtype), filters.read(), *options)
-    is_small = form.shape.numel() * dtype.itemsize < sizes.SMALL_BYTES
+    is_small = form.shape.numel() * dtype.itemsize < sizes.LEAST_BYTES
     if is_small and type(input) is not Deferred:
         raise Unsure("its result is small")
     if is_small or shape[1] < sizes.LEAST_CHANNELS:

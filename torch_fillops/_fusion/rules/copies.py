@@ -17,14 +17,16 @@ from ..values.chains import converted
 from ..values.gathers import Compact, Gather, permuted, repeated, reshaped, unshuffled
 from .passing import in_any_layout
 from .table import (
-    IMAGE_RANKS,
+    NEVER,
+    Arguments,
     Described,
     Site,
     Work,
     as_dim,
     as_ints,
     image,
-    is_large_image,
+    image_bytes,
+    input_bytes,
     is_number,
     operand,
     rule,
@@ -62,13 +64,13 @@ def _cast(site: Site, input: Any, dtype: Any) -> Described | Tensor:
     return Described(converted(value, dtype), result_form(Tensor.to, form.shape, form, dtype))
 
 
-@rule(list(_DTYPES), starts=is_large_image)
+@rule(list(_DTYPES), starts=image_bytes)
 def _named_cast(site: Site, func: Any, input: Any) -> Described | Tensor:
     return _cast(site, input, _DTYPES[func])
 
 
-def _widens(args: tuple[Any, ...]) -> bool:
-    return len(args) == 2 and args[1] is torch.float32 and is_large_image(args)
+def _widens(args: Arguments) -> float:
+    return image_bytes(args) if len(args) == 2 and args[1] is torch.float32 else NEVER
 
 
 @rule([Tensor.to, Tensor.type_as], starts=_widens)
@@ -121,11 +123,12 @@ def _repeat_interleave(
     return Described(value, form.contiguous(value.shape))
 
 
-def _is_image(args: tuple[Any, ...]) -> bool:
-    return type(args[0]) is Tensor and args[0].dim() in IMAGE_RANKS
+def _enlarges(args: Arguments) -> float:
+    """Its result may be far larger than its input."""
+    return 256 * input_bytes(args)
 
 
-@rule([F.interpolate], starts=_is_image)
+@rule([F.interpolate], starts=_enlarges)
 def _interpolate(
     site: Site, func: Any, input: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **options: Any
 ) -> Described | Tensor:
@@ -175,7 +178,7 @@ def _shuffled(site: Site, input: Any, factor: Any) -> tuple[Any, Form, int]:
     return value, form, _counts(factor, 1)[0]
 
 
-@rule(spellings("pixel_shuffle"), starts=is_large_image)
+@rule(spellings("pixel_shuffle"), starts=image_bytes)
 def _pixel_shuffle(site: Site, func: Any, input: Any, upscale_factor: Any) -> Described:
     value, form, factor = _shuffled(site, input, upscale_factor)
     batch, channels, height, width = form.shape
@@ -186,7 +189,7 @@ def _pixel_shuffle(site: Site, func: Any, input: Any, upscale_factor: Any) -> De
     return Described(reshaped(permuted(parts, (0, 1, 4, 2, 5, 3)), shape), result_form(func, shape, form, 1))
 
 
-@rule(spellings("pixel_unshuffle"), starts=is_large_image)
+@rule(spellings("pixel_unshuffle"), starts=image_bytes)
 def _pixel_unshuffle(site: Site, func: Any, input: Any, downscale_factor: Any) -> Described:
     value, form, factor = _shuffled(site, input, downscale_factor)
     if math.gcd(*form.shape[2:]) % factor or 1 in form.shape[1:] or factor in form.shape[2:]:

@@ -7,18 +7,30 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._core.gate import PLAIN_TYPES
-from .. import sizes
 from ..stock import Form, Unsure, result_form
 from ..values.base import Value
 from ..values.chains import converted
 from ..values.gathers import reshaped
 from ..values.joins import Edge, joined, padded
-from .table import Arguments, Described, Site, as_dim, as_ints, image, is_large, is_number, operand, rule, spellings
+from .table import (
+    NEVER,
+    Arguments,
+    Described,
+    Site,
+    as_dim,
+    as_ints,
+    image,
+    input_bytes,
+    is_number,
+    operand,
+    rule,
+    spellings,
+)
 
 _PAD = F.pad
 
 
-@rule([F.pad], starts=is_large, is_exact=True)
+@rule([F.pad], starts=input_bytes, is_exact=True)
 def _pad(site: Site, func: Any, input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Described:
     source, form = image(site, input)
     rank, widths = len(form.shape), as_ints(pad, len(pad)) if len(pad) else ()
@@ -36,13 +48,13 @@ def _pad(site: Site, func: Any, input: Any, pad: Any, mode: str = "constant", va
     return Described(padded(converted(source, result.dtype), edges, 0.0 if value is None else value), result)
 
 
-def _joins_images(args: Arguments) -> bool:
+def _joins_images(args: Arguments) -> float:
     """Attention joins its keys along dim 2 of four, and is left alone."""
     parts, dim = args[0], args[1] if len(args) > 1 else None
     last = parts[-1] if len(parts) else None
     if type(last) not in PLAIN_TYPES or not (last.dim() == 5 or (last.dim() == 4 and dim == 1)):  # type: ignore[union-attr]
-        return False
-    return sum(part.numel() * part.itemsize for part in parts) >= sizes.LEAST_BYTES
+        return NEVER
+    return sum(part.numel() * part.itemsize for part in parts)
 
 
 def _cat_probe(dim: int, *parts: Tensor) -> Tensor:

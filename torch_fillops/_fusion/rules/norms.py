@@ -12,7 +12,7 @@ from ..values.chains import Chain, Options, normed
 from ..values.gathers import moved
 from .passing import in_any_layout
 from .patterns import channel_normed
-from .table import Described, Site, as_dim, computed, image, is_large, is_large_image, is_number, rule, vector
+from .table import Described, Site, as_dim, computed, image, image_bytes, input_bytes, is_number, rule, vector
 
 _NORMALIZE_EPS = 1e-12
 """``F.normalize`` holds a length at ``eps`` or more, and ours adds it. They agree only while it is this small."""
@@ -24,7 +24,7 @@ def _eps(eps: Any) -> float:
     return float(eps)
 
 
-@rule([F.group_norm, torch.group_norm], starts=is_large)
+@rule([F.group_norm, torch.group_norm], starts=input_bytes)
 def _group_norm(
     site: Site,
     func: Any,
@@ -52,14 +52,14 @@ def _tracked(site: Site, input: Any, vectors: tuple[Any, ...], kind: str, eps: A
     if any(each is not None and each.requires_grad for each in vectors[:2]):
         raise Unsure("its running statistics require a gradient")
     form = result_form(probe, form.shape, form, *forms, kind == "instance")
-    steps = dict(mean=mean, var=var, weight=weight, bias=bias)
+    steps = {"mean": mean, "var": var, "weight": weight, "bias": bias}
     return Described(normed(value, Options(kind, eps=_eps(eps)), form.dtype, **steps), form)
 
 
 _INSTANCE_NORM, _BATCH_NORM = F.instance_norm, F.batch_norm
 
 
-@rule([F.instance_norm], starts=is_large)
+@rule([F.instance_norm], starts=input_bytes)
 def _instance_norm(
     site: Site,
     func: Any,
@@ -78,7 +78,7 @@ def _instance_norm(
     return _tracked(site, input, (running_mean, running_var, weight, bias), kind, eps, _INSTANCE_NORM)
 
 
-@rule([F.batch_norm], starts=is_large)
+@rule([F.batch_norm], starts=input_bytes)
 def _batch_norm(
     site: Site,
     func: Any,
@@ -94,18 +94,17 @@ def _batch_norm(
     vectors = running_mean, running_var, weight, bias
     if not training:
         return _tracked(site, input, vectors, "batch", eps, _BATCH_NORM)
-    site.before_write(vectors[:2])
     return in_any_layout(site, _BATCH_NORM, input, *vectors, True, momentum, eps)
 
 
-@rule([torch.batch_norm], starts=is_large)
+@rule([torch.batch_norm], starts=input_bytes)
 def _torch_batch_norm(
     site: Site, func: Any, input: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: Any
 ) -> Described | Tensor:
     return _batch_norm(site, func, input, mean, var, weight, bias, training, *rest[:2])
 
 
-@rule([torch.instance_norm], starts=is_large)
+@rule([torch.instance_norm], starts=input_bytes)
 def _torch_instance_norm(
     site: Site, func: Any, input: Any, weight: Any, bias: Any, mean: Any, var: Any, use_input_stats: bool, *rest: Any
 ) -> Described:
@@ -128,7 +127,7 @@ def _last_dim(site: Site, input: Any, shape: Any, weight: Any, bias: Any, option
     return Described(channel_normed(value, last, options, form.dtype, weight=weights, bias=biases), form)
 
 
-@rule([F.layer_norm, torch.layer_norm], starts=is_large_image)
+@rule([F.layer_norm, torch.layer_norm], starts=image_bytes)
 def _layer_norm(
     site: Site,
     func: Any,
@@ -142,7 +141,7 @@ def _layer_norm(
     return _last_dim(site, input, normalized_shape, weight, bias, Options("layer", eps=_eps(eps)))
 
 
-@rule([F.rms_norm, torch.rms_norm], starts=is_large_image)
+@rule([F.rms_norm, torch.rms_norm], starts=image_bytes)
 def _rms_norm(
     site: Site, func: Any, input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None
 ) -> Described | Tensor:
@@ -154,7 +153,7 @@ def _rms_norm(
 _NORMALIZE = F.normalize
 
 
-@rule([F.normalize], starts=is_large)
+@rule([F.normalize], starts=input_bytes)
 def _normalize(
     site: Site, func: Any, input: Any, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12, out: Any = None
 ) -> Described:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._compat.subclasses import unbacked, without_function_protocol
+from ..convolve import linear
 from ..deferred import Deferred
 from ..effects import tensors_in
 from ..stock import Unsure, suggests_row_major
@@ -33,10 +34,14 @@ def in_any_layout(site: Site, func: Any, input: Any, *args: Any, **kwargs: Any) 
 @rule([F.linear], Work.KEPT)
 def _linear(site: Site, func: Any, input: Any, weight: Any, bias: Any = None) -> Described | Tensor:
     value, form = _first(site, input, weight, bias)
-    operand(site, weight)
-    result = func(value.read_as(form.contiguous(form.shape).strides), weight, bias)
-    if result.dim() < 4 or type(result) is not Tensor:
-        return result
+    if len(operand(site, weight)[1].shape) != 2 or (
+        bias is not None and operand(site, bias)[1].shape != weight.shape[:1]
+    ):
+        raise Unsure("its weight is no matrix, or its bias no vector")
+    x = value.read_as(form.contiguous(form.shape).strides)
+    if x.dim() < 4:
+        return func(x, weight, bias)
+    result = linear(x, weight, bias)
     # This is a pointwise convolution between two permutes, so more of a convolutional model is likely to follow.
     return Described(Computed(result), form._replace(dtype=result.dtype).contiguous(result.shape))
 

@@ -10,13 +10,15 @@ from torch import Tensor
 
 from ..._core.gate import PLAIN_TYPES, is_ordinary
 from ..._norms.reshape import NORM_DTYPES
-from .. import sizes
 from ..deferred import Deferred
 from ..stock import Form, Unsure
 from ..values.base import Computed, Given, Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Arguments = tuple[Any, ...]
+
+NEVER = -1
+"""From ``Rule.starts``."""
 
 IMAGE_RANKS = (3, 4, 5)
 """Those of the batches that convolutions take."""
@@ -39,8 +41,8 @@ class Rule(NamedTuple):
     It raises ``Unsure`` to leave the call to torch, and must not have changed anything by then.
     """
     work: Work
-    starts: Callable[[Arguments], bool] | None
-    """Whether it also takes a call with these arguments, of which none is deferred."""
+    starts: Callable[[Arguments], float] | None
+    """For a call with no deferred tensor, the bytes at stake. The rule takes such a call if there are enough."""
     is_exact: bool
 
 
@@ -61,8 +63,6 @@ class Site(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    def before_write(self, written: Any) -> None: ...
-
 
 RULES: dict[Any, Rule] = {}
 
@@ -76,7 +76,7 @@ def spellings(*names: str) -> list[Any]:
 def rule(
     functions: Sequence[Any],
     work: Work = Work.PASS,
-    starts: Callable[[Arguments], bool] | None = None,
+    starts: Callable[[Arguments], float] | None = None,
     is_exact: bool = False,
 ) -> Callable[[Function], Function]:
     def register(apply: Function) -> Function:
@@ -86,19 +86,19 @@ def rule(
     return register
 
 
-def is_large(args: Arguments, ranks: Sequence[int] = IMAGE_RANKS) -> bool:
+def input_bytes(args: Arguments, ranks: Sequence[int] = IMAGE_RANKS) -> float:
     first = args[0]
-    return type(first) in PLAIN_TYPES and first.dim() in ranks and first.numel() * first.itemsize >= sizes.LEAST_BYTES
+    return first.numel() * first.itemsize if type(first) in PLAIN_TYPES and first.dim() in ranks else NEVER
 
 
-def is_large_image(args: Arguments) -> bool:
+def image_bytes(args: Arguments) -> float:
     """For operators that transformers use too, on tensors of rank 3."""
-    return is_large(args, (4, 5))
+    return input_bytes(args, (4, 5))
 
 
 def operand(site: Site, tensor: Any) -> tuple[Value, Form]:
     if type(tensor) is Deferred:
-        state = vars(tensor).get("state")
+        state = tensor.state
         if state is None or state.owner is not site:
             raise Unsure("an operand comes from another call")
         return state.value, state.form
@@ -129,7 +129,7 @@ def vector(site: Site, tensor: Any, size: int) -> tuple[Value | None, Form | Non
 
 def target_of(tensor: Any) -> Deferred:
     """The first argument of an in-place operator, if a new value can simply take the place of its old one."""
-    if type(tensor) is not Deferred or not tensor.state.is_alone:
+    if type(tensor) is not Deferred or tensor.state.aliases is not None:
         raise Unsure("it writes to memory that other tensors share")
     return tensor
 

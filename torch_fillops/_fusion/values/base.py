@@ -1,7 +1,6 @@
 """What every value can do, and the values that are computed from the start."""
 
 import contextvars
-import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -9,9 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from ..._compat.subclasses import version_of
-from ..._compat.tensors import empty_on
 from ..._core.cache import cached
 from ..._pad.pad import pad
 from ...geometry.integers import channels_last, contiguous_strides, dense_strides
@@ -24,11 +23,14 @@ Kind = TypeVar("Kind", bound="Value")
 PASSES = contextvars.ContextVar[Counter[str] | None]("passes", default=None)
 """Where ``explain`` counts the fused passes."""
 
+KEPT = contextvars.ContextVar[Callable[["Value"], None] | None]("kept", default=None)
+"""What is told of each value that has been computed, while a rule is recorded."""
+
 
 class Memory:
     """The storage that some values share. Once it ``is_shown`` to the model's code, that may write to it."""
 
-    __slots__ = ("is_shown",)
+    __slots__ = ("__weakref__", "is_shown")
 
     def __init__(self, is_shown: bool = False) -> None:
         self.is_shown = is_shown
@@ -40,12 +42,14 @@ class Value:
     A value is pending until it has a ``tensor``. It then forgets its ``inputs``, so that they can be freed.
     """
 
-    __slots__ = ("__weakref__", "dtype", "inputs", "memory", "shape", "tensor")
+    __slots__ = ("__weakref__", "dtype", "inputs", "memory", "shape", "tag", "tensor")
     memory: Memory
 
     def __init__(self, shape: Shape, dtype: torch.dtype, inputs: Any) -> None:
         self.shape, self.dtype, self.inputs = shape, dtype, inputs
         self.tensor: Tensor | None = None
+        self.tag: object = None
+        """What ``replay.py`` knows it by, once that has asked."""
 
     @property
     def nbytes(self) -> int:
@@ -63,8 +67,8 @@ class Value:
         """Its elements, which the caller must not change. They have the strides of ``wish`` where that is free."""
         if self.tensor is None:
             self.memory = Memory()
-            return self.keep(self.compute(wish), self.memory)
-        return self.tensor
+            self.keep(self.compute(wish), self.memory)
+        return self.tensor  # type: ignore[return-value]
 
     def read_as(self, strides: Strides) -> Tensor:
         """Its elements with exactly these dense strides."""
@@ -79,9 +83,11 @@ class Value:
         else:
             copy_into(out, self.read())
 
-    def keep(self, tensor: Tensor, memory: Memory) -> Tensor:
-        self.tensor, self.memory, self.inputs = tensor, memory, ()
-        return tensor
+    def keep(self, tensor: Tensor, memory: Memory) -> "Value":
+        self.tensor, self.memory, self.inputs, self.tag = tensor, memory, (), None
+        if (kept := KEPT.get()) is not None:
+            kept(self)
+        return self
 
     def leaves(self) -> Iterator["Value"]:
         """The computed values that it would read."""
@@ -91,14 +97,6 @@ class Value:
             if value is not None:
                 yield from value.leaves()
 
-    def rebuilt(self, for_leaf: Callable[["Value"], "Value"]) -> "Value":
-        """A copy of the whole description, with other leaves."""
-        if not self.inputs:
-            return for_leaf(self)
-        twin = copy.copy(self)
-        twin.inputs = getattr(self.inputs, "_make", tuple)(value and value.rebuilt(for_leaf) for value in self.inputs)
-        return twin
-
 
 class Computed(Value):
     """A tensor that only the engine can see."""
@@ -106,10 +104,11 @@ class Computed(Value):
     __slots__ = ()
 
     def __init__(self, tensor: Tensor) -> None:
-        self.shape, self.dtype, self.inputs, self.tensor, self.memory = tensor.shape, tensor.dtype, (), tensor, Memory()
+        super().__init__(tensor.shape, tensor.dtype, ())
+        self.tensor, self.memory = tensor, Memory()
 
 
-_SHOWN = Memory(is_shown=True)
+SHOWN = Memory(is_shown=True)
 
 
 class Given(Value):
@@ -119,11 +118,13 @@ class Given(Value):
     tensor: Tensor
 
     def __init__(self, tensor: Tensor) -> None:
-        self.shape, self.dtype, self.inputs, self.tensor, self.memory = tensor.shape, tensor.dtype, (), tensor, _SHOWN
-        self.version = version_of(tensor)
+        super().__init__(tensor.shape, tensor.dtype, ())
+        self.tensor, self.memory = tensor, SHOWN
+        self.version = version_of(tensor) if len(self.shape) > 1 else None
+        """A vector is a parameter, which the model does not write."""
 
     def read(self, wish: Strides | None = None) -> Tensor:
-        if version_of(self.tensor) != self.version:
+        if self.version is not None and version_of(self.tensor) != self.version:
             raise RuntimeError(
                 "A tensor was written by another thread, by TorchScript or by a C++ extension while an optimized "
                 "model had yet to read it. Call torch_fillops.restore on the module that makes this write."
@@ -153,7 +154,16 @@ def channels_last_strides(shape: Shape) -> Strides:
 
 
 def empty(like: Tensor, shape: Shape, strides: Strides, dtype: torch.dtype) -> Tensor:
-    return empty_on(like.get_device(), shape, strides, dtype)
+    return like.new_empty_strided(shape, strides, dtype=dtype)
+
+
+def view_of(tensor: Tensor, shape: Shape, strides: Strides, offset: int) -> Tensor:
+    """``as_strided`` from the tensor's own first element. A mode sees this call whole, and no absolute offset."""
+    if not offset:
+        return tensor.as_strided(shape, strides)
+    if has_torch_function_unary(tensor):
+        return handle_torch_function(view_of, (tensor,), tensor, shape, strides, offset)
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
 
 def same_layout(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:

@@ -3,22 +3,25 @@
 Each function here returns a new value. Where the chain has no place left for a step, it starts another.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..._core.cache import cached
 from ..._norms import functions
+from ...geometry.index_maps import IndexMap
 from ...geometry.integers import dense_strides, suggested_order
 from .base import Computed, Shape, Strides, Value, count_pass, empty, pending, same_layout
 from .gathers import (
     Gather,
     gathered,
-    identity,
     moved,
+    narrowed,
     permutation_in,
     permuted,
     repeated,
@@ -55,6 +58,11 @@ class Options(NamedTuple):
 
 
 _NO_OPTIONS = Options()
+_ALONE: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(F, name) for name in ("relu", "relu6", "leaky_relu", "elu", "silu", "gelu", "hardswish", "mish")},
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "tanh": torch.tanh,
+}
 
 
 class Chain(Value):
@@ -62,7 +70,7 @@ class Chain(Value):
     inputs: Inputs
 
     def __init__(self, inputs: Inputs, options: Options, dtype: torch.dtype) -> None:
-        self.shape, self.dtype, self.inputs, self.tensor = inputs.source.shape, dtype, inputs, None
+        super().__init__(inputs.source.shape, dtype, inputs)
         self.options = options
 
     @property
@@ -81,6 +89,10 @@ class Chain(Value):
         return Chain(self.inputs, self.options, dtype) if dtype.itemsize < self.dtype.itemsize else None
 
     def compute(self, strides: Strides | None, out: Tensor | None = None) -> Tensor:
+        source, (act, number) = self.inputs.source, self.options[-2:]
+        if out is None and not (self.options.norm or any(self.inputs[1:])) and (not act or source.dtype == self.dtype):
+            x = source.read(strides)  # For one step alone, torch's kernel is as fast, and needs no compiling.
+            return _ALONE[act](x, *[number] * (number is not None)) if act else x.to(self.dtype)
         return self.run(self.shape, strides, out)
 
     def run(self, shape: Shape, strides: Strides | None, out: Tensor | None, **padding: Any) -> Tensor:
@@ -146,20 +158,23 @@ def without_bias(value: Value) -> tuple[Value, Value | None]:
     value = unwidened(value)
     if (chain := pending(value, Chain)) and chain.only_adds_a_bias and chain.inputs.input_bias:
         return chain.inputs.source, chain.inputs.input_bias
-    if (gather := pending(value, Gather)) and (chain := pending(gather.inputs[0], Chain)) and _keeps_channels(gather):
-        source, bias = without_bias(chain)
-        if bias and len(bias.shape) == 1:
-            return gathered(source, gather.map), bias
+    if (gather := pending(value, Gather)) and (chain := pending(gather.inputs[0], Chain)):
+        (source, bias), first = without_bias(chain), _first_channel(gather.map, chain.shape)
+        if bias and len(bias.shape) == 1 and first is not None:
+            return gathered(source, gather.map), narrowed(bias, 0, first, value.shape[1])
     return value, None
 
 
-def _keeps_channels(gather: Gather) -> bool:
-    shape, dims = gather.inputs[0].shape, gather.map.dims
-    if len(dims) < 2 or shape[1] == 1 or dims[1] != identity(shape).dims[1]:
-        return False
-    plane, sample = math.prod(shape[2:]), math.prod(shape[1:])
+@cached()
+def _first_channel(index_map: IndexMap, shape: Shape) -> int | None:
+    """Where a gather's dim 1 begins, if that is a range of its source's channels and no other dim moves among them."""
+    plane, sample, dims = math.prod(shape[2:]), math.prod(shape[1:]), index_map.dims
+    if len(dims) < 2 or len(dims[1]) != 1 or dims[1][0][1] != plane:
+        return None
+    first, start = divmod(index_map.offset % sample, plane)
     others = [factor for dim, factors in enumerate(dims) if dim != 1 for factor in factors]
-    return gather.map.offset % sample + sum((size - 1) * (stride % sample) for size, stride in others) < plane
+    stays = start + sum((size - 1) * (stride % sample) for size, stride in others) < plane
+    return first if stays and first + dims[1][0][0] <= shape[1] else None
 
 
 def _started(value: Value) -> tuple[Inputs, Options]:

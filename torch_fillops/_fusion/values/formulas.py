@@ -23,24 +23,35 @@ class Term(NamedTuple):
 
 
 class Formula(Value):
-    """If nothing completes the pattern, ``function`` is torch's own operator, on the elements of the inputs."""
+    """If nothing completes the pattern, it is torch's own ``function`` of the ``arguments``.
 
-    __slots__ = ("function", "term")
+    Among those, ``Tensor`` stands for the next of the inputs. The last three inputs are the values of the term.
+    """
+
+    __slots__ = ("arguments", "function", "term")
 
     def __init__(
-        self, shape: Shape, dtype: torch.dtype, function: Callable[..., Tensor], inputs: Sequence[Value], term: Term
+        self,
+        shape: Shape,
+        dtype: torch.dtype,
+        function: Callable[..., Tensor],
+        arguments: Sequence[object],
+        term: Term,
     ) -> None:
-        super().__init__(shape, dtype, tuple(inputs))
-        self.function = function
-        self.term: Term | None = term
+        inputs = [argument for argument in arguments if isinstance(argument, Value)]
+        super().__init__(shape, dtype, (*inputs, term.x, term.alpha, term.bias))
+        self.arguments = tuple(Tensor if isinstance(argument, Value) else argument for argument in arguments)
+        self.function, self.term = function, (term.name, term.dim, term.eps)
 
     def compute(self, strides: Strides | None, out: Tensor | None = None) -> Tensor:
-        result = self.function(*(value.read() for value in self.inputs)).to(self.dtype)
-        self.term = None
-        return result if out is None else copy_into(out, result)
+        inputs = iter(self.inputs)
+        result = self.function(*[next(inputs).read() if each is Tensor else each for each in self.arguments])
+        return result.to(self.dtype) if out is None else copy_into(out, result.to(self.dtype))
 
 
 def term_of(value: Value | None, *names: str) -> Term | None:
     """What a pending formula is, if that has one of these names."""
-    formula = pending(value, Formula)
-    return formula.term if formula and formula.term and formula.term.name in names else None
+    if (formula := pending(value, Formula)) is None or formula.term[0] not in names:
+        return None
+    (name, dim, eps), (x, alpha, bias) = formula.term, formula.inputs[-3:]
+    return Term(name, x, dim, eps, alpha, bias)

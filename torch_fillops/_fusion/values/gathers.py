@@ -11,7 +11,7 @@ from ..._core.cache import cached
 from ...geometry import index_maps as maps
 from ...geometry.index_maps import IndexMap
 from ...geometry.integers import contiguous_strides
-from .base import Memory, Shape, Strides, Value, channels_last_strides, copied, copy_into, empty, pending, same
+from .base import Memory, Shape, Strides, Value, channels_last_strides, copied, copy_into, empty, pending, same, view_of
 
 identity = cached()(maps.identity)
 _composed = cached()(maps.composed)
@@ -43,7 +43,7 @@ class Gather(Value):
             tensor, memory = copied(tensor, contiguous_strides(source.shape)), Memory()
             route = _route(self.map, source.shape, tensor.stride(), strides)
             assert route is not None
-        view = tensor.as_strided(route.sizes, route.source_strides, tensor.storage_offset() + route.offset)
+        view = view_of(tensor, route.sizes, route.source_strides, route.offset)
         if out is not None:
             copy_into(out.as_strided(route.sizes, route.result_strides), view)
             return out
@@ -107,9 +107,15 @@ def same_elements(first: Value, second: Value) -> bool:
     return same(a, b) and of_a == of_b
 
 
+@cached()
+def _is_shuffle(index_map: IndexMap) -> bool:
+    """A finished pixel shuffle takes a copy. Its views share that, where each composed gather would make its own."""
+    return len(index_map.dims) <= 5 and any(sum(stride > 0 for _, stride in dim) > 1 for dim in index_map.dims[2:])
+
+
 def gathered(value: Value, index_map: IndexMap) -> Value:
     """A gather of a gather is one gather where their maps compose, and none where they cancel."""
-    if (inner := pending(value, Gather)) and (both := _composed(index_map, inner.map)):
+    if (inner := pending(value, Gather)) and not _is_shuffle(inner.map) and (both := _composed(index_map, inner.map)):
         return gathered(inner.inputs[0], both)
     return value if index_map == identity(value.shape) else Gather(value, index_map)
 

@@ -11,7 +11,7 @@ from ..._core.cache import cached
 from ..._pad.pad import pad
 from ...geometry.index_maps import concatenated
 from ...geometry.integers import contiguous_strides
-from .base import Strides, Value, channels_last_strides, count_pass, empty, pending, same
+from .base import Strides, Value, channels_last_strides, count_pass, empty, pending, same, view_of
 from .chains import Chain, converted
 from .gathers import as_gather, gathered, narrowed, repeated, repeats_of, same_elements, unrepeated
 
@@ -57,8 +57,8 @@ class Padded(Value):
             result = chain.run(self.shape, strides, out, pad=widths, pad_mode=modes, prefix=before)
             starts = [edge.lower for edge in self.edges]
             starts[2] += prefix.shape[2] if prefix else 0
-            offset = result.storage_offset() + sum(map(int.__mul__, starts, result.stride()))
-            chain.keep(result.as_strided(chain.shape, result.stride(), offset), self.memory)
+            offset = sum(map(int.__mul__, starts, result.stride()))
+            chain.keep(view_of(result, chain.shape, result.stride(), offset), self.memory)
             return result
         tensor = source.read()
         if strides and not torch.is_grad_enabled():
