@@ -1,7 +1,7 @@
 """The private names that let a tensor exist before its elements do, and then turn into a plain one."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +11,8 @@ from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
+from .autograd import under_torch_func
+
 _C: Any = torch._C
 Subclass = TypeVar("Subclass", bound=Tensor)
 
@@ -18,8 +20,11 @@ without_function_protocol = _C.DisableTorchFunction
 
 tree_map_only = _pytree.tree_map_only
 
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+
 DEVICE_QUERY = torch.ops.prim.device.default
 
+_dispatch_modes, _is_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
 _reinterpret = _C._dynamo.guards._reinterpret_tensor
 _saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
 
@@ -68,12 +73,7 @@ def has_function_modes() -> bool:
 
 def is_intercepted() -> bool:
     """Whether a dispatch mode, a transform, forward mode or a tracer gives operators another meaning."""
-    return bool(
-        _C._len_torch_dispatch_stack()
-        or _C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _C._is_tracing()
-    )
+    return _dispatch_modes() > 0 or under_torch_func() or forward_ad._current_level >= 0 or _is_tracing()
 
 
 def hooks_saved_tensors() -> bool:

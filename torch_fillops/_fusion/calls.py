@@ -12,7 +12,7 @@ from .._compat.subclasses import has_function_modes
 from .._core.backend import uses_kernels
 from .._core.gate import PLAIN_TYPES
 from . import sizes
-from .context import current_context
+from .context import Context
 from .effects import tensors_in
 from .payoff import Sizes, Trial
 from .scope import Exactness, Scope
@@ -57,7 +57,7 @@ def run(module: Any, settings: Settings, name: str, method: Callable[..., Any], 
     always = not sizes.LEAST_BYTES or torch.are_deterministic_algorithms_enabled()
     if size < known.loses_below and not always:
         return _in(STOCK, method, args, kwargs, "at this size the host's time would outweigh the gain")
-    context = current_context(first.device)
+    context = Context(first.device)
     if not context.allows_deferring or (observer is None and has_function_modes()):
         return _in(STOCK, method, args, kwargs, "a checkpoint, a transform or a mode is at work")
     if records and has_forward_hooks(module):  # A hook may keep a tensor, to ask for its gradient later.

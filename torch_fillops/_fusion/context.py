@@ -1,74 +1,66 @@
 """The state of a thread that changes what an operator does. All tensors that are deferred together share one."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+import functools
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from .._compat.subclasses import hooks_saved_tensors, is_intercepted, unintercepted
+from .._compat.subclasses import any_autocast, hooks_saved_tensors, is_intercepted, unintercepted
 from .._compat.tensors import stream_readers
 
-State = tuple[bool, bool, object, int, bool]
-"""Grad mode, inference mode, autocast's dtype or False, the stream, and whether operators may be deferred."""
+_is_grad_enabled, _is_inference = torch.is_grad_enabled, torch.is_inference_mode_enabled
 
 
-class Context(NamedTuple):
-    device: torch.device
-    read: Callable[[], State]
-    """It gives the state of the calling thread."""
-    state: State
-    stream: torch.cuda.Stream | None
-    name: str
-    """The same for all contexts in which rules do the same."""
+class Context:
+    """The state of the thread that makes it."""
 
-    @property
-    def records(self) -> bool:
-        return self.state[0]
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.records, self._inference = device, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self._autocast = _autocast_dtype(device)
+        self._stream_of = functools.partial(stream_readers()[1], device.index) if device.type == "cuda" else int
+        self._stream, self._is_intercepted = self._stream_of(), is_intercepted()
+        self._own_stream: Any = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._is_hooked = self.records and hooks_saved_tensors()
+        self.allows_deferring = not (self._is_hooked or self._is_intercepted)
+        """A checkpoint's second run starts in the middle of the model, and must save the tensors that the first did."""
+        self.name = f"{device} {self.records} {self._inference} {self._autocast}"
+        """The same for all contexts in which rules do the same."""
 
-    @property
-    def allows_deferring(self) -> bool:
-        return self.state[4]
+    def is_current(self) -> bool:
+        return (
+            _is_grad_enabled() is self.records
+            and _is_inference() is self._inference
+            and is_intercepted() is self._is_intercepted
+            and self._stream_of() == self._stream
+            and (not self.records or hooks_saved_tensors() is self._is_hooked)
+            and (_autocast_dtype(self.device) if any_autocast() else None) is self._autocast
+        )
 
     @property
     def has_moved(self) -> bool:
         """Whether the calling thread is on another stream."""
-        return self.read()[3] != self.state[3]
+        return self._stream_of() != self._stream
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         """Run a block in this context, whatever the thread has entered since."""
-        grad, inference, autocast, *_ = self.state
         with contextlib.ExitStack() as stack:
-            if self.stream is not None and self.has_moved:
-                stack.callback(_wait_for, self.stream)
-                stack.enter_context(torch.cuda.stream(self.stream))
+            if self.has_moved:
+                stack.callback(_wait_for, self._own_stream)
+                stack.enter_context(torch.cuda.stream(self._own_stream))
             stack.enter_context(unintercepted())
-            stack.enter_context(torch.inference_mode(inference))
-            stack.enter_context(torch.set_grad_enabled(grad))
-            stack.enter_context(torch.autocast(self.device.type, autocast or None, bool(autocast)))  # type: ignore[arg-type]
+            stack.enter_context(torch.inference_mode(self._inference))
+            stack.enter_context(torch.set_grad_enabled(self.records))
+            stack.enter_context(torch.autocast(self.device.type, self._autocast, self._autocast is not None))
             if hooks_saved_tensors():  # A checkpoint must not count what was asked for before it began.
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
             yield
 
 
-def current_context(device: torch.device) -> Context:
-    kind, index, is_gpu = device.type, device.index, device.type == "cuda"
-    stream_of = stream_readers()[1] if is_gpu else lambda index: 0
-
-    def read() -> State:
-        grad = torch.is_grad_enabled()
-        return (
-            grad,
-            torch.is_inference_mode_enabled(),
-            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
-            stream_of(index),
-            # A checkpoint's second run starts in the middle of the model, and must save the tensors that the first did.
-            not (is_intercepted() or (grad and hooks_saved_tensors())),
-        )
-
-    state = read()
-    return Context(device, read, state, torch.cuda.current_stream(device) if is_gpu else None, f"{device}{state[:3]}")
+def _autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 def _wait_for(stream: torch.cuda.Stream) -> None:

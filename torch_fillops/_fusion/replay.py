@@ -5,19 +5,21 @@ arguments, on the layouts of its tensors, and on the structure of the pending va
 a kind is recorded as a Python function. That tests those three things, runs the same operators on tensors, and leaves
 the same values behind as the rule would have. For a ReLU after a convolution it is, in outline:
 
-    def replay(owner, args, kwargs):
+    def replay(c, owner, args, kwargs):
         [x1] = args
-        if type(x1) is not Deferred or x1.state.form != c1: return MISS
+        if type(x1) is not Deferred or x1.state.form != c[0]: return MISS
         x2 = x1.state.value
-        if x2.tag is not c2: return MISS
+        if x2.tag is not c[1]: return MISS
         [x3, x4, *_] = x2.inputs
-        x5 = new(Chain); x5.inputs = Inputs(x3, x4); x5.options = c3; x5.tag = c4
-        return Described(x5, c1)
+        x5 = new(Chain); x5.inputs = Inputs(x3, x4); x5.options = c[2]; x5.tag = c[3]
+        return Described(x5, c[0])
 
 A rule must therefore keep no state of its own, and must allocate and view tensors through torch's function protocol.
 """
 
 import re
+import textwrap
+import types
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -138,7 +140,7 @@ class _Script:
         if thing is None:
             return "None"
         self._constants.append(thing)
-        return f"c{len(self._constants)}"
+        return f"c[{len(self._constants) - 1}]"
 
     def _built(self, value: Value) -> str:
         names = ["shape", "dtype", "inputs", "tensor", *(type(value).__slots__ if value.tensor is None else ["memory"])]
@@ -152,18 +154,18 @@ class _Script:
     def function(self) -> Replay:
         """Each variable is deleted after its last use, so that a replay needs no more memory than its rule."""
         last = {name: at for at, line in enumerate(self.lines) for name in re.findall(r"\bx\d+\b", line)}
+        final = max((at for at, line in enumerate(self.lines) if re.match(r"x\d+ = c\[\d+\]\(x", line)), default=0)
         for name, at in last.items():
-            self.lines[at] += f"\ndel {name}"
-        return _compiled("\n".join(self.lines), len(self._constants))(*self._constants)
+            self.lines[at] += f"\ndel {name}" * (at < final)
+        return types.MethodType(_compiled("\n".join(self.lines)), tuple(self._constants))
 
 
 @cached()
-def _compiled(body: str, constants: int) -> Callable[..., Replay]:
+def _compiled(body: str) -> Callable[..., Any]:
     """Calls that differ only in their sizes share this code."""
-    parameters, body = ", ".join(f"c{n + 1}" for n in range(constants)), body.replace("\n", "\n        ")
-    source = f"def bind({parameters}):\n    def replay(owner, args, kwargs):\n        {body}\n    return replay"
-    exec(source, namespace := {"MISS": MISS, "tag_of": _tag_of})
-    return namespace["bind"]  # type: ignore[return-value]
+    namespace: dict[str, Any] = {"MISS": MISS, "tag_of": _tag_of}
+    exec(f"def replay(c, owner, args, kwargs):\n{textwrap.indent(body, ' ')}", namespace)
+    return namespace["replay"]
 
 
 class _Recorder(TorchFunctionMode):
@@ -252,7 +254,7 @@ class _Recorder(TorchFunctionMode):
             self._script.write("return {}", BY_RULE)
         return result, self._script.function()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if isinstance(result, Tensor):

@@ -16,7 +16,7 @@ from .._compat.compiler import hide_from_dynamo
 from .._compat.subclasses import storage_id, without_function_protocol
 from .._core.cache import Table
 from . import sizes
-from .context import Context, current_context
+from .context import Context
 from .deferred import Deferred, add_alias, deferred, forget_retired, overwrite, settle
 from .effects import Writes, is_patch, tensors_in, unpatched, writes_of, written_by
 from .replay import replayed
@@ -53,6 +53,7 @@ class Scope(TorchFunctionMode):
         self._least_bytes = least_bytes
         self._tensors: list[weakref.ref[Deferred]] = []
         self._compacts: list[weakref.ref[Value]] = []
+        self._has_convolved = False
         self._unread: Callable[[], Tensor | None] = _nothing
         """The tensor that was last written, until there is a new value that could read it."""
         self._lock = threading.RLock()
@@ -90,20 +91,21 @@ class Scope(TorchFunctionMode):
     def apply(self, rule: Rule, func: Any, args: Any, kwargs: Any) -> Any:
         """The result of a call by its rule, or ``NotImplemented``."""
         context = self.context
-        if context.read() != context.state:
+        if not context.is_current():
             self.settle_all()
-            self.context = current_context(context.device)
+            self.context = Context(context.device)
             if rule.starts is None or not args or rule.starts(args) < self._least_bytes:
                 return self.decline("grad mode, autocast, the stream or a mode had just changed")
             return self.apply(rule, func, args, kwargs)
-        if not context.state[4]:
+        if not context.allows_deferring:
             return self.decline("a checkpoint, a transform or a mode is at work")
+        if self._has_convolved and self._compacts:
+            self._compact()
         if self.replays:
             result = replayed(self, context.name, func, args, kwargs, self._by_rule)
         else:
             result = self._by_rule(func, args, kwargs)
-        if self._compacts and rule.work is Work.CONVOLUTION:
-            self._compact()
+        self._has_convolved = rule.work is Work.CONVOLUTION
         if type(result) is Described:
             return self._defer(result)
         return tuple(map(self._defer, result)) if type(result) is list else result
@@ -127,13 +129,14 @@ class Scope(TorchFunctionMode):
 
     def _defer(self, described: Described) -> Tensor:
         value, form, base, target = described
-        self._least_bytes, self._unread = sizes.LEAST_BYTES, _nothing
+        self._least_bytes = sizes.LEAST_BYTES
+        self._unread = _nothing
         if type(value) is Compact:
             self._compacts.append(weakref.ref(value))
-        if target is not None and not self.context.state[0]:
+        if target is not None and not self.context.records:
             target.state.value = value
             return target
-        tensor = deferred(value, form, self, self.context.state[0])
+        tensor = deferred(value, form, self, self.context.records)
         if target is not None:
             overwrite(target, tensor)
             return target
@@ -143,7 +146,10 @@ class Scope(TorchFunctionMode):
         return tensor
 
     def _compact(self) -> None:
-        """The convolution has computed what these copies read, which would otherwise stay in memory for them."""
+        """A convolution has computed what these copies read, which would otherwise stay in memory for them.
+
+        They wait for the call after it, by when the model has dropped any cache that they replace.
+        """
         while self._compacts:
             if (value := self._compacts.pop()()) is not None:
                 value.read()
@@ -166,7 +172,7 @@ class Scope(TorchFunctionMode):
                 if type(tensor) is not Deferred:
                     continue
                 state = tensor.state
-                if reads(state.value) and state.aliases is None and self.context.read() == self.context.state:
+                if reads(state.value) and state.aliases is None and self.context.is_current():
                     state.value.read()
                 if reads(state.value) or (state.aliases and reads(state.aliases.value)):
                     self.release(tensor)
@@ -178,7 +184,7 @@ class Scope(TorchFunctionMode):
                 return
             if (owner := tensor.state.owner) is not self:
                 owner.release(tensor)
-            elif self.context.read() == self.context.state:
+            elif self.context.is_current():
                 with without_function_protocol():
                     settle(tensor)
             else:
