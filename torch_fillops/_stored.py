@@ -11,6 +11,7 @@ from ._core.cache import Recent
 from ._fill.plans import BlockPlan, FillPlan, _Step
 from ._fusion.entries import new_module
 from ._fusion.optimize import Report
+from ._norms import fused  # noqa: F401 (It declares two operators that only exported programs name.)
 from .kernels.common.records import Select
 
 _RELEASED_IN = {

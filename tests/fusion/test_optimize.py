@@ -1,18 +1,38 @@
-"""``optimize`` and ``restore`` on torch's own modules."""
+"""``optimize`` and ``restore``: what they change in a model, and what they must leave to work."""
 
 import copy
+import functools
+import gc
+import inspect
 import io
 import pickle
+import types
+import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_fillops as fo
-from benchmarks.model_cases import generator
+from benchmarks.model_cases import UNet3d, generator
 
-from ..helpers import ANY_GATHER, BACKEND, DEVICE, assert_same_bits, randn, recorded_launches, run_python, runs
+from ..helpers import (
+    ANY_GATHER,
+    BACKEND,
+    DEVICE,
+    assert_same_bits,
+    channels_last,
+    randn,
+    recorded_launches,
+    run_python,
+    runs,
+    watched,
+)
+from .models import assert_as_stock, doubles, optimized
 
 PADS = [
     *(
@@ -45,9 +65,19 @@ NORMS = [
 
 def pair(model, **options):
     """The model as it is, and an optimized copy."""
-    ours = copy.deepcopy(model := model.to(DEVICE))
-    fo.optimize(ours, **options)
-    return model, ours
+    return model.to(DEVICE), optimized(model, **options)
+
+
+def small_block():
+    return nn.Sequential(
+        nn.Conv2d(4, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.SiLU(), nn.Conv2d(4, 4, 3, padding=1)
+    ).double()
+
+
+def assert_fuses_to(ours, x, expected):
+    with recorded_launches() as launches:
+        assert_as_stock(ours(x), expected)
+    assert launches or BACKEND == "torch"
 
 
 def layouts(rank, dtype=torch.float32):
@@ -66,14 +96,13 @@ def classes(model):
 @pytest.mark.parametrize(("build", "args", "rank"), [*PADS, *CONVOLUTIONS, *NORMS])
 def test_each_layer_gives_what_it_gave(build, args, rank):
     stock, ours = pair(build(*args).double())
-    assert isinstance(ours, type(stock))
-    assert type(ours).__name__ == type(stock).__name__
+    assert type(ours) is type(stock)
     inputs = layouts(rank, torch.float64)
-    for x in inputs if isinstance(stock, nn.GroupNorm) else [*inputs, inputs[0][0]]:
-        with recorded_launches() as launches:
-            result = ours(x)
-        assert launches or BACKEND == "torch"
-        torch.testing.assert_close(result, stock(x))
+    with recorded_launches() as launches:
+        for x in inputs if isinstance(stock, nn.GroupNorm) else [*inputs, inputs[0][0]]:
+            assert_as_stock(ours(x), stock(x))
+    is_torchs = getattr(stock, "track_running_stats", False) or getattr(stock, "padding", 0) == (2, -1)
+    assert launches or is_torchs or BACKEND == "torch"
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
     torch.testing.assert_close(ours.eval()(x), stock.eval()(x))
 
@@ -97,7 +126,6 @@ def test_exact_still_runs_our_pad():
 
 def test_an_unbatched_input_is_recognised():
     stock, ours = pair(nn.Sequential(nn.InstanceNorm2d(4), nn.ReLU(), nn.ReflectionPad2d(1)))
-    assert ours[0].spatial_dims == 2
     torch.testing.assert_close(ours(x := randn(4, 4, 5)), stock(x))
 
 
@@ -107,7 +135,7 @@ def test_an_unbatched_input_is_recognised():
         (lambda: [nn.InstanceNorm2d(4), nn.ReLU(True), nn.ReflectionPad2d(1)], ["norm_one_pass"]),
         (lambda: [nn.GroupNorm(2, 4), nn.GELU(), nn.ZeroPad2d(1)], ["norm_one_pass"]),
         (lambda: [nn.GroupNorm(2, 4), nn.CircularPad2d(1), nn.SiLU()], ["norm_one_pass"]),
-        (lambda: [nn.GroupNorm(2, 4), nn.GELU("tanh"), nn.ZeroPad2d(1)], ["norm_one_pass", ANY_GATHER]),
+        (lambda: [nn.GroupNorm(2, 4), nn.GELU("tanh"), nn.ZeroPad2d(1)], ["norm_one_pass"]),
         (lambda: [nn.GroupNorm(2, 4), nn.SiLU(), nn.ConstantPad2d(1, 2.0)], ["norm_one_pass", ANY_GATHER]),
     ],
 )
@@ -119,13 +147,15 @@ def test_a_sequential_fuses_what_an_epilogue_can_hold(layers, kernels):
     torch.testing.assert_close(ours[1:](x.clone()), stock[1:](x.clone()))
 
 
-def test_a_generator_trains_as_before():
-    found = []
-    for model in pair(small_generator()):
-        torch.manual_seed(1)
-        model(randn(2, 3, 8, 8).double()).square().sum().backward()
+@pytest.mark.parametrize(
+    ("build", "shape"), [(small_generator, (2, 3, 8, 8)), (lambda: UNet3d((2, 4)).double(), (2, 1, 4, 4, 4))]
+)
+def test_a_model_trains_as_before(build, shape):
+    found, x = [], doubles(*shape)
+    for model in pair(build()):
+        model(x).square().sum().backward()
         found.append([parameter.grad for parameter in model.parameters()])
-    torch.testing.assert_close(*found)
+    torch.testing.assert_close(*found, check_stride=True)
 
 
 @pytest.mark.parametrize("at", range(3))
@@ -150,88 +180,251 @@ def test_a_global_hook_sees_every_module():
     assert calls == [*ours, ours]
 
 
-def test_a_wrapped_forward_survives_restore():
-    stock, ours = pair(nn.GroupNorm(2, 4))
-    inner = ours.forward
-    ours.forward = lambda x: 2 * inner(x)
-    fo.restore(ours)
-    assert_same_bits(ours(x := randn(2, 4, 5)), 2 * stock(x))
+def test_a_hooked_result_has_its_gradient():
+    found = []
+    for model in pair(nn.Sequential(small_block(), small_block())):
+        kept = []
+        model[0][1].register_forward_hook(lambda module, args, result, kept=kept: kept.append(result))
+        torch.manual_seed(1)
+        found.append(torch.autograd.grad(model(doubles(2, 4, 3, 3)).sin().sum(), kept))
+    torch.testing.assert_close(*found)
 
 
-class OwnForward(nn.GroupNorm):
-    def forward(self, input):
-        return -super().forward(input)
+def seamless(self, input, weight, bias):
+    return F.conv2d(F.pad(input, (1, 1, 1, 1), "circular"), weight, bias)
 
 
-class OwnConvolution(nn.Conv1d):
-    def _conv_forward(self, input, weight, bias):
-        return super()._conv_forward(input, -weight, bias)
+def doubled(function):
+    return functools.wraps(function)(lambda *args, **kwargs: 2 * function(*args, **kwargs))
 
 
-class OwnStart(nn.GroupNorm):
-    def __init__(self):
-        super().__init__(2, 4)
-
-    def reset_parameters(self):
-        nn.init.constant_(self.weight, 3), nn.init.zeros_(self.bias)
+class OwnCall(nn.GroupNorm):
+    def __call__(self, input):
+        return -super().__call__(input)
 
 
-def test_the_report_gives_each_reason():
-    reflects = dict(padding=1, padding_mode="reflect")
-    wrapped, seamless = nn.GroupNorm(2, 4), nn.Conv1d(4, 4, 3, **reflects)
-    wrapped.forward, seamless._conv_forward = torch.neg, lambda x, *parameters: x
-    others = [OwnForward(2, 4), OwnConvolution(4, 4, 3, **reflects), wrapped, seamless, nn.LazyConv1d(4, 3, **reflects)]
-    model = nn.Sequential(*others, OwnStart(), OwnStart(), nn.Conv1d(4, 4, 1), fo.nn.GroupNorm(2, 4))
-    before, report = classes(others := nn.ModuleList(others)), fo.optimize(model)
-    assert classes(others) == before
-    assert str(report).splitlines()[:8] == [
-        "Changed 2 modules:",
-        "  OwnStart (5 and 1 more): normalises any layout in place",
-        "Left 5 modules:",
-        "  OwnForward (0): it is a subclass with its own forward",
-        "  OwnConvolution (1): it is a subclass with its own _conv_forward",
-        "  GroupNorm (2): a hook has replaced its forward: optimize before offloading",
-        "  Conv1d (3): its convolution has been replaced",
-        "  LazyConv1d (4): it is lazy: run the model once first",
+class WithOurNames(nn.GroupNorm):
+    pad = "not ours"
+
+
+def with_our_names(model, patch):
+    model[1].__class__, model[1].act = WithOurNames, nn.Tanh()
+    model[1].weight.data += 1
+
+
+CHANGES = {
+    "Conv2d._conv_forward": lambda model, patch: patch(nn.Conv2d, "_conv_forward", seamless),
+    "Conv2d.forward": lambda model, patch: patch(nn.Conv2d, "forward", doubled(nn.Conv2d.forward)),
+    "SiLU.forward": lambda model, patch: patch(nn.SiLU, "forward", lambda self, x: x.tanh()),
+    "Sequential.forward": lambda model, patch: patch(nn.Sequential, "forward", doubled(nn.Sequential.forward)),
+    "F.conv2d": lambda model, patch: patch(F, "conv2d", doubled(F.conv2d)),
+    "F.silu": lambda model, patch: patch(F, "silu", doubled(F.silu)),
+    "a layer's forward": lambda model, patch: patch(model[1], "forward", doubled(model[1].forward)),
+    "the model's forward": lambda model, patch: patch(model, "forward", doubled(model.forward)),
+    "a subclass with __call__": lambda model, patch: patch(model[1], "__class__", OwnCall),
+    "a subclass with act and pad": with_our_names,
+    "padding_mode": lambda model, _: [setattr(m, "padding_mode", "reflect") for m in model if type(m) is nn.Conv2d],
+    "an adapter": lambda model, patch: model.__setitem__(0, nn.Sequential(model[0], nn.Tanh())),
+    "a write through .data": lambda model, patch: model[3].weight.data.neg_(),
+    "a parametrization": lambda model, patch: parametrize.register_parametrization(model[3], "weight", nn.Tanh()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("early", [False, True])
+def test_a_change_to_the_model_takes_effect_whenever_it_is_made(change, early, monkeypatch):
+    model, x = small_block().to(DEVICE), doubles(2, 4, 4, 4)
+    before = model(x)
+    if not early:
+        fo.optimize(model)
+        model(x), model(x)
+    CHANGES[change](model, functools.partial(monkeypatch.setattr, raising=False))
+    if early:
+        fo.optimize(model)
+    with recorded_launches() as launches:
+        result = model(x)
+    fo.restore(model)
+    assert_as_stock(result, model(x))
+    assert not torch.allclose(result, before)
+    assert launches or BACKEND == "torch"
+
+
+def test_a_view_that_stock_allows_is_allowed():
+    class Flat(nn.InstanceNorm2d):
+        def forward(self, x):
+            return super().forward(x).view(len(x), -1)
+
+    stock, ours = pair(Flat(4))
+    assert_fuses_to(ours, x := channels_last(doubles(2, 4, 3, 3)), stock(x))
+
+
+def test_float8_parameters_under_autocast():
+    stock, ours = pair(small_block().float())
+    for model in (stock, ours):
+        model[0].to(torch.float8_e4m3fn), model[3].to(torch.float8_e4m3fn)
+    with torch.no_grad(), torch.autocast(DEVICE, torch.bfloat16):
+        assert_as_stock(ours(x := randn(2, 4, 4, 4)), stock(x), 0.05)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_eager_quantization():
+    from torch.ao import quantization
+
+    found, x = [], torch.randn(2, 4, 4, 4)
+    stock = nn.Sequential(quantization.QuantStub(), *small_block().float()[:2], quantization.DeQuantStub()).eval()
+    for model in (optimized(stock), stock):
+        model.qconfig = quantization.default_qconfig
+        (prepared := quantization.prepare(model))(x)
+        found.append(quantization.convert(prepared)(x))
+        assert "Quantized" in str(quantization.convert(prepared))
+    torch.testing.assert_close(*found, rtol=0, atol=0.05)
+
+
+def test_per_sample_gradients():
+    from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
+
+    found, x = [], doubles(2, 4, 4, 4)
+    for model in pair(small_block()):
+        call_for_per_sample_grads(model)(x).square().sum().backward()
+        found.append([parameter.grad_sample for parameter in model.parameters()])
+    torch.testing.assert_close(*found)
+
+
+def test_a_tensor_subclass_runs_in_torch():
+    class Tagged(torch.Tensor):
+        pass
+
+    (stock, ours), x = pair(small_block()), doubles(2, 4, 4, 4)
+    with runs(), torch.no_grad():
+        assert_as_stock(ours(x.as_subclass(Tagged)), stock(x.as_subclass(Tagged)), 0)
+        assert_same_bits(ours(TwoTensor(x, -x)).b, stock(-x))
+
+
+def test_modes_and_transforms_see_the_stock_model():
+    (stock, ours), x, flops = pair(small_block()), doubles(2, 4, 4, 4), []
+    with runs():
+        for model in (ours, stock):
+            with FlopCounterMode(display=False) as counter:
+                model(x)
+            flops.append(counter.get_total_flops())
+        with watched():
+            assert_same_bits(ours(x), stock(x))
+        torch.testing.assert_close(*(torch.vmap(model)(x[:, None]) for model in (ours, stock)))
+        torch.testing.assert_close(*(torch.func.jvp(model, (x,), (x,)) for model in (ours, stock)))
+    assert flops[0] == flops[1] > 0
+
+
+def test_a_default_device_and_a_profiler_do_not_stop_fusing():
+    (stock, ours), x = pair(small_block()), doubles(2, 4, 4, 4)
+    for context in (torch.device(DEVICE), torch.profiler.profile()):
+        with context:
+            for _ in range(3):
+                assert_fuses_to(ours, x, stock(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tool", ["trace", "script"])
+def test_torchscript(tool):
+    (stock, ours), x = pair(small_block()), doubles(2, 4, 4, 4)
+    made = torch.jit.trace(ours, x) if tool == "trace" else torch.jit.script(ours)
+    torch.testing.assert_close(made(x := doubles(1, 4, 5, 3)), stock(x))
+
+
+def test_the_report():
+    layers = dict(blocks=nn.ModuleList([small_block(), small_block()]), tokens=nn.Sequential(nn.Linear(2, 2)))
+    model = nn.Sequential(nn.ModuleDict(layers), torch.jit.script(nn.ReLU()))
+    report = fo.optimize(types.SimpleNamespace(vae=model, others=[nn.TransformerEncoderLayer(4, 2)], steps=3))
+    assert list(report.changed) == ["vae", "vae.0.blocks.0", "vae.0.blocks.1"]
+    assert str(report).splitlines()[:5] == [
+        "Changed 3 modules:",
+        "  Sequential (vae and 2 more): fuses the steps between its convolutions, in calls that are large enough to gain",
+        "Left 2 modules:",
+        "  RecursiveScriptModule (vae.1): it is TorchScript",
+        "  TransformerEncoderLayer (others.0): it has no convolution, so there is nothing to gain",
     ]
     assert ("no kernel runs" in str(report)) == (BACKEND != "interpreter")
-    model[5].reset_parameters()
-    assert model[5].weight.tolist() == [3] * 4
 
 
-def test_a_patched_class_is_left_alone(monkeypatch):
-    monkeypatch.setattr(nn.GroupNorm, "forward", lambda self, input: input)
-    assert fo.optimize(nn.GroupNorm(2, 4)).left == {"": "GroupNorm has been patched"}
+def test_a_lazy_model():
+    fo.optimize(model := nn.Sequential(nn.LazyConv2d(4, 3), nn.LazyBatchNorm2d(), nn.ReLU()).to(DEVICE).eval())
+    result = model(x := randn(2, 3, 5, 5))
+    fo.restore(model)
+    assert_as_stock(result, model(x), 1e-2)
 
 
 @pytest.mark.parametrize("early", [False, True])
 @pytest.mark.parametrize("restores", [False, True])
 def test_parametrizations(early, restores):
-    stock = nn.Conv1d(4, 4, 3, padding=1, padding_mode="reflect").to(DEVICE)
-    ours, x = copy.deepcopy(stock), randn(1, 4, 5)
+    stock = nn.Conv1d(4, 4, 3, padding=1, padding_mode="reflect").to(DEVICE).double()
+    ours, x = copy.deepcopy(stock), doubles(1, 4, 5)
     for step in (parametrizations.weight_norm, fo.optimize)[:: 1 if early else -1]:
         step(ours)
     if restores:
         fo.restore(ours)
-    with runs(*[] if restores else [ANY_GATHER]):
+    with recorded_launches() as launches:
         torch.testing.assert_close(copy.deepcopy(ours)(x), stock(x))
+    assert bool(launches) == (BACKEND != "torch" and not restores)
     parametrize.remove_parametrizations(ours, "weight")
     torch.testing.assert_close(ours(x), stock(x))
-    assert (type(ours) is nn.Conv1d) == restores
+    assert type(ours) is nn.Conv1d
 
 
-def test_parameters_stay_and_a_second_call_replaces_the_first():
-    model = small_generator()
-    parameters, keys, before = list(model.parameters()), list(model.state_dict()), classes(model)
-    first, after = fo.optimize(model), classes(model)
-    assert fo.optimize(model) == first
-    assert classes(model) == after != before
+def test_classes_and_parameters_stay_and_a_second_call_replaces_the_first():
+    model, x = small_generator().to(DEVICE), doubles(1, 3, 8, 8)
+    parameters, keys, before, expected = list(model.parameters()), list(model.state_dict()), classes(model), model(x)
+    attributes, signature = [set(vars(module)) for module in model.modules()], inspect.signature(model.forward)
+    assert fo.optimize(model) == fo.optimize(model)
+    assert (classes(model), list(model.state_dict()), inspect.signature(model.forward)) == (before, keys, signature)
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
-    assert list(model.state_dict()) == keys
     fo.optimize(model, exact=True)
-    assert type(model[2]) is nn.InstanceNorm2d
+    assert_same_bits(model(x), expected)
     fo.restore(model)
-    assert classes(model) == before
+    assert [set(vars(module)) for module in model.modules()] == attributes
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("undo", [fo.restore, functools.partial(fo.optimize, exact=True)])
+@pytest.mark.parametrize("part", ["0", "0.1"])
+def test_a_part_can_have_its_own_setting(undo, part):
+    (stock, ours), x = pair(nn.Sequential(small_block(), small_block())), doubles(1, 4, 3, 3)
+    undo(ours.get_submodule(part))
+    for model in (ours, copy.deepcopy(ours)):
+        report = fo.explain(model, x)
+        assert_as_stock(report.result, stock(x))
+        assert report.fused["group_norm"] == 1
+
+
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.decoder = small_block()
+
+    def decode(self, latent):
+        return self.decoder(latent)
+
+
+def test_a_model_lives_exactly_as_long_as_it_did():
+    stock, ours = pair(Autoencoder())
+    decode, x, alive = ours.decode, doubles(1, 4, 3, 3), weakref.ref(ours.decoder[0].weight)
+    gc.disable()
+    try:
+        del ours
+        with torch.no_grad():
+            assert_fuses_to(decode, x, stock.decode(x))
+        del decode
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("shallow_copy", [copy.copy, lambda module: module._replicate_for_data_parallel()])
+def test_a_shallow_copy_runs_with_its_own_attributes(shallow_copy):
+    stock, ours = pair(nn.GroupNorm(2, 4, affine=False))
+    twin = shallow_copy(ours)
+    twin.weight = twin.bias = None
+    twin.num_groups = stock.num_groups = 1
+    del ours
+    assert_fuses_to(twin, x := doubles(1, 4, 3), stock(x))
 
 
 def test_it_can_be_optimized_on_the_meta_device_and_moved():
@@ -247,14 +440,14 @@ def test_a_saved_model_opens_in_a_new_process(tmp_path):
     torch.save((ours.cpu(), x := torch.randn(2, 4, 5), stock.cpu()(x)), tmp_path / "model.pt")
     program = (
         "import sys, torch; model, x, expected = torch.load(sys.argv[1], weights_only=False); "
-        "torch.testing.assert_close(model(x), expected); print(type(model[0]) is torch.nn.GroupNorm)"
+        "torch.testing.assert_close(model(x), expected); print('torch_fillops' in sys.modules)"
     )
-    assert run_python("-c", program, tmp_path / "model.pt").strip() == "False"
+    assert run_python("-c", program, tmp_path / "model.pt").strip() == "True"
 
 
 def test_the_name_in_released_pickles_stays():
     released = b"ctorch_fillops._models.classes\nnew_module\n(ctorch.nn.modules.padding\nReflectionPad1d\nI00\ntR."
-    assert type(pickle.load(io.BytesIO(released))) is type(pair(nn.ReflectionPad1d(1))[1])
+    assert type(pickle.load(io.BytesIO(released))) is nn.ReflectionPad1d
 
 
 @pytest.mark.usefixtures("fresh_compiler")
@@ -272,12 +465,27 @@ def test_it_compiles(exact, dynamic):
         torch.compile(lambda x: ours(x), fullgraph=True, dynamic=dynamic, backend="aot_eager"),
         randn(2, 3, 5, 6).double(),
     )
-    with recorded_launches() as launches:
-        torch.testing.assert_close(compiled(x), stock(x))
-    assert launches or BACKEND == "torch"
-    fo.restore(ours)
     with runs():
         torch.testing.assert_close(compiled(x), stock(x))
+    program = torch.export.export(ours, (x,), strict=dynamic)
+    torch.testing.assert_close(program.module()(x), stock(x))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("part", ["layer", "wrapped block", "function"])
+def test_a_compiled_part_inside_an_optimized_model(part):
+    (stock, ours), x = pair(nn.Sequential(small_block(), small_block())), doubles(1, 4, 3, 3)
+    options = dict(fullgraph=True, backend="aot_eager")
+    if part == "layer":
+        ours[0][2].compile(**options)
+    elif part == "function":
+        ours[0][2].forward = torch.compile(lambda x: x * x.sigmoid(), **options)
+    else:
+        ours[1] = torch.compile(ours[1], **options)
+    with torch.no_grad():
+        ours(x), ours(x)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_as_stock(ours(x), stock(x))
 
 
 def test_fx_still_takes_the_layers_as_leaves():

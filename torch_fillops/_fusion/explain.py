@@ -125,7 +125,11 @@ class _Observer(TorchFunctionMode):
     def _note(self, func: Any, inputs: list[Tensor], results: list[Tensor], kwargs: dict[str, Any]) -> None:
         name, storages = getattr(func, "__name__", str(func)), set(map(storage_id, inputs))
         writes = writes_of(func) is Writes.FIRST or kwargs.get("inplace") or "out" in kwargs
-        if name.startswith("new_") or name.endswith("_like") or not any(writes or storage_id(result) not in storages for result in results):
+        if (
+            name.startswith("new_")
+            or name.endswith("_like")
+            or not any(writes or storage_id(result) not in storages for result in results)
+        ):
             return
         sizes_ = [tensor.numel() * tensor.itemsize for tensor in (*inputs, *results) if not tensor.is_meta]
         if inputs and max(sizes_, default=-1) >= sizes.LEAST_BYTES:

@@ -53,6 +53,10 @@ def suggests_row_major(form: Form) -> bool:
     return suggested_order(form.shape, form.strides) == row_major(len(form.shape))
 
 
+_KEEP_STRIDES = (torch.clone, Tensor.to)
+"""These may keep any strides of a dense input, even odd ones of its unit dims."""
+
+
 def result_form(probe: Callable[..., Tensor], shape: Shape, *args: Hashable, **options: Hashable) -> Form:
     """The form of a result of this shape. ``probe`` is called with a small tensor in place of each form."""
     device = next(arg.device.type for arg in args if type(arg) is Form)
@@ -64,9 +68,11 @@ def result_form(probe: Callable[..., Tensor], shape: Shape, *args: Hashable, **o
 
 @cached(4096)
 def _result_form(probe: Callable[..., Tensor], shape: Shape, args: Any, options: Any, autocast: object) -> Form | None:
-    small = _probed(probe, tuple(_miniature(arg) if type(arg) is Form else arg for arg in args), options, autocast)
-    if small is None or len(small.shape) != len(shape):
+    miniatures = tuple(_miniature(arg) if type(arg) is Form else arg for arg in args)
+    if (small := _probed(probe, miniatures, options, autocast)) is None or len(small.shape) != len(shape):
         return None
+    if probe in _KEEP_STRIDES and small[:2] == miniatures[0][:2] and is_dense(*args[0][:2]):
+        return args[0]._replace(dtype=small.dtype, offset=0)
     order = sorted(range(len(shape)), key=lambda dim: (small.strides[dim], small.shape[dim] > 1, -dim))
     return Form(torch.Size(shape), dense_strides(shape, order), small.dtype, small.device)
 
@@ -104,6 +110,12 @@ def _miniature(form: Form) -> Form:
 @cached()
 def convolution_form(input: Form, weight: Form, shape: Shape, options: tuple[Any, ...]) -> Form:
     """For ``torch.convolution(input, weight, None, *options)``, whose choice of a layout also depends on sizes."""
+    if len(shape) == 3:  # torch makes it a 2-d one, of a contiguous input.
+        (batch, channels, length), (*widths, taps), (*steps, step) = input.shape, weight.shape, weight.strides
+        input = input.contiguous((batch, channels, 1, length))
+        weight = weight._replace(shape=torch.Size((*widths, 1, taps)), strides=(*steps, taps * step, step))
+        stride, padding, dilation, transposed, extra, groups = options
+        options = (1, *stride), (0, *padding), (1, *dilation), transposed, (0, *extra), groups
     if suggests_row_major(input) and suggests_row_major(weight):
         return input.contiguous(shape)
     with without_function_protocol():

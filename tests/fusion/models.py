@@ -1,0 +1,79 @@
+"""Optimized models made of one function, and their comparison with stock."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import torch_fillops as fo
+from torch_fillops._core.cache import clear_caches
+from torch_fillops._fusion import sizes
+
+from ..helpers import BACKEND, DEVICE, recorded_launches
+
+GPU_SIZES = dict(
+    LEAST_BYTES=2**21, BYTES_FOR_EACH_MODULE=2**15, LEAST_CHANNELS=5, LEAST_COPY_BYTES=2**23, LEAST_POSITIONS=2**14
+)
+
+
+@contextlib.contextmanager
+def with_sizes(**values):
+    clear_caches()
+    with mock.patch.multiple(sizes, **values):
+        yield
+    clear_caches()
+
+
+def fusing_at_any_size():
+    """A GPU then decides as the interpreter does."""
+    return with_sizes(**dict.fromkeys(GPU_SIZES, 0)) if BACKEND == "triton" else contextlib.nullcontext()
+
+
+class Program(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def program(function, **options):
+    fo.optimize(model := Program(function), **options)
+    return model
+
+
+def optimized(model, **options):
+    fo.optimize(ours := copy.deepcopy(model), **options)
+    return ours
+
+
+def doubles(*shape, **options):
+    """In float64, nothing but a mistake makes a difference."""
+    return torch.randn(shape, device=DEVICE, dtype=torch.float64, **options)
+
+
+def assert_as_stock(actual, expected, tolerance=1e-9):
+    """Plain tensors with stock's elements, dtypes and strides."""
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_stride=True, equal_nan=True)
+    assert list(map(type, tree_leaves(actual))) == list(map(type, tree_leaves(expected)))
+
+
+def check(function, *inputs, tolerance=1e-9, **options):
+    """Compare a function with its optimized form: by its rules, while they are recorded, and from their replays.
+
+    It gives the explanation, after making sure that kernels ran for what that counts.
+    """
+    model, expected = program(function, **options), function(*copy.deepcopy(inputs))
+    with recorded_launches() as launches:
+        report = fo.explain(model, *copy.deepcopy(inputs))
+    assert_as_stock(report.result, expected, tolerance)
+    assert len(launches) >= sum(
+        count for kind, count in report.fused.items() if kind.endswith(("norm", "epilogue", "pad"))
+    )
+    for _ in range(3):
+        assert_as_stock(model(*copy.deepcopy(inputs)), expected, tolerance)
+    return report
