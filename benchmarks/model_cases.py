@@ -128,7 +128,8 @@ def _segmentation_step(model: Any, volumes: Tensor) -> Tensor:
 
 
 def _diffusers(name: str, **config: Any) -> Callable[[], nn.Module]:
-    return lambda: getattr(importlib.import_module("diffusers"), name)(**config).eval()
+    """A weight norm that is built in grad mode cannot be copied."""
+    return torch.no_grad()(lambda: getattr(importlib.import_module("diffusers"), name)(**config).eval())
 
 
 def _timm(name: str, **config: Any) -> Callable[[], nn.Module]:

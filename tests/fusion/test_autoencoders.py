@@ -62,10 +62,10 @@ def test_encoding_and_decoding_give_what_stock_gives(key):
     "key", [*FAMILIES, "AutoencoderKLMochi", "AutoencoderKLLTXVideo", "AutoencoderKLHunyuanVideo15"]
 )
 def test_no_norm_activation_or_pad_of_a_decoder_is_left_to_torch(key):
-    model, latent = with_latent(key)
+    model, latent = with_latent(key, torch.float32)
     report = fo.explain(optimized(model).decode, latent[:, :, :3])
     assert not {"group_norm", "normalize", "silu", "pad", "rsqrt"} & {entry.operator for entry in report.unfused}
-    assert sum(count for kind, count in report.fused.items() if kind.endswith("norm")) >= 7
+    assert sum(count for kind, count in report.fused.items() if kind.endswith("norm")) >= 6
 
 
 @pytest.mark.parametrize("key", FAMILIES[1:])

@@ -163,7 +163,7 @@ READS = {
     "capsule": lambda t: dlpack.from_dlpack(dlpack.to_dlpack(t)),
     "protocol": lambda t: torch.from_dlpack(t),
     "kernel": lambda t: (double_kernel[(1,)](t, out := torch.empty_like(t), t.numel()), out)[1],
-    "script": lambda t: torch.jit.CompilationUnit("def f(x):\n return x.cos() + x[0]").f(t),
+    "script": lambda t: torch.jit.CompilationUnit("def f(x):\n return x.cos() + x[0]\n").f(t),
     "vmap": lambda t: torch.vmap(torch.sin)(t),
     "grad": lambda t: torch.func.grad(lambda x: x.sin().sum())(t),
     "ours": lambda t: fo.group_norm(t, 2),
@@ -209,7 +209,47 @@ class Reverse(torch.autograd.Function):
         return -grad
 
 
-@pytest.mark.parametrize("custom", [Cube.apply, Reverse.apply])
+class Same(Reverse):
+    @staticmethod
+    def forward(ctx, x):
+        x.sum()
+        return x
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+class Padded(torch.autograd.Function):
+    """Its result is deferred."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return F.pad(x, (0, 0))
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * grad
+
+
+CUSTOM = [Cube.apply, Reverse.apply, Same.apply, lambda x: Doubled.apply(x + x), Padded.apply]
+
+
+@pytest.mark.parametrize("custom", CUSTOM)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_an_autograd_function_returns_a_plain_tensor(custom, mode):
+    with mode():
+        check(lambda *inputs: [h := block(*inputs), custom(h), custom(h).relu()], *operands(requires_grad=True))
+
+
+@pytest.mark.parametrize("custom", CUSTOM)
 def test_an_autograd_function_passes_its_gradient_on(custom):
     def function(x, weight, bias):
         h = block(x, weight, bias)

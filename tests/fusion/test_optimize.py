@@ -32,7 +32,7 @@ from ..helpers import (
     runs,
     watched,
 )
-from .models import assert_as_stock, doubles, optimized
+from .models import Program, assert_as_stock, doubles, optimized
 
 PADS = [
     *(
@@ -337,7 +337,7 @@ def test_the_report():
     assert list(report.changed) == ["vae", "vae.0.blocks.0", "vae.0.blocks.1"]
     assert str(report).splitlines()[:5] == [
         "Changed 3 modules:",
-        "  Sequential (vae and 2 more): fuses the steps between its convolutions, in calls that are large enough to gain",
+        "  Sequential (vae and 2 more): fuses the steps between its convolutions, where a call gains from it",
         "Left 2 modules:",
         "  RecursiveScriptModule (vae.1): it is TorchScript",
         "  TransformerEncoderLayer (others.0): it has no convolution, so there is nothing to gain",
@@ -472,20 +472,24 @@ def test_it_compiles(exact, dynamic):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("part", ["layer", "wrapped block", "function"])
+@pytest.mark.parametrize("part", ["layer", "wrapped block", "forward", "function"])
 def test_a_compiled_part_inside_an_optimized_model(part):
     (stock, ours), x = pair(nn.Sequential(small_block(), small_block())), doubles(1, 4, 3, 3)
     options = dict(fullgraph=True, backend="aot_eager")
     if part == "layer":
+        ours[0][2] = Program(lambda x: F.silu(x))
         ours[0][2].compile(**options)
     elif part == "function":
+        ours[0][2] = Program(torch.compile(lambda x: x * x.sigmoid(), **options))
+    elif part == "forward":
         ours[0][2].forward = torch.compile(lambda x: x * x.sigmoid(), **options)
     else:
         ours[1] = torch.compile(ours[1], **options)
     with torch.no_grad():
-        ours(x), ours(x)
-        with torch.compiler.set_stance("fail_on_recompile"):
+        for _ in range(1 + (part == "function")):  # Only a run shows that a function is compiled.
             assert_as_stock(ours(x), stock(x))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_fuses_to(ours, x, stock(x))
 
 
 def test_fx_still_takes_the_layers_as_leaves():

@@ -38,6 +38,13 @@ dynamo_is_waiting: Callable[[], object] = _frames.get_eval_frame_callback
 """True inside a compiled function, where Dynamo would compile the next Python function that is called."""
 
 
+def before_compiling(callback: Callable[[object], None]) -> None:
+    """Have Dynamo call this before it looks at a frame, if it has been imported. ``torch.compiler.reset`` undoes it."""
+    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+    if handler is not None and callback not in handler.start_callbacks:
+        handler.register_start_callback(callback)
+
+
 def outside_graphs(function: Function) -> Function:
     """``torch.compiler.disable`` for a method: a compiled caller breaks its graph there, and runs it eagerly."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]

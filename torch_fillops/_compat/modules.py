@@ -36,6 +36,11 @@ def parameters_of(module: torch.nn.Module) -> list[Tensor | None]:
     return parameters
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By ``Module.compile``, or by ``torch.compile`` of the module or of its ``forward``."""
+    return module._compiled_call_impl is not None or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+
+
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     """Whether it or any module in it has a hook that is shown a result."""
     return any(member._forward_hooks for member in module.modules())

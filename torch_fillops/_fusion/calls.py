@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.modules import has_forward_hooks
+from .._compat.compiler import before_compiling
+from .._compat.modules import has_forward_hooks, is_compiled
 from .._compat.subclasses import has_function_modes
 from .._core.backend import uses_kernels
 from .._core.gate import PLAIN_TYPES
@@ -33,24 +34,31 @@ thread = _Thread()
 class Settings:
     """What an optimized module holds."""
 
-    __slots__ = ("exact", "known", "modules")
+    __slots__ = ("disturbed", "exact", "known", "modules")
 
     def __init__(self, exact: Exactness) -> None:
         self.exact, self.modules = exact, 0
         self.known: dict[tuple[str, bool], Sizes] = {}
         """By the name of the method and by grad mode."""
+        self.disturbed: set[str] = set()
+        """The methods that have met a compiler or a second stream. Their blocks open scopes of their own instead."""
 
 
 def run(module: Any, settings: Settings, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """``method(module, *args, **kwargs)``."""
     scope, args = thread.scope, (module, *args)
     if scope is not None:
-        if scope is STOCK or scope.exact is settings.exact:
+        if scope is STOCK or scope.was_disturbed:
             return method(*args, **kwargs)
+        if scope.exact is settings.exact:
+            result = method(*args, **kwargs)
+            if scope.was_disturbed:
+                settings.disturbed.add(name)
+            return result
         with scope.switched(settings.exact):
             return method(*args, **kwargs)
     size, first = _size_of(args, kwargs)
-    if first is None or settings.exact is None:
+    if first is None or settings.exact is None or name in settings.disturbed:
         return method(*args, **kwargs)
     records, observer = torch.is_grad_enabled(), thread.observer
     known = settings.known.get((name, records)) or settings.known.setdefault((name, records), Sizes())
@@ -62,14 +70,27 @@ def run(module: Any, settings: Settings, name: str, method: Callable[..., Any], 
         return _in(STOCK, method, args, kwargs, "a checkpoint, a transform or a mode is at work")
     if records and has_forward_hooks(module):  # A hook may keep a tensor, to ask for its gradient later.
         return method(*args, **kwargs)
-    settings.modules = settings.modules or sum(1 for _ in module.modules())
+    if not settings.modules:
+        if any(map(is_compiled, members := [*module.modules()][1:])):
+            settings.disturbed.add(name)
+            return method(*args, **kwargs)
+        settings.modules = 1 + len(members)
     least_bytes = max(sizes.LEAST_BYTES, sizes.BYTES_FOR_EACH_MODULE * settings.modules)
     is_trial = size < known.gains_from and not always
+    before_compiling(_abandon)
     kind = observer.scope if observer else Trial if is_trial else Scope
     result = _in(scope := kind(context, settings.exact, least_bytes), method, args, kwargs)
-    if isinstance(scope, Trial) and is_trial:
+    if scope.was_disturbed:
+        settings.disturbed.add(name)
+    elif isinstance(scope, Trial) and is_trial:
         known.learn(size, scope.margin())
     return result
+
+
+def _abandon(_: object) -> None:
+    """The model is about to compile a function, which must be given plain tensors."""
+    if isinstance(thread.scope, Scope):
+        thread.scope.abandon()
 
 
 def _in(scope: Any, method: Callable[..., Any], args: Any, kwargs: Any, reason: str | None = None) -> Any:

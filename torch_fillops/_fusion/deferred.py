@@ -21,7 +21,6 @@ from .._compat.subclasses import (
     tree_map_only,
     without_function_protocol,
 )
-from .effects import tensors_in
 from .stock import Form, is_dense
 from .values.base import Computed, Memory, Value, arranged, copied, same_layout
 
@@ -29,8 +28,8 @@ from .values.base import Computed, Memory, Value, arranged, copied, same_layout
 class Owner(Protocol):
     """The scope that made a deferred tensor."""
 
-    def release(self, tensor: "Deferred") -> None:
-        """Make the tensor plain, from any thread and in any context."""
+    def fill(self, tensor: "Deferred") -> None:
+        """Compute the tensor, from any thread and in any context."""
 
 
 class Aliases:
@@ -47,7 +46,7 @@ class Aliases:
         self.members.append(weakref.ref(tensor, functools.partial(_leave, weakref.ref(self))))
 
     def alive(self) -> list["Deferred"]:
-        return [tensor for member in self.members if type(tensor := member()) is Deferred and tensor.state]
+        return [tensor for member in self.members if type(tensor := member()) is Deferred]
 
 
 def _leave(group: "weakref.ref[Aliases]", member: "weakref.ref[Deferred]") -> None:
@@ -59,12 +58,18 @@ def _leave(group: "weakref.ref[Aliases]", member: "weakref.ref[Deferred]") -> No
 
 
 class State:
-    __slots__ = ("aliases", "form", "owner", "requires_grad", "value")
+    __slots__ = ("aliases", "form", "history", "owner", "plain", "value")
+    value: Value
+    plain: Tensor
 
     def __init__(self, value: Value, form: Form, owner: Owner) -> None:
-        self.value, self.form, self.owner, self.requires_grad = value, form, owner, False
+        self.value, self.form = value, form
+        self.owner: Owner | None = owner
+        """None once the tensor is filled. It then has a ``plain`` twin in place of a value."""
         self.aliases: Aliases | None = None
         """None while no other tensor shares its memory, and it has the layout of a new one."""
+        self.history: object = None
+        """The ``grad_fn`` that we know it to have."""
 
 
 def _described(read: Callable[[Form], Any]) -> Any:
@@ -76,8 +81,6 @@ class Deferred(Tensor):
     """It has the form that stock's result would have, and a value in place of memory."""
 
     state: State = None  # type: ignore[assignment]
-    plain: Tensor
-    """What takes the place of ``state`` in the hollow tensor that C++ may still hold, once that has been replaced."""
 
     shape = _described(lambda form: form.shape)
     dtype = _described(lambda form: form.dtype)
@@ -100,54 +103,48 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """A call that no scope has seen, as from another thread."""
-        args, kwargs = _released((args, kwargs or {}))
-        return func(*args, **kwargs)
+        """A call that no scope has taken: from another thread, or inside an ``autograd.Function``."""
+        plain_args, plain_kwargs = tree_map_only(Deferred, _twin_of, (args, kwargs or {}))
+        result = func(*plain_args, **plain_kwargs)
+        return args[0] if args and result is plain_args[0] else result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """A call from C++: an ``autograd.Function``, TorchScript, DLPack or an extension."""
-        if func is DEVICE_QUERY and not vars(args[0]):
+        """A call from C++: ``autograd.Function.apply``, TorchScript, DLPack or an extension."""
+        if func is DEVICE_QUERY and args[0].state is None:
             return _thread.device
-        args, kwargs = _released((args, kwargs or {}))
+        args, kwargs = tree_map_only(Deferred, lambda tensor: _filled(tensor).plain, (args, kwargs or {}))
         with without_function_protocol():
             return args[0].device if func is DEVICE_QUERY else func(*args, **kwargs)
 
 
-class _Thread(threading.local):
-    device: torch.device
-    """That of the tensor that is being made."""
-    replaced: list[Tensor] | None = None
-    retired: list[Tensor] | None = None
-    """The hollow tensors that a call from C++ is replacing, and those of the last such call, which may use them yet."""
+_thread = threading.local()
+"""It holds the device of the tensor that is being made."""
 
 
-_thread = _Thread()
+def _filled(tensor: Deferred) -> State:
+    if (owner := (state := tensor.state).owner) is not None:
+        owner.fill(tensor)
+    return state
 
 
-def _released(nest: Any) -> Any:
-    outer, _thread.replaced = _thread.replaced, []
-    try:
-        for tensor in tensors_in(nest):
-            if type(tensor) is Deferred and tensor.state:
-                tensor.state.owner.release(tensor)
-    finally:
-        _thread.retired, _thread.replaced = _thread.replaced, outer
-    if any(type(tensor) is Deferred for tensor in tensors_in(nest)):
-        return tree_map_only(Deferred, lambda tensor: tensor.plain, nest)
-    return nest
-
-
-def forget_retired() -> None:
-    _thread.retired = None
+def _twin_of(tensor: Deferred) -> Tensor:
+    """A plain tensor with its memory and its history. An ``autograd.Function`` that returns it gives it a new one."""
+    state = _filled(tensor)
+    with without_function_protocol():
+        if tensor.grad_fn is not state.history:
+            with torch.enable_grad():
+                state.history, state.plain = tensor.grad_fn, torch.ops.aten.alias(tensor)
+    return state.plain
 
 
 def deferred(value: Value, form: Form, owner: Owner, records: bool) -> Deferred:
     state, leaves = State(value, form, owner), []  # type: State, list[Tensor]
     outline = _outline(value, leaves) if records else None
     if records and any_requires_grad(*leaves):
-        _thread.device, state.requires_grad = form.device, True
-        tensor = _bridge((outline, form), *leaves)
+        _thread.device = form.device
+        with without_function_protocol():
+            state.history = (tensor := _bridge((outline, form), *leaves)).grad_fn
     else:
         tensor = hollow(Deferred, form.shape, form.strides, form.dtype, form.device)
     tensor.state = state
@@ -167,19 +164,29 @@ def overwrite(target: Deferred, result: Deferred) -> None:
     target.state = result.state
 
 
-def settle(tensor: Deferred) -> None:
-    """Turn the tensor and its aliases into plain tensors, with stock's strides and with memory of their own."""
+def fill(tensor: Deferred) -> None:
+    """Give the tensor and its aliases memory of their own, with stock's strides. C++ can then read them."""
     state = tensor.state
     if state.aliases is None:
-        value = state.value
-        _become(tensor, plain := _shown(value, state.form))
-        if value.tensor is plain:
-            value.tensor = tensor
-        return
-    base = _shown(state.aliases.value, state.aliases.form)
-    for alias in state.aliases.alive():
-        shape, strides, _, _, offset = alias.state.form
-        _become(alias, base.as_strided(shape, strides, offset))
+        twins = [(tensor, _shown(state.value, state.form))]
+    else:
+        base = _shown(state.aliases.value, state.aliases.form)
+        twins = [
+            (each, base.as_strided(*each.state.form[:2], each.state.form.offset)) for each in state.aliases.alive()
+        ]
+    for each, plain in twins:
+        lend_storage(each, plain)
+        each.state.plain, each.state.owner, each.state.aliases = plain, None, None
+        del each.state.value
+
+
+def make_plain(tensor: Deferred) -> None:
+    """Turn the Python object into its twin. No C++ code may be in the middle of a call that was given it."""
+    state, plain = tensor.state, _twin_of(tensor)
+    exchange(tensor, plain)
+    del tensor.state
+    # A backward pass may still hold the hollow tensor, which is now this object.
+    plain.state, state.plain = state, tensor  # type: ignore[attr-defined]
 
 
 def _shown(value: Value, form: Form) -> Tensor:
@@ -190,7 +197,7 @@ def _shown(value: Value, form: Form) -> Tensor:
     fits = len(tensor.untyped_storage()) == value.nbytes and same_layout(form.shape, tensor.stride(), form.strides)
     if tensor.requires_grad and not is_view(tensor):  # It stays in the graph, on the way to what has read it already.
         tensor.data = (arranged if fits else copied)(tensor.detach(), form.strides)
-        value.memory = value.memory if fits else Memory()
+        value.keep(tensor.view_as(tensor), value.memory if fits else Memory())
     elif fits:
         tensor = tensor.as_strided(form.shape, form.strides)
         tensor = tensor if tensor.requires_grad else tensor.detach()
@@ -198,16 +205,6 @@ def _shown(value: Value, form: Form) -> Tensor:
         return copied(tensor, form.strides)
     value.memory.is_shown = True
     return tensor
-
-
-def _become(tensor: Deferred, plain: Tensor) -> None:
-    """Afterwards ``plain`` is the hollow tensor, which C++ may still hold. It gets the same memory."""
-    del tensor.state
-    exchange(tensor, plain)
-    vars(plain)["plain"] = tensor
-    lend_storage(plain, tensor)
-    if _thread.replaced is not None:
-        _thread.replaced.append(plain)
 
 
 _Outline = tuple[Value, type, list["_Outline"]] | int | None
@@ -239,11 +236,13 @@ class _Bridge(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, description: tuple[_Outline, Form], *leaves: Tensor) -> Tensor:
         ctx.outline, form = description
-        ctx.save_for_backward(*leaves)
+        ctx.save_for_backward(*leaves if isinstance(ctx.outline, tuple) else ())
         return hollow(Deferred, *form[:4])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not isinstance(ctx.outline, tuple):
+            return None, grad
         is_double, needs = torch.is_grad_enabled(), ctx.needs_input_grad[1:]
         with torch.enable_grad():
             leaves = [leaf.view_as(leaf) for leaf in ctx.saved_tensors]  # One leaf may be computed from another.

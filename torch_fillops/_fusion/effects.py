@@ -71,6 +71,11 @@ def tensors_in(nest: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
+def is_private_attribute(func: Callable[..., Any]) -> bool:
+    """Whether it gets or sets one. Autograd's C++ does so in the middle of a call, while it holds the tensor."""
+    return isinstance(func, types.MethodWrapperType) and getattr(func.__self__, "__name__", "").startswith("_")
+
+
 def is_patch(func: Callable[..., Any]) -> bool:
     """Whether a user has put it in the place of one of the Python functions of ``torch.nn.functional``."""
     code = getattr(func, "__code__", None)

@@ -41,11 +41,14 @@ class _Bound:
 
 
 class _Call(_Bound):
-    __slots__ = ()
+    __slots__ = ("stock",)
+
+    def __init__(self, module: Module, settings: Settings) -> None:
+        super().__init__(module, settings)
+        self.stock = getattr(type(module), CALL)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.module()
-        method = getattr(type(module), CALL)
+        module, method = self.module(), self.stock
         if is_dynamo_compiling() or thread.scope is STOCK or dynamo_is_waiting():
             return method(module, *args, **kwargs)
         return run(module, self.settings, CALL, method, args, kwargs)

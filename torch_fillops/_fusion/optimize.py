@@ -13,8 +13,8 @@ from .._core.backend import uses_kernels
 from .entries import PART, attach, detach
 
 _DOES = {
-    False: "fuses the steps between its convolutions, in calls that are large enough to gain",
-    True: "fuses its pads and concatenations, in calls that are large enough to gain",
+    False: "fuses the steps between its convolutions, where a call gains from it",
+    True: "fuses its pads and concatenations, where a call gains from it",
 }
 _SPATIAL = (nn.GroupNorm, BatchNormBase, InstanceNormBase, nn.Upsample)
 _OF_TOKENS = (nn.Linear, nn.Embedding, nn.MultiheadAttention, nn.RNNBase)
@@ -59,7 +59,7 @@ def optimize(model: object, *, exact: bool = False) -> Report:
 
     >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.InstanceNorm2d(4), torch.nn.ReLU())
     >>> optimize(model).changed
-    {'': 'fuses the steps between its convolutions, in calls that are large enough to gain'}
+    {'': 'fuses the steps between its convolutions, where a call gains from it'}
     """
     report, seen = Report(), set[Module]()
     for _, root in _modules_in(model):

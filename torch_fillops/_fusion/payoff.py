@@ -73,7 +73,7 @@ class Trial(Scope):
     def margin(self) -> float:
         """Stock's time on the device over ours on the host, or 0 if there is next to nothing to gain."""
         total = self.saved_bytes + self.other_bytes
-        if self.was_disturbed or self.saved_bytes <= _LEAST_GAIN * total:
+        if self.saved_bytes <= _LEAST_GAIN * total:
             return 0
         return total / _bytes_per_second(self.device) / self.host_s
 

@@ -57,7 +57,7 @@ def replayed(owner: object, context: str, func: Any, args: Any, kwargs: Any, app
     first = args[0] if args else None
     if type(first) in _SEQUENCES and first:
         first = first[-1]
-    if type(first) is Deferred and first.state is not None:
+    if type(first) is Deferred and first.state.owner is owner:
         key = func, context, first.state.value.tag or _tag_of(first.state.value)
     else:
         key = func, context, first.shape if type(first) is Tensor and not first.is_nested else None
@@ -219,13 +219,12 @@ class _Recorder(TorchFunctionMode):
                     plain.append(arg)
 
     def _test_deferred(self, variable: str, tensor: Deferred) -> None:
-        if (state := tensor.state) is None or state.owner is not self._owner:
+        if (state := tensor.state).owner is not self._owner:
             raise _Unrepeatable
         own, value = self._script.variable(), self._script.variable()
-        self._unless(f"type({variable}) is not {{}} or {variable}.state is None", Deferred)
+        self._unless(f"type({variable}) is not {{}} or {variable}.state.owner is not owner", Deferred)
         self._script.lines.append(f"{own} = {variable}.state; {value} = {own}.value")
-        aliases = f"{own}.aliases is {'not ' * (state.aliases is None)}None"
-        self._unless(f"{own}.owner is not owner or {own}.form != {{}} or {aliases}", state.form)
+        self._unless(f"{own}.form != {{}} or {own}.aliases is {'not ' * (state.aliases is None)}None", state.form)
         self._test_value(value, state.value)
 
     def _test_value(self, variable: str, value: Value) -> None:

@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from .._compat.autograd import tangents_are_on
 from .._compat.compiler import hide_from_dynamo
 from .._compat.subclasses import storage_id, without_function_protocol
 from .._core.cache import Table
 from . import sizes
 from .context import Context
-from .deferred import Deferred, add_alias, deferred, forget_retired, overwrite, settle
-from .effects import Writes, is_patch, tensors_in, unpatched, writes_of, written_by
+from .deferred import Deferred, add_alias, deferred, fill, make_plain, overwrite
+from .effects import Writes, is_patch, is_private_attribute, tensors_in, unpatched, writes_of, written_by
 from .replay import replayed
 from .rules import RULES
 from .rules.table import Described, Rule, Work
@@ -56,6 +57,7 @@ class Scope(TorchFunctionMode):
         self._has_convolved = False
         self._unread: Callable[[], Tensor | None] = _nothing
         """The tensor that was last written, until there is a new value that could read it."""
+        self._had_tangents = tangents_are_on()
         self._lock = threading.RLock()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -71,7 +73,7 @@ class Scope(TorchFunctionMode):
             result = self.apply(rule, func, args, kwargs)
             if result is not NotImplemented:
                 return result
-        if has_deferred:
+        if has_deferred and not is_private_attribute(func):
             for tensor in tensors_in((args, kwargs)):
                 self.release(tensor)
         if writes is Writes.FIRST and args and not kwargs:
@@ -169,33 +171,38 @@ class Scope(TorchFunctionMode):
                 return any(storages is None or storage_id(tensor) in storages for tensor in shown)  # type: ignore[arg-type]
 
             for tensor in self._alive():
-                if type(tensor) is not Deferred:
+                if (state := tensor.state).owner is None:
                     continue
-                state = tensor.state
                 if reads(state.value) and state.aliases is None and self.context.is_current():
                     state.value.read()
                 if reads(state.value) or (state.aliases and reads(state.aliases.value)):
-                    self.release(tensor)
+                    self.fill(tensor)
+
+    def fill(self, tensor: Deferred) -> None:
+        """Compute a tensor, from any thread and in any context."""
+        with self._lock:
+            if tensor.state.owner is None:
+                return
+            self.was_disturbed |= self.context.has_moved
+            with without_function_protocol() if self.context.is_current() else self.context.restored():
+                fill(tensor)
 
     def release(self, tensor: Tensor) -> None:
-        """Make a tensor plain, from any thread and in any context."""
-        with self._lock:
-            if type(tensor) is not Deferred or not tensor.state:
-                return
-            if (owner := tensor.state.owner) is not self:
-                owner.release(tensor)
-            elif self.context.is_current():
-                with without_function_protocol():
-                    settle(tensor)
-            else:
-                self.was_disturbed |= self.context.has_moved
-                with self.context.restored():
-                    settle(tensor)
+        """Make a tensor and its aliases plain. Inside an ``autograd.Function`` they must stay as they came."""
+        if type(tensor) is not Deferred:
+            return
+        state = tensor.state
+        is_own = state.owner is self or any(tensor is own() for own in self._tensors)
+        aliases = state.aliases.alive() if state.aliases else [tensor]
+        if state.owner is not None:
+            state.owner.fill(tensor)
+        if is_own and tangents_are_on() is self._had_tangents:
+            for alias in aliases:
+                make_plain(alias)
 
     def settle_all(self) -> None:
         for tensor in self._alive():
             self.release(tensor)
-        self._tensors.clear()
 
     @contextlib.contextmanager
     def switched(self, exact: Exactness) -> Iterator[None]:
@@ -207,7 +214,12 @@ class Scope(TorchFunctionMode):
             yield
             self.settle_all()
         finally:
-            self.exact, self._handlings = outer, _HANDLINGS[outer]
+            self.exact, self._handlings = outer, _HANDLINGS[None if self.was_disturbed else outer]
+
+    def abandon(self) -> None:
+        """Leave the rest of the call to torch."""
+        self.was_disturbed, self._handlings = True, _HANDLINGS[None]
+        self.settle_all()
 
     def run(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
@@ -217,11 +229,8 @@ class Scope(TorchFunctionMode):
             with contextlib.suppress(Exception):  # What cannot be computed now will be when it is used.
                 self.settle_all()
             raise
-        else:
-            self.settle_all()
-            return result
-        finally:
-            forget_retired()
+        self.settle_all()
+        return result
 
 
 hide_from_dynamo(Scope.__torch_function__)

@@ -25,6 +25,7 @@ from .table import (
     as_dim,
     computed,
     image_bytes,
+    input_bytes,
     is_number,
     operand,
     rule,
@@ -117,7 +118,9 @@ def _named(*names: str) -> list[Any]:
 
 
 def _guards_alpha(args: Arguments) -> float:
-    is_guard = len(args) == 2 and type(args[1]) is float and args[1] == patterns.SNAKE_EPS and args[0].dim() == 3
+    is_guard = (
+        len(args) == 2 and type(args[1]) is float and args[1] == patterns.SNAKE_EPS and input_bytes(args, (3,)) > 0
+    )
     return sizes.LEAST_BYTES if is_guard else NEVER
 
 

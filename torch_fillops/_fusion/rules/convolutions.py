@@ -20,7 +20,9 @@ _RANKS = {F.conv1d: 3, F.conv2d: 4, F.conv3d: 5, F.conv_transpose1d: 3, F.conv_t
 
 def _larger_bytes(args: Arguments) -> float:
     """Its input, or an output of the same positions."""
-    if len(args) < 2 or type(input := args[0]) not in PLAIN_TYPES or len(shape := input.shape) < 3 or args[1].dim() < 3:
+    if len(args) < 2 or type(input := args[0]) not in PLAIN_TYPES or type(args[1]) not in PLAIN_TYPES:
+        return NEVER
+    if len(shape := input.shape) < 3 or args[1].dim() < 3:
         return NEVER
     return input.numel() * input.itemsize * max(1, args[1].shape[0] / (shape[1] or 1))
 

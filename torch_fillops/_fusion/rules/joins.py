@@ -54,7 +54,7 @@ def _joins_images(args: Arguments) -> float:
     last = parts[-1] if len(parts) else None
     if type(last) not in PLAIN_TYPES or not (last.dim() == 5 or (last.dim() == 4 and dim == 1)):  # type: ignore[union-attr]
         return NEVER
-    return sum(part.numel() * part.itemsize for part in parts)
+    return sum(part.numel() * part.itemsize for part in parts if type(part) in PLAIN_TYPES)
 
 
 def _cat_probe(dim: int, *parts: Tensor) -> Tensor:

@@ -98,9 +98,8 @@ def image_bytes(args: Arguments) -> float:
 
 def operand(site: Site, tensor: Any) -> tuple[Value, Form]:
     if type(tensor) is Deferred:
-        state = tensor.state
-        if state is None or state.owner is not site:
-            raise Unsure("an operand comes from another call")
+        if (state := tensor.state).owner is not site:
+            raise Unsure("an operand has been handed to C++, or comes from another call")
         return state.value, state.form
     if not is_ordinary(tensor):
         raise Unsure("an operand is a tensor subclass, or no dense tensor")
