@@ -33,7 +33,7 @@ def measure(name: str, compiled: bool, turn: Turn) -> dict[str, Any]:
 def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        stock = case.build().bfloat16()
+        stock = torch.nn.Module.to(case.build(), "cuda", torch.bfloat16)
         x, other = torch.randn(case.shape).bfloat16(), torch.randn(case.other_shape).bfloat16()
     models = {"stock": stock, "ours": copy.deepcopy(stock), "exact": copy.deepcopy(stock)}
     seconds = {

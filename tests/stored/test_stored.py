@@ -12,6 +12,7 @@ from torch.export.passes import move_to_device_pass
 
 import torch_fillops as fo
 
+from ..fusion.models import fusing_at_any_size
 from ..helpers import BACKEND, DEVICE, recorded_launches, run_python, runs
 
 FOLDER = Path(__file__).with_name("format_1")
@@ -44,7 +45,12 @@ def load(name):
 
 
 def assert_gives(model, inputs, expected):
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False), recorded_launches() as launches:
+    with (
+        fusing_at_any_size(),
+        torch.no_grad(),
+        torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+        recorded_launches() as launches,
+    ):
         torch.testing.assert_close(model(*inputs), expected, rtol=1e-4, atol=1e-4)
     assert launches or BACKEND == "torch"
 

@@ -83,7 +83,7 @@ def run(module: Any, settings: Settings, name: str, method: Callable[..., Any], 
     if scope.was_disturbed:
         settings.disturbed.add(name)
     elif isinstance(scope, Trial) and is_trial:
-        known.learn(size, scope.margin())
+        known.learn(size, scope.margin(settings.modules, records))
     return result
 
 

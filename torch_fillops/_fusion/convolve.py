@@ -15,7 +15,7 @@ from .._core.cache import cached
 from ..geometry.integers import contiguous_strides
 from . import sizes
 from .values.base import Computed, Shape, Value, arranged, channels_last_strides, count_pass, pending, same_layout
-from .values.chains import with_bias
+from .values.chains import with_bias, without_bias
 from .values.gathers import narrowed, repeated, repeats_of, unrepeated, unshuffled
 from .values.joins import Edge, Padded, padded
 
@@ -156,6 +156,8 @@ def _likes_channels_last(conv: Convolution) -> bool:
     dtype, weight = conv.input.dtype, conv.weight
     if weight.is_cuda and (dtype == torch.float64 or (dtype == torch.float32 and not convolves_in_tf32())):
         return False
+    if len(conv.kernel) == 1 and torch.is_grad_enabled():  # The steps between such convolutions are then contiguous.
+        return False
     is_depthwise = conv.groups > 1 and conv.groups == conv.input.shape[1]
     return not is_depthwise or (len(conv.kernel) < 3 and max(conv.kernel) <= 7 and not conv.transposed)
 
@@ -175,9 +177,9 @@ def _run(conv: Convolution, bias: Value | None) -> Value:
     if not _likes_channels_last(conv):
         x, weight = value.read_as(contiguous_strides(value.shape)), weight.to(value.dtype).contiguous()
         return with_bias(Computed(torch.convolution(x, weight, None, *options)), bias)
-    x, filters = value.read_as(channels_last_strides(value.shape)), weight.shape[0]
     if _is_product(conv):
-        return _product(x.permute(0, *range(2, x.dim()), 1), conv, bias)
+        return _product(conv, bias)
+    x, filters = value.read_as(channels_last_strides(value.shape)), weight.shape[0]
     if is_widened := _wants_128_filters(conv):
         weight = F.pad(weight, (0,) * 9 + (32,))
     if len(conv.kernel) == 1:  # torch's 1-d convolution makes its input contiguous.
@@ -202,11 +204,18 @@ def _is_product(conv: Convolution) -> bool:
     return conv.groups == 1 or (is_aligned and not torch.is_grad_enabled())  # cuDNN launches each group by itself.
 
 
-def _product(x: Tensor, conv: Convolution, bias: Value | None) -> Value:
-    """``x`` is contiguous, with its channels last."""
-    weight, groups, back = conv.weight.flatten(1).to(x.dtype), conv.groups, (0, -1, *range(1, x.dim() - 1))
+def _product(conv: Convolution, bias: Value | None) -> Value:
+    value, groups, rank = conv.input, conv.groups, len(conv.input.shape)
+    weight, added = conv.weight.flatten(1).to(value.dtype), bias and bias.read().to(value.dtype)
+    source, before = without_bias(value)
+    if groups == 1 and before and len(before.shape) == 1 and source.dtype == value.dtype:  # It then takes no pass.
+        value, added = source, F.linear(before.read().to(value.dtype), weight, added)
+    x, back = (
+        value.read_as(channels_last_strides(value.shape)).permute(0, *range(2, rank), 1),
+        (0, -1, *range(1, rank - 1)),
+    )
     if groups == 1:
-        return Computed(linear(x, weight, bias and bias.read().to(x.dtype)).permute(back))
+        return Computed(linear(x, weight, added).permute(back))
     result = x.new_empty((*x.shape[:-1], len(weight)))
     rows, out = (each.view(-1, groups, each.shape[-1] // groups).transpose(0, 1) for each in (x, result))
     torch.bmm(rows, weight.unflatten(0, (groups, -1)).transpose(1, 2), out=out)

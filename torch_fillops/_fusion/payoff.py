@@ -17,14 +17,21 @@ from .rules import RULES
 from .rules.table import Work
 from .scope import Exactness, Scope
 
-_CALL_S, _LAUNCH_S, _RULE_S, _CONVOLUTION_S = 2e-6, 10e-6, 12e-6, 40e-6
-"""The host's time for any call that the scope sees, and what a launch, a rule and a convolution add to that."""
-_RECORDED_RULE_S = 50e-6
+# The times of the host are those of a slow one, so that a call which is on the edge stays stock.
+_CALL_S, _MODULE_S = 4e-6, 12e-6
+"""For any call of torch's that the scope sees, and for each module."""
+_LAUNCH_S, _RULE_S, _RECORDED_RULE_S, _CONVOLUTION_S = 22e-6, 24e-6, 120e-6, 90e-6
+"""What a launch, a rule and a convolution add to a call. A rule takes longer where gradients are recorded."""
+_WITH_BACKWARD = 2
+"""A backward pass triples the device's time, and adds only half to the host's."""
 _FLOPS_PER_BYTE = 200
 """What tensor cores do in the time that one byte takes."""
 _STOCK_PASSES = 4
 """Reading a tensor, writing another, and doing so at half the speed of memory."""
-_LEAST_GAIN = 0.03
+_SLOWER = {"group_norm": 3, "instance_norm": 3, "interpolate": 3, "pad": 2}
+"""How many times longer than that torch takes for these."""
+_LEAST_SAVED = 0.25
+"""The part of the host's time for which a device may wait, since models begin with small tensors."""
 _PRODUCTS = {"linear", "matmul", "__matmul__", "bmm", "baddbmm", "scaled_dot_product_attention"}
 
 
@@ -64,18 +71,18 @@ class Trial(Scope):
         nbytes = result.numel() * result.dtype.itemsize
         self.host_s += _CONVOLUTION_S if work is Work.CONVOLUTION else _LAUNCH_S
         if self._applied and work is not Work.KEPT:
-            self.saved_bytes += _STOCK_PASSES * nbytes * (1 if not self.exact else 0.5)
+            self.saved_bytes += _STOCK_PASSES * _SLOWER.get(func.__name__, 1) * nbytes
         else:
             self.other_bytes += 2 * nbytes
         if len(args) > 1 and isinstance(args[1], Tensor) and (work is Work.CONVOLUTION or _is_product(func)):
             self.other_bytes += result.dtype.itemsize * result.numel() * _terms(func, args) / _FLOPS_PER_BYTE
 
-    def margin(self) -> float:
-        """Stock's time on the device over ours on the host, or 0 if there is next to nothing to gain."""
-        total = self.saved_bytes + self.other_bytes
-        if self.saved_bytes <= _LEAST_GAIN * total:
-            return 0
-        return total / _bytes_per_second(self.device) / self.host_s
+    def margin(self, modules: int, records: bool) -> float:
+        """The factor by which the tensors could shrink before the call would gain nothing."""
+        seconds = min(self.saved_bytes + self.other_bytes, self.saved_bytes / _LEAST_SAVED) / _bytes_per_second(
+            self.device
+        )
+        return seconds * (_WITH_BACKWARD if records else 1) / (self.host_s + modules * _MODULE_S)
 
 
 def is_arithmetic(func: Any) -> bool:

@@ -1,8 +1,8 @@
 """Remembering what a rule did, so that the next call of the same kind only does it.
 
 A rule takes longer on the host than the operator that it stands for. But what it does depends only on its constant
-arguments, on the layouts of its tensors, and on the structure of the pending values behind them. So the second call of
-a kind is recorded as a Python function. That tests those three things, runs the same operators on tensors, and leaves
+arguments, on the layouts of its tensors, and on the structure of the pending values behind them. So a kind of call that
+comes again is recorded as a Python function. That tests those three things, runs the same operators on tensors, and leaves
 the same values behind as the rule would have. For a ReLU after a convolution it is, in outline:
 
     def replay(c, owner, args, kwargs):
@@ -44,6 +44,9 @@ MISS, BY_RULE = object(), object()
 _CONSTANTS = frozenset({type(None), type(...), bool, int, str, slice, torch.dtype, torch.device, torch.memory_format})
 _SEQUENCES = (tuple, list, torch.Size)
 _KINDS_FOR_A_KEY = 24
+_PATIENCE = 16
+"""Recording takes as long as several calls by the rule. So it waits for the model's next call, or for so many more."""
+_seen = Table[tuple[int, int]](8192)
 _tags = Table[object](8192)
 _replays = Table[tuple[Replay, ...]](8192)
 
@@ -52,7 +55,7 @@ class _Unrepeatable(Exception):
     pass
 
 
-def replayed(owner: object, context: str, func: Any, args: Any, kwargs: Any, apply: Callable[..., Any]) -> Any:
+def replayed(owner: Any, context: str, func: Any, args: Any, kwargs: Any, apply: Callable[..., Any]) -> Any:
     """What ``apply(func, args, kwargs)`` gives. ``context`` names all else that this depends on."""
     first = args[0] if args else None
     if type(first) in _SEQUENCES and first:
@@ -62,8 +65,11 @@ def replayed(owner: object, context: str, func: Any, args: Any, kwargs: Any, app
     else:
         key = func, context, first.shape if type(first) is Tensor and not first.is_nested else None
     if (known := _replays.get(key)) is None:
-        _replays.add(key, ())
-        return apply(func, args, kwargs)
+        first_owner, count = _seen.get(key) or (owner.number, 0)
+        if first_owner == owner.number and count < _PATIENCE:
+            _seen.add(key, (first_owner, count + 1))
+            return apply(func, args, kwargs)
+        known = ()
     for replay in known:
         if (result := replay(owner, args, kwargs)) is not MISS:
             return apply(func, args, kwargs) if result is BY_RULE else result

@@ -1,6 +1,7 @@
 """The mode that is active while an optimized model runs. It applies the rules, and keeps their results valid."""
 
 import contextlib
+import itertools
 import sys
 import threading
 import weakref
@@ -34,6 +35,7 @@ _Handling = tuple[Rule | None, Writes, bool]
 """A function's rule, what it writes, and whether it is a user's patch."""
 
 _HANDLINGS = {exact: Table[_Handling]() for exact in (False, True, None)}
+_numbers = itertools.count()
 _NOTHING = Writes.NOTHING
 
 
@@ -49,6 +51,7 @@ class Scope(TorchFunctionMode):
     def __init__(self, context: Context, exact: Exactness, least_bytes: int) -> None:
         super().__init__()
         self.context, self.exact, self._handlings = context, exact, _HANDLINGS[exact]
+        self.number = next(_numbers)
         self.was_disturbed = False
         """Whether the model used a second stream or a compiler, either of which makes deferring slow."""
         self._least_bytes = least_bytes

@@ -124,8 +124,8 @@ def _repeat_interleave(
 
 
 def _enlarges(args: Arguments) -> float:
-    """Its result may be far larger than its input."""
-    return 256 * input_bytes(args)
+    """Its result may be far larger than its input. The rule finds out, once fusing has begun."""
+    return max(4 * (nbytes := input_bytes(args)), min(256 * nbytes, sizes.LEAST_BYTES))
 
 
 @rule([F.interpolate], starts=_enlarges)

@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._compat.subclasses import unbacked, without_function_protocol
+from ..._core.gate import PLAIN_TYPES
 from ..convolve import linear
 from ..deferred import Deferred
 from ..effects import tensors_in
-from ..stock import Unsure, suggests_row_major
+from ..stock import Unsure, is_dense, suggests_row_major
 from ..values.base import Computed
 from .table import Described, Site, Work, computed, operand, rule, spellings
 
@@ -44,6 +45,23 @@ def _linear(site: Site, func: Any, input: Any, weight: Any, bias: Any = None) ->
     result = linear(x, weight, bias)
     # This is a pointwise convolution between two permutes, so more of a convolutional model is likely to follow.
     return Described(Computed(result), form._replace(dtype=result.dtype).contiguous(result.shape))
+
+
+@rule(spellings("matmul", "__matmul__", "bmm", "baddbmm", "softmax", "scaled_dot_product_attention"), Work.KEPT)
+def _in_stock_layout(site: Site, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """These only read, and give a new tensor. So their operands can stay deferred, and their aliases uncomputed."""
+
+    def read(arg: Any) -> Any:
+        if not isinstance(arg, Tensor) or type(arg) in PLAIN_TYPES:
+            return arg
+        value, form = operand(site, arg)
+        if not is_dense(form.shape, form.strides):
+            raise Unsure("an operand is a slice")
+        return value.read_as(form.strides)
+
+    if "out" in kwargs:
+        raise Unsure("it is given out")
+    return func(*map(read, args), **{name: read(arg) for name, arg in kwargs.items()})
 
 
 @rule(spellings("dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout"), Work.NONE)

@@ -153,6 +153,12 @@ def channels_last_strides(shape: Shape) -> Strides:
     return dense_strides(shape, channels_last(len(shape))) if len(shape) > 2 else contiguous_strides(shape)
 
 
+def wish_for(source: Tensor, shape: Shape) -> Strides | None:
+    """Only in 4 and 5 dims do our functions keep channels last by themselves."""
+    is_last = len(shape) == 3 and source.stride(1) == 1 and source.stride(2) > 1
+    return channels_last_strides(shape) if is_last else None
+
+
 def empty(like: Tensor, shape: Shape, strides: Strides, dtype: torch.dtype) -> Tensor:
     return like.new_empty_strided(shape, strides, dtype=dtype)
 

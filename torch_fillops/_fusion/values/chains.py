@@ -16,7 +16,7 @@ from ..._core.cache import cached
 from ..._norms import functions
 from ...geometry.index_maps import IndexMap
 from ...geometry.integers import dense_strides, suggested_order
-from .base import Computed, Shape, Strides, Value, count_pass, empty, pending, same_layout
+from .base import Computed, Shape, Strides, Value, count_pass, empty, pending, same_layout, wish_for
 from .gathers import (
     Gather,
     gathered,
@@ -100,6 +100,7 @@ class Chain(Value):
         x, added, mean, var, weight, bias, scale, shift, residual, arg = [v and v.read() for v in self.inputs]
         assert x is not None
         norm, groups, eps, factor, act, number = self.options
+        strides = strides or (wish_for(x, shape) if out is None else None)
         if strides and not torch.is_grad_enabled() and not _gives(x.shape, x.stride(), shape, strides):
             out = empty(x, shape, strides, self.dtype)
         if added is None and norm in ("rms", "layer") and not torch.is_grad_enabled():

@@ -11,7 +11,7 @@ from ..._core.cache import cached
 from ..._pad.pad import pad
 from ...geometry.index_maps import concatenated
 from ...geometry.integers import contiguous_strides
-from .base import Strides, Value, channels_last_strides, count_pass, empty, pending, same, view_of
+from .base import Strides, Value, channels_last_strides, count_pass, empty, pending, same, view_of, wish_for
 from .chains import Chain, converted
 from .gathers import as_gather, gathered, narrowed, repeated, repeats_of, same_elements, unrepeated
 
@@ -61,6 +61,7 @@ class Padded(Value):
             chain.keep(view_of(result, chain.shape, result.stride(), offset), self.memory)
             return result
         tensor = source.read()
+        strides = strides or (wish_for(tensor, self.shape) if out is None else None)
         if strides and not torch.is_grad_enabled():
             out = empty(tensor, self.shape, strides, self.dtype)
         count_pass("pad")
