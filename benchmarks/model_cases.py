@@ -162,6 +162,7 @@ _SANA: dict[str, Any] = {
     **dict.fromkeys(("encoder_block_types", "decoder_block_types"), ("ResBlock",) * 3 + ("EfficientViTBlock",) * 3),
     "upsample_block_type": "interpolate",
 }
+_HUNYUAN_15 = _diffusers("AutoencoderKLHunyuanVideo15")
 _TEMPORAL = _diffusers("AutoencoderKLTemporalDecoder", **_WIDTHS)
 _UNET = _diffusers("UNet2DConditionModel", cross_attention_dim=768)
 _RESNET = _timm("resnet50", zero_init_last=False)
@@ -176,7 +177,8 @@ CASES = {
     "qwen": _vae("QwenImage", "AutoencoderKLQwenImage", (1, 16, 1, 166, 166), (116, 208)),
     "ltx": _vae("LTXVideo", "AutoencoderKLLTXVideo", (1, 128, 10, 16, 22), (15, 26)),
     "ltx2": _vae("LTX2Video", "AutoencoderKLLTX2Video", (1, 128, 8, 16, 24), (15, 26), decoder_causal=False),
-    "hunyuan15": _vae("HunyuanVideo15", "AutoencoderKLHunyuanVideo15", (1, 32, 3, 30, 53), (24, 40)),
+    # Its middle block builds a mask in a loop of thousands of steps, which Dynamo would unroll.
+    "hunyuan15": _case("HunyuanVideo15", _HUNYUAN_15, (1, 32, 3, 30, 53), (24, 40), _decode, "decoder.up_blocks"),
     "dc": _vae("AutoencoderDC", "AutoencoderDC", (1, 32, 32, 32), (24, 42), **_SANA),
     "temporal": _case("TemporalDecoder", _TEMPORAL, (4, 4, 72, 128), (64, 96), _decode_frames, "decoder"),
     "unet3d": _case("3-d U-Net", lambda: UNet3d().eval(), (2, 1, 128, 128, 128), (96, 160), _call, ""),

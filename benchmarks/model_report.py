@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from .markdown import COLOURS, number, table
 
-_LABELS = {"stock": "Stock", "compiled": "torch.compile", "ours": "fo.optimize"}
+_LABELS = {"ours": "fo.optimize", "compiled": "torch.compile"}
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -16,13 +16,23 @@ def tables(results: dict[str, Any]) -> str:
         f"{name} {versions[name.lower()]}" for name in ("torch", "Triton", "diffusers") if name.lower() in versions
     )
     speed = table(
-        ["Model", "Input", "Stock, ms", "`optimize`, ms", "Speed-up", "With `exact=True`", "`torch.compile`"],
+        [
+            "Model",
+            "Input",
+            "Stock, ms",
+            "`optimize`, ms",
+            "GPU busy, ms",
+            "Speed-up",
+            "With `exact=True`",
+            "`torch.compile`",
+        ],
         (
             [
                 *(
                     row["title"],
                     "x".join(map(str, row["shape"])),
                     *(number(row["ms"][c], 1) for c in ("stock", "ours")),
+                    number(row["busy_ms"], 1),
                 ),
                 *(number(_speed_up(row, contender), 2) for contender in ("ours", "exact", "compiled")),
             ]
@@ -47,22 +57,24 @@ def tables(results: dict[str, Any]) -> str:
 
 
 def chart(results: dict[str, Any], path: Path) -> None:
-    rows = list(results["models"].values())
-    figure = Figure(figsize=(8, 2.6), layout="constrained")
+    rows = sorted(
+        (row for row in results["models"].values() if row["is_charted"]), key=lambda row: _speed_up(row, "ours") or 0
+    )
+    figure = Figure(figsize=(8, 0.9 + 0.36 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for place, (contender, label) in enumerate(_LABELS.items()):
-        bars = {i + 0.28 * (place - 1): gain for i, row in enumerate(rows) if (gain := _speed_up(row, contender))}
-        if bars:
-            drawn = axes.bar(
-                list(bars), list(bars.values()), 0.28, label=label, color=COLOURS.get(contender, COLOURS["eager"])
-            )
-            axes.bar_label(drawn, fmt="%.1f", padding=1, fontsize=8)
-    axes.set_xticks(range(len(rows)), [row["title"] for row in rows], fontsize=9)
-    axes.set_ylabel("Speed-up")
-    axes.set_title(f"VAE decodes and a training step, bf16, {results['card']}", fontsize=9, loc="left")
-    axes.margins(y=0.1)
+    for shift, (contender, label) in zip((0.2, -0.2), _LABELS.items(), strict=True):
+        if bars := {at + shift: gain for at, row in enumerate(rows) if (gain := _speed_up(row, contender))}:
+            drawn = axes.barh(list(bars), list(bars.values()), 0.4, label=label, color=COLOURS[contender])
+            axes.bar_label(drawn, fmt="%.1f", padding=2, fontsize=8)
+    axes.axvline(1, color=COLOURS["eager"], linewidth=1, zorder=0)
+    axes.set_yticks(range(len(rows)), [row["title"] for row in rows], fontsize=9)
+    axes.set_xlabel("Speed-up over stock PyTorch")
+    axes.set_title(
+        f"Inference in bf16, {results['card']}, torch {results['versions']['torch']}", fontsize=9, loc="left"
+    )
+    axes.margins(y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False, fontsize=8)
+    axes.legend(loc="lower right", frameon=False, fontsize=9)
     figure.savefig(path, dpi=110)
 
 

@@ -21,7 +21,7 @@ from .model_cases import CASES, ModelCase
 from .run import describe_setup
 from .turns import Turn, add_jobs_option, empty_caches, in_turns
 
-_ROUNDS = 7
+_LEAST_ROUNDS, _MOST_ROUNDS = 7, 41
 
 
 def measure(name: str, compiled: bool, turn: Turn) -> dict[str, Any]:
@@ -41,26 +41,33 @@ def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
         "second_resolution": timing.seconds(lambda: case.run(models["ours"], other)),
     }
     fo.optimize(models["exact"], exact=True)
+    torch.cuda.empty_cache()  # Short of memory, cuDNN would pick a slow plan and keep it.
     case.run(models["exact"], x)
-    if compiled:
+    torch.cuda.empty_cache()
+    if compiled and case.compiled_part is not None:
         models["compiled"] = copy.deepcopy(stock)
-        part = models["compiled"].get_submodule(case.compiled_part)
-        part.forward = torch.compile(part.forward)  # `Module.compile` would skip the top of a `Sequential`.
+        whole = models["compiled"].get_submodule(case.compiled_part)
+        for part in whole if isinstance(whole, torch.nn.ModuleList) else [whole]:
+            part.forward = torch.compile(part.forward)  # `Module.compile` would skip the top of a `Sequential`.
         seconds["compiled"] = timing.seconds(lambda: case.run(models["compiled"], x))
     torch.cuda.empty_cache()
     with turn:
         results = {name: case.run(model, x) for name, model in models.items()}
         times: dict[str, list[float]] = {name: [] for name in models}
-        for name in [*models] * _ROUNDS:
+        rounds = int(0.5 / timing.seconds(lambda: case.run(stock, x)))  # Short calls are noisier.
+        for name in [*models] * min(max(rounds, _LEAST_ROUNDS), _MOST_ROUNDS):
             times[name].append(timing.seconds(lambda: case.run(models[name], x)))  # noqa: B023
         peaks = {name: timing.peak_bytes(lambda: case.run(model, x)) for name, model in models.items()}  # noqa: B023
+        busy = timing.busy_seconds(lambda: case.run(models["ours"], x))
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             reference = case.run(copy.deepcopy(stock).float(), x.float())
         torch.cuda.empty_cache()
     return {
         "title": case.title,
         "shape": case.shape,
-        "ms": {name: round(1e3 * statistics.median(rounds), 2) for name, rounds in times.items()},
+        "ms": {name: round(1e3 * statistics.median(found), 2) for name, found in times.items()},
+        "busy_ms": round(1e3 * busy, 2),
+        "is_charted": case.compiled_part is not None,
         "first_call_s": {name: round(taken, 2) for name, taken in seconds.items()},
         "peak_bytes": peaks,
         "error": {name: float(f"{_error(result, reference):.4g}") for name, result in results.items()},

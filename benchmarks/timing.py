@@ -55,6 +55,17 @@ def seconds(call: Callable[[], Any]) -> float:
     return _wall_time(call, 1) / 1e6
 
 
+def busy_seconds(call: Callable[[], Any]) -> float:
+    """How long any kernel of one call runs. The rest of its wall time, the GPU waits for the host."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds(call)
+    kernels = (event for event in profile.events() or () if event.device_type == torch.profiler.DeviceType.CUDA)
+    busy = reached = 0.0
+    for start, end in sorted((event.time_range.start, event.time_range.end) for event in kernels):
+        busy, reached = busy + max(end - max(start, reached), 0), max(reached, end)
+    return busy / 1e6
+
+
 def setup_time(call: Callable[[], Any]) -> float:
     """The wall time of one call, with Python's cycle collector off, whose pauses depend on all else in the process."""
 

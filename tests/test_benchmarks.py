@@ -124,12 +124,12 @@ def test_the_report_replaces_only_its_part_of_the_page(tmp_path):
 def test_the_report_of_models(tmp_path):
     pair = {"stock": 2**31, "ours": 2**30}
     row = dict(title="A", shape=[1, 4], ms={"stock": 90, "ours": 30, "exact": 60}, peak_bytes=pair, error=pair)
-    row |= dict(first_call_s={"ours": 9, "second_resolution": 0.1}, exact_is_exact=False)
+    row |= dict(first_call_s={"ours": 9, "second_resolution": 0.1}, exact_is_exact=False, busy_ms=25, is_charted=True)
     results = dict(card="Card", date="2026-01-01", versions={"torch": "2", "triton": "3"}, jobs=1, models={"a": row})
     (tmp_path / "results.json").write_text(json.dumps(results))
     report.main([str(tmp_path / "results.json"), "--page", str(tmp_path / "page.md")])
     text = (tmp_path / "page.md").read_text("utf-8")
-    assert "| A | 1x4 | 90.0 | 30.0 | 3.00 | 1.50 |  |" in text
+    assert "| A | 1x4 | 90.0 | 30.0 | 25.0 | 3.00 | 1.50 |  |" in text
     assert "| A | 9.0 | 0.1 |  | 1.00 | 2.00 | 0.50 | No |" in text
     assert (tmp_path / "models.png").read_bytes().startswith(b"\x89PNG")
 

@@ -86,7 +86,7 @@ def normalise(run, x):
     size, last, pick = x.shape[1], x.movedim(1, -1), run.pick
     return pick(
         [
-            lambda: F.group_norm(x, pick([1, 2, size]), run.maybe(size), run.new(size), 0.1),
+            lambda: F.group_norm(x, pick([1, 2, size]), run.new(size), run.maybe(size), 0.1),
             lambda: F.instance_norm(x, weight=run.maybe(size), bias=run.maybe(size), eps=0.1),
             lambda: F.batch_norm(x, *(run.new(size, positive=True) for _ in "mv"), run.maybe(size), run.maybe(size)),
             lambda: F.batch_norm(x, None, None, run.new(size), run.new(size), training=True, eps=0.1),

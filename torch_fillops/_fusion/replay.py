@@ -1,9 +1,9 @@
 """Remembering what a rule did, so that the next call of the same kind only does it.
 
 A rule takes longer on the host than the operator that it stands for. But what it does depends only on its constant
-arguments, on the layouts of its tensors, and on the structure of the pending values behind them. So a kind of call that
-comes again is recorded as a Python function. That tests those three things, runs the same operators on tensors, and leaves
-the same values behind as the rule would have. For a ReLU after a convolution it is, in outline:
+arguments, on the layouts of its tensors, and on the structure of the pending values behind them. So a kind of call
+that comes again is recorded as a Python function. That tests those three things, runs the same operators on tensors,
+and leaves the same values behind as the rule would have. For a ReLU after a convolution it is, in outline:
 
     def replay(c, owner, args, kwargs):
         [x1] = args

@@ -1,6 +1,17 @@
 """The rules: for each of torch's operators, in each of its spellings, the value that stands for its result."""
 
-from . import activations, arithmetic, convolutions, copies, joins, norms, passing, views
+from . import activations, arithmetic, attention, convolutions, copies, joins, norms, passing, views
 from .table import RULES
 
-__all__ = ["RULES", "activations", "arithmetic", "convolutions", "copies", "joins", "norms", "passing", "views"]
+__all__ = [
+    "RULES",
+    "activations",
+    "arithmetic",
+    "attention",
+    "convolutions",
+    "copies",
+    "joins",
+    "norms",
+    "passing",
+    "views",
+]

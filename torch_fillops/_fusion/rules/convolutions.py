@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..._core.gate import PLAIN_TYPES
 from .. import sizes
-from ..convolve import Convolution, convolved
+from ..convolutions.record import Convolution
+from ..convolutions.shrink import convolved
 from ..deferred import Deferred
 from ..stock import Form, Unsure, convolution_form
 from ..values.base import Value

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._compat.subclasses import unbacked, without_function_protocol
 from ..._core.gate import PLAIN_TYPES
-from ..convolve import linear
+from ..convolutions.layouts import linear
 from ..deferred import Deferred
 from ..effects import tensors_in
 from ..stock import Unsure, is_dense, suggests_row_major
@@ -47,8 +47,8 @@ def _linear(site: Site, func: Any, input: Any, weight: Any, bias: Any = None) ->
     return Described(Computed(result), form._replace(dtype=result.dtype).contiguous(result.shape))
 
 
-@rule(spellings("matmul", "__matmul__", "bmm", "baddbmm", "softmax", "scaled_dot_product_attention"), Work.KEPT)
-def _in_stock_layout(site: Site, func: Any, *args: Any, **kwargs: Any) -> Any:
+@rule(spellings("matmul", "__matmul__", "bmm", "baddbmm", "softmax"), Work.KEPT)
+def in_stock_layout(site: Site, func: Any, *args: Any, **kwargs: Any) -> Any:
     """These only read, and give a new tensor. So their operands can stay deferred, and their aliases uncomputed."""
 
     def read(arg: Any) -> Any:

@@ -59,6 +59,11 @@ class Value:
         """Its elements, written to ``out`` if that is given. The reader would like these ``strides``."""
         raise NotImplementedError
 
+    def prepare(self) -> None:
+        """Compute what it reads. A reader does so before it allocates, since that may free as much."""
+        for value in filter(None, self.inputs):
+            value.read()
+
     def cast(self, dtype: torch.dtype) -> "Value | None":
         """This pending value in another dtype, if that takes no pass of its own."""
         return None

@@ -43,6 +43,9 @@ class Formula(Value):
         self.arguments = tuple(Tensor if isinstance(argument, Value) else argument for argument in arguments)
         self.function, self.term = function, (term.name, term.dim, term.eps)
 
+    def prepare(self) -> None:
+        """The values of its term may never be needed."""
+
     def compute(self, strides: Strides | None, out: Tensor | None = None) -> Tensor:
         inputs = iter(self.inputs)
         result = self.function(*[next(inputs).read() if each is Tensor else each for each in self.arguments])

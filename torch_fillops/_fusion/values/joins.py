@@ -43,6 +43,11 @@ class Padded(Value):
     def fills_zeros(self) -> bool:
         return self.fill == 0 and math.copysign(1, self.fill) > 0
 
+    def prepare(self) -> None:
+        """A pending source is computed in the pad's own pass."""
+        for part in filter(None, self.inputs):
+            part.prepare()
+
     def cast(self, dtype: torch.dtype) -> Value | None:
         source, prefix = self.inputs
         inner = source.cast(dtype) if source.tensor is None and self.fills_zeros else None
@@ -80,6 +85,7 @@ class Padded(Value):
     def _in_parts(self, strides: Strides | None, out: Tensor | None) -> Tensor:
         """Whole frames are long runs of memory. Plain copies write them faster than a gather, with no new kernel."""
         (source, prefix), (start, upper, _) = self.inputs, self.edges[2]
+        self.prepare()
         out = _allocated(self, strides or channels_last_strides(self.shape)) if out is None else out
         count_pass("cat")
         for first, count in ((0, start), (self.shape[2] - upper, upper)):
@@ -128,6 +134,10 @@ class Concatenation(Value):
         super().__init__(shape, parts[0].dtype, tuple(parts))
         self.dim = dim
 
+    def prepare(self) -> None:
+        for part in self.inputs:
+            part.prepare()
+
     def cast(self, dtype: torch.dtype) -> Value | None:
         is_narrower = dtype.itemsize < self.dtype.itemsize
         return Concatenation([converted(part, dtype) for part in self.inputs], self.dim) if is_narrower else None
@@ -136,6 +146,7 @@ class Concatenation(Value):
         if torch.is_grad_enabled():
             return torch.cat([part.read() for part in self.inputs], self.dim)
         if out is None:
+            self.prepare()
             is_last = self.dim == len(self.shape) - 1 > 2  # Such a tensor has been permuted to have its channels last.
             strides = strides or (contiguous_strides if is_last else channels_last_strides)(self.shape)
             out = _allocated(self, strides)

@@ -1,0 +1,164 @@
+"""The convolutions that shrink, and the layout in which each kind runs."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.overrides import TorchFunctionMode
+
+import torch_fillops as fo
+
+from ..helpers import BACKEND, DEVICE
+from .models import check, doubles, program
+
+pytestmark = pytest.mark.kernels
+
+IS_HOPPER = BACKEND != "triton" or torch.cuda.get_device_capability()[0] == 9
+
+
+def small_integers(*shape):
+    """Their sums are exact in 16 bits, in any order."""
+    return torch.randint(-1, 2, shape, device=DEVICE).half()
+
+
+def convolutions_of(function, *inputs):
+    """The input and the filters of each convolution or product that reaches torch."""
+    seen = []
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func in (torch.convolution, F.linear, torch.bmm):
+                seen.append(args[:2])
+            return func(*args, **(kwargs or {}))
+
+    with Spy(), torch.no_grad():
+        fo.explain(program(function), *inputs)
+    return seen
+
+
+def check_with_gradients(function, *inputs):
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(*inputs).sin().sum(), inputs) for f in (program(function), function))
+    )
+    with torch.no_grad():
+        return check(function, *inputs).fused
+
+
+@pytest.mark.parametrize("mode", ["constant", "replicate"])
+@pytest.mark.parametrize("widths", [(2, 0), (1, 1)])
+def test_a_causal_convolution_of_one_frame_is_a_2d_one(mode, widths):
+    def function(x, weight, bias):
+        return F.conv3d(F.pad(x, (1, 1, 1, 1, *widths), mode), weight, bias)
+
+    inputs = doubles(2, 4, 1, 3, 4), doubles(2, 4, 3, 3, 3), doubles(2)
+    assert check_with_gradients(function, *inputs)["convolution of one frame"] == 1
+    assert convolutions_of(function, *inputs)[0][1].numel() == 2 * 4 * 3 * 3
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+@pytest.mark.parametrize("mode", ["zeros", "constant", "replicate", "circular", "reflect"])
+@pytest.mark.parametrize("factor", [2, 4, 3])
+def test_a_convolution_of_a_doubled_image_is_a_transposed_one(rank, mode, factor):
+    def function(x, weight, bias):
+        h = F.interpolate(x, scale_factor=(1, factor, factor)[-rank:])
+        h = h if mode == "zeros" else F.pad(h, (1, 1, 1, 1, 2, 0)[: 2 * rank], mode)
+        return getattr(F, f"conv{rank}d")(h, weight, bias, padding=int(mode == "zeros"))
+
+    fused = check_with_gradients(function, doubles(1, 2, *(3, 2, 3)[-rank:]), doubles(4, 2, *[3] * rank), doubles(4))
+    assert fused["convolution of upsampled"] == (mode != "reflect" and factor != 3)
+
+
+def test_a_pointwise_convolution_comes_before_its_upsampling():
+    def function(x, latent, weight, bias):
+        first, rest = F.interpolate(latent[:, :, :1], (1, 4, 4)), F.interpolate(latent[:, :, 1:], (2, 4, 4))
+        scale = F.conv3d(torch.cat([first, rest], 2), weight, bias)
+        return F.group_norm(x, 2) * scale + scale
+
+    inputs = doubles(1, 4, 3, 4, 4), doubles(1, 2, 2, 2, 2), doubles(4, 2, 1, 1, 1), doubles(4)
+    assert check_with_gradients(function, *inputs)["convolution before upsampling"] == 1
+    assert convolutions_of(function, *inputs)[0][0].shape == (1, 2, 3, 2, 2)
+
+
+def test_zeros_go_into_the_convolutions_own_padding():
+    def function(x, weight):
+        return F.conv2d(F.pad(x, (2, 2, 1, 2)), weight, padding=(0, 1), stride=2)
+
+    inputs = doubles(1, 2, 3, 4), doubles(2, 2, 3, 3)
+    check_with_gradients(function, *inputs)
+    assert convolutions_of(function, *inputs)[0][0].shape == (1, 2, 4, 4)
+
+
+@given(st.integers(1, 4), st.sampled_from([5, 6, 7]), st.integers(0, 3), st.integers(7, 10), st.integers(7, 10))
+def test_a_strided_convolution_of_a_picture_takes_2x2_blocks(channels, taps, zeros, height, width):
+    inputs = small_integers(2, channels, height, width), small_integers(8, channels, taps, taps), small_integers(8)
+    with torch.no_grad():
+        fused = check(lambda *inputs: F.conv2d(*inputs, 2, zeros), *inputs, tolerance=0).fused
+    assert fused["convolution of 2x2 blocks"] == 1 or taps == 6 or zeros == 0
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="only Hopper gains")
+@pytest.mark.parametrize(("channels", "filters", "rank"), [(96, 96, 3), (8, 3, 3), (16, 8, 2)])
+@pytest.mark.parametrize("zeros", [0, 1])
+@pytest.mark.parametrize("width", [4, 5])
+def test_few_filters_run_on_pairs_of_positions(channels, filters, rank, zeros, width):
+    def function(*inputs):
+        return getattr(F, f"conv{rank}d")(*inputs, padding=zeros).relu()
+
+    inputs = small_integers(2, channels, *(3, 3, width)[-rank:]), small_integers(filters, channels, *[3] * rank)
+    with torch.no_grad():
+        fused = check(function, *inputs, small_integers(filters), tolerance=0).fused
+    assert fused["convolution of pairs"] == (width == 4)
+
+
+@pytest.mark.parametrize(("filters", "groups"), [(8, 1), (3, 1), (16, 2)])
+def test_a_pointwise_convolution_of_16_bits_is_a_product(filters, groups):
+    def function(x, line, weight, bias):
+        return F.conv2d(F.pad(x, (0, 0)) + line, weight, bias, groups=groups)
+
+    inputs = [
+        small_integers(*shape) for shape in ((2, 16, 3, 3), (16, 1, 1), (filters, 16 // groups, 1, 1), (filters,))
+    ]
+    with torch.no_grad():
+        assert check(function, *inputs, tolerance=0).fused["epilogue"] == 2 * (groups > 1)
+    assert all(weight.dim() < 4 for _, weight in convolutions_of(function, *inputs))
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "options", "is_last"),
+    [
+        ((2, 8, 6), (8, 8, 3), {}, True),
+        ((2, 8, 6, 6), (8, 8, 3, 3), dict(dilation=2), True),
+        ((2, 8, 3, 3, 3), (8, 8, 3, 3, 3), {}, True),
+        ((2, 3, 6, 6), (8, 3, 3, 3), {}, True),
+        ((2, 12, 6, 6), (8, 12, 3, 3), {}, False),
+        ((2, 8, 7, 7), (8, 1, 7, 7), dict(groups=8), True),
+        ((2, 8, 9, 9), (8, 1, 9, 9), dict(groups=8), False),
+        ((2, 8, 6, 6), (8, 1, 3, 3), dict(groups=8, dilation=2), False),
+        ((2, 8, 6, 6), (16, 1, 3, 3), dict(groups=8), False),
+        ((2, 8, 3, 3, 3), (8, 1, 3, 3, 3), dict(groups=8), False),
+    ],
+)
+def test_each_kind_of_convolution_has_its_layout(shape, filters, options, is_last):
+    def function(x, weight):
+        return getattr(F, f"conv{x.dim() - 2}d")(x, weight, **options)
+
+    inputs = small_integers(*shape), small_integers(*filters)
+    with torch.no_grad():
+        check(function, *inputs, tolerance=0)
+    assert (convolutions_of(function, *inputs)[0][0].stride(1) == 1) == is_last
+
+
+@pytest.mark.huge
+def test_a_chain_past_two_to_the_31_elements():
+    def function(x, weight, bias):
+        return F.pad(F.group_norm(F.conv2d(x, weight, bias), 4).relu(), (1, 1, 1, 1), "replicate")[..., -3:, :].clone()
+
+    inputs = small_integers(1, 8, 4100, 4100), small_integers(128, 8, 1, 1), small_integers(128)
+    with torch.no_grad():
+        result, h = program(function)(*inputs), F.conv2d(inputs[0][..., :1000, :], *inputs[1:]).float()
+        groups, last = h.view(1, 4, -1), F.conv2d(inputs[0][..., -2:, :], *inputs[1:]).float().view(1, 4, -1)
+    normed = (last - groups.mean(2, True)) / groups.std(2, keepdim=True)
+    expected = F.pad(normed.view(1, 128, 2, -1).relu(), (1, 1, 0, 1), "replicate")
+    torch.testing.assert_close(result.float(), expected, rtol=0.02, atol=0.02)

@@ -1,0 +1,118 @@
+"""When a call is left to torch, and what ``explain`` says of it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torch_fillops as fo
+from torch_fillops._fusion import payoff
+
+from ..helpers import BACKEND, DEVICE, assert_same_bits, deterministic, python_calls, randn, recorded_launches, runs
+from .models import GPU_SIZES, assert_as_stock, doubles, optimized, program, with_sizes
+
+
+def small_model():
+    layers = nn.Conv2d(4, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 8, 3), nn.Softplus()
+    return nn.Sequential(nn.Sequential(*layers), nn.Hardshrink()).to(DEVICE).double()
+
+
+def is_fused(model, x):
+    with recorded_launches() as launches, torch.no_grad():
+        model(x)
+    return bool(launches)
+
+
+@pytest.mark.kernels
+def test_small_tensors_stay_stock_and_later_calls_enter_no_mode():
+    stock, x = small_model(), doubles(1, 4, 8, 8)
+    with with_sizes(**GPU_SIZES), runs():
+        assert_same_bits((ours := optimized(stock))(x), stock(x))
+        with python_calls("__torch_function__") as calls:
+            assert_same_bits(ours(x), stock(x))
+            ours(x[..., :5])
+        assert not calls
+        ours = optimized(stock)
+    with with_sizes(**GPU_SIZES | {"LEAST_BYTES": 1}):
+        ours(x)
+        assert {entry.reason for entry in fo.explain(ours, x).unfused} == {
+            "at this size the host's time would outweigh the gain"
+        }
+
+
+@pytest.mark.kernels
+def test_a_model_fuses_from_the_size_at_which_the_device_would_limit_it(monkeypatch):
+    monkeypatch.setattr(payoff, "_bytes_per_second", lambda device: 2e8)
+    ours, small, large = optimized(small_model()), doubles(1, 4, 4, 4), doubles(4, 4, 16, 16)
+    with with_sizes(**dict.fromkeys(GPU_SIZES, 0) | {"LEAST_BYTES": 1}):
+        assert [is_fused(ours, x) for x in (small, small, large, large, small)] == [True, False, True, True, False]
+        with deterministic():
+            assert is_fused(ours, small)
+
+
+@pytest.mark.kernels
+def test_a_model_of_many_modules_begins_to_fuse_at_a_larger_tensor():
+    x = doubles(1, 4, 8, 8)
+    with with_sizes(**dict.fromkeys(GPU_SIZES, 0) | {"BYTES_FOR_EACH_MODULE": 200}):
+        assert is_fused(optimized(small_model()), x)
+        assert not is_fused(optimized(nn.Sequential(small_model(), *(nn.Identity() for _ in range(50)))), x)
+
+
+@pytest.mark.kernels
+def test_a_picture_and_small_copies_are_left_to_torch():
+    stock, x = nn.Sequential(nn.Conv2d(4, 3, 3), nn.Tanh()).to(DEVICE).double(), doubles(1, 4, 8, 8, requires_grad=True)
+    with with_sizes(**GPU_SIZES | {"LEAST_BYTES": 0, "BYTES_FOR_EACH_MODULE": 0}):
+        with runs(), torch.no_grad():
+            assert_as_stock(optimized(stock)(x), stock(x))
+        torch.testing.assert_close(*(torch.autograd.grad(model(x).sum(), x) for model in (optimized(stock), stock)))
+
+
+def test_without_kernels_torchs_own_operators_run():
+    stock, x = small_model().to("meta"), torch.empty(1, 4, 8, 8, device="meta", dtype=torch.float64)
+    with python_calls("__torch_function__") as calls:
+        assert optimized(stock)(x).shape == (1, 8, 6, 6)
+    assert not calls
+    if BACKEND == "torch":
+        assert_same_bits(optimized(stock := small_model())(x := doubles(1, 4, 8, 8)), stock(x))
+
+
+@pytest.mark.kernels
+def test_explain_counts_the_passes_and_lists_the_rest_by_bytes():
+    stock, x = small_model(), doubles(1, 4, 8, 8)
+    with torch.no_grad():
+        report = fo.explain(optimized(stock), x)
+        assert_as_stock(report.result, stock(x))
+    assert (report.fused["group_norm"], report.fused["epilogue"]) == (1, 1)
+    nbytes = 2 * 8 * 6 * 6 * 8
+    assert report.unfused == [
+        ("softplus", "0.4", "it has no fused form", nbytes, 1),
+        ("hardshrink", "1", "it has no fused form", nbytes, 1),
+    ]
+    assert "1 x group_norm" in str(report)
+    assert "1 x softplus in 0.4: it has no fused form" in str(report)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("wrap", "reason"),
+    [
+        (lambda function: function, "it runs outside the optimized modules"),
+        (lambda function: program(function, exact=True), "exact=True, and its result would round differently"),
+        (program, "it updates running statistics"),
+    ],
+)
+def test_explain_gives_the_reason(wrap, reason):
+    mean, var = torch.zeros(4, device=DEVICE), torch.ones(4, device=DEVICE)
+    report = fo.explain(wrap(lambda x: F.instance_norm(x, mean, var)), randn(2, 4, 5))
+    assert [(entry.operator, entry.reason) for entry in report.unfused] == [("instance_norm", reason)]
+    assert not report.fused
+
+
+def test_explain_calls_once_passes_keywords_and_leaves_nothing_behind():
+    calls = []
+    assert fo.explain(lambda *args, **kwargs: calls.append((args, kwargs)) or 5, 1, function=2).result == 5
+    assert calls == [((1,), {"function": 2})]
+    with pytest.raises(ZeroDivisionError):
+        fo.explain(lambda: 1 / 0)
+    assert not torch.overrides.has_torch_function([torch.ones(1)])
+    assert not nn.modules.module._global_forward_hooks

@@ -1,0 +1,105 @@
+"""A convolution in the layout, and by the operator, that is fastest for its kind."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._compat.subclasses import convolves_in_tf32
+from ...geometry.integers import contiguous_strides
+from .. import sizes
+from ..values.base import Computed, Value, arranged, channels_last_strides, same_layout
+from ..values.chains import with_bias, without_bias
+from .record import Convolution
+
+
+def run(conv: Convolution, bias: Value | None) -> Value:
+    value, weight, *options = conv
+    if not _likes_channels_last(conv):
+        x, weight = value.read_as(contiguous_strides(value.shape)), weight.to(value.dtype).contiguous()
+        return with_bias(Computed(torch.convolution(x, weight, None, *options)), bias)
+    if _is_product(conv):
+        return _product(conv, bias)
+    x = value.read_as(channels_last_strides(value.shape))
+    if len(conv.kernel) == 1:  # torch's 1-d convolution makes its input contiguous.
+        result = _in_2d(x.unsqueeze(2), weight.unsqueeze(2), conv).squeeze(2)
+    elif len(conv.kernel) == 3 and x.shape[2] == conv.kernel[0] == conv.shape[2] == 1 and not conv.padding[0]:
+        result = _in_2d(x.squeeze(2), weight.squeeze(2), conv).unsqueeze(2)
+    else:
+        result = torch.convolution(x, _channels_last(weight, x.dtype), None, *options)
+    return with_bias(Computed(result), bias)
+
+
+def _likes_channels_last(conv: Convolution) -> bool:
+    """cuDNN's tensor-core kernels are for that layout. Where none fits, it can be ten times slower than the other."""
+    dtype, kernel, groups, stride = conv.input.dtype, conv.kernel, conv.groups, max(conv.stride)
+    if conv.weight.is_cuda and (dtype == torch.float64 or (dtype == torch.float32 and not convolves_in_tf32())):
+        return False
+    if len(kernel) == 1 and torch.is_grad_enabled():  # The steps between such convolutions are then contiguous.
+        return False
+    channels, filters, vector = conv.input.shape[1] // groups, conv.shape[1] // groups, 16 // dtype.itemsize
+    is_plain = max(conv.dilation) == 1 and not conv.transposed
+    if channels % vector == filters % vector == 0:
+        return True
+    if groups == 1 and channels % vector == 0:
+        return is_plain and stride == 1
+    if groups == 1:  # The first layer, on a picture.
+        return is_plain and channels <= 4 and filters % vector == 0 and len(kernel) > 1 and max(kernel) > 2
+    if not is_plain or channels != filters or groups % vector or len(kernel) > 2 or not set(kernel) <= {1, 3, 5, 7}:
+        return False
+    return channels in (1, 4) and (stride == 1 or (stride == 2 == len(kernel) and max(kernel) < 7))
+
+
+def _is_product(conv: Convolution) -> bool:
+    """A pointwise convolution as a matrix product adds its bias for nothing. In fp32 it would not use TF32."""
+    if (
+        math.prod(conv.kernel + conv.stride) > 1
+        or any(conv.padding)
+        or conv.transposed
+        or conv.input.dtype.itemsize > 2
+    ):
+        return False
+    is_aligned = not (conv.weight.shape[0] % (8 * conv.groups) or conv.weight.shape[1] % 8)
+    return conv.groups == 1 or (is_aligned and not torch.is_grad_enabled())  # cuDNN launches each group by itself.
+
+
+def _product(conv: Convolution, bias: Value | None) -> Value:
+    value, groups, rank = conv.input, conv.groups, len(conv.input.shape)
+    weight, added = conv.weight.flatten(1).to(value.dtype), bias and bias.read().to(value.dtype)
+    source, before = without_bias(value)
+    if groups == 1 and before and len(before.shape) == 1 and source.dtype == value.dtype:  # It then takes no pass.
+        value, added = source, F.linear(before.read().to(value.dtype), weight, added)
+    x = value.read_as(channels_last_strides(value.shape)).permute(0, *range(2, rank), 1)
+    back = 0, -1, *range(1, rank - 1)
+    if groups == 1:
+        return Computed(linear(x, weight, added).permute(back))
+    result = x.new_empty((*x.shape[:-1], len(weight)))
+    rows, out = (each.view(-1, groups, each.shape[-1] // groups).transpose(0, 1) for each in (x, result))
+    torch.bmm(rows, weight.unflatten(0, (groups, -1)).transpose(1, 2), out=out)
+    return with_bias(Computed(result.permute(back)), bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """``F.linear``. Tensor cores need rows of 8 results, so fewer are computed as 8, and the result is then a slice."""
+    if (count := weight.shape[0]) >= 8 or x.itemsize > 2:
+        return F.linear(x, weight, bias)
+    bias = None if bias is None else F.pad(bias, (0, 8 - count))
+    return F.linear(x, F.pad(weight, (0, 0, 0, 8 - count)), bias)[..., :count]
+
+
+def _in_2d(x: Tensor, weight: Tensor, conv: Convolution) -> Tensor:
+    stride, dilation = ((1, *numbers)[-2:] for numbers in (conv.stride, conv.dilation))
+    padding, extra = ((0, *numbers)[-2:] for numbers in (conv.padding, conv.output_padding))
+    x, weight = arranged(x, channels_last_strides(x.shape)), _channels_last(weight, x.dtype)
+    return torch.convolution(x, weight, None, stride, padding, dilation, conv.transposed, extra, conv.groups)
+
+
+def _channels_last(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """torch makes this copy itself, at a third of our speed. That matters only for the largest filters."""
+    strides = channels_last_strides(weight.shape)
+    if weight.dtype == dtype and weight.nbytes >= sizes.LEAST_COPY_BYTES > 0:
+        return arranged(weight, strides)
+    if weight.dtype == dtype and (weight.is_contiguous() or same_layout(weight.shape, weight.stride(), strides)):
+        return weight
+    return weight.to(dtype, memory_format=torch.channels_last if weight.dim() == 4 else torch.channels_last_3d)

@@ -1,0 +1,138 @@
+"""Rewrites that take arithmetic out of a convolution, or give it a faster kernel.
+
+Filters that are derived from the model's are derived at every call, since a write through ``.data`` leaves no trace.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from .. import sizes
+from ..values.base import Computed, Value, channels_last_strides, count_pass, pending
+from ..values.chains import with_bias
+from ..values.gathers import repeated, repeats_of, unrepeated, unshuffled
+from ..values.joins import Edge, Padded, padded
+from .layouts import run
+from .record import Convolution
+
+
+def convolved(conv: Convolution, bias: Value | None) -> Value:
+    if conv.transposed:
+        return run(conv, bias)
+    conv = _with_own_padding(_of_one_frame(conv))
+    if math.prod(conv.kernel + conv.stride) == 1 and not any(conv.padding) and max(each := repeats_of(conv.input)) > 1:
+        count_pass("convolution before upsampling")
+        return repeated(run(conv._replace(input=unrepeated(conv.input, each)), bias), each)
+    conv = _of_upsampled(conv) or _of_few_channels(conv) or conv
+    return with_bias(_in_pairs(conv), bias) if _has_few_filters(conv) else run(conv, bias)
+
+
+def _with_edges(pad: Padded, edges: list[Edge]) -> Value:
+    source, prefix = pad.inputs
+    return padded(source, tuple(edges), pad.fill, prefix)
+
+
+def _of_one_frame(conv: Convolution) -> Convolution:
+    """Only one tap along time meets a lone frame between zeros. If the frame is repeated, all do, and they add up."""
+    pad = pending(conv.input, Padded)
+    if not (pad and len(pad.shape) == 5 and pad.fills_zeros and pad.inputs[0].shape[2] == 1 and not pad.inputs[1]):
+        return conv
+    edge, taps = pad.edges[2], conv.kernel[0]
+    if not edge or pad.shape[2] != taps or conv.padding[0] or conv.dilation[0] > 1:
+        return conv
+    count_pass("convolution of one frame")
+    weight = conv.weight.narrow(2, edge.lower, 1) if edge.mode == "constant" else conv.weight.sum(2, keepdim=True)
+    return conv._replace(input=_with_edges(pad, [*pad.edges[:2], Edge(), *pad.edges[3:]]), weight=weight)
+
+
+def _with_own_padding(conv: Convolution) -> Convolution:
+    """A convolution adds zeros at no cost, but only as many on one side of a dim as on the other."""
+    pad = pending(conv.input, Padded)
+    if not (pad and pad.fills_zeros):
+        return conv
+    widths = [min(edge[:2]) if edge.mode == "constant" else 0 for edge in pad.edges[2:]]
+    if not any(widths):
+        return conv
+    edges = [
+        Edge(lower - n, upper - n, mode) for (lower, upper, mode), n in zip(pad.edges, (0, 0, *widths), strict=True)
+    ]
+    return conv._replace(input=_with_edges(pad, edges), padding=tuple(map(int.__add__, conv.padding, widths)))
+
+
+def _of_upsampled(conv: Convolution) -> Convolution | None:
+    """A 3x3 convolution of an image that was doubled is a transposed 4x4 one, with 4/9 of the arithmetic."""
+    pad = pending(conv.input, Padded)
+    source, rank = pad.inputs[0] if pad else conv.input, len(conv.kernel)
+    if conv.kernel[-2:] != (3, 3) or math.prod(conv.stride + conv.dilation) * conv.groups > 1:
+        return None
+    if any(count % 2 for count in repeats_of(source)[-2:]) or (pad and (pad.inputs[1] or not pad.fills_zeros)):
+        return None
+    # Only one element of border may be added, which is the same before and after the doubling.
+    edges = pad.edges if pad else (Edge(),) * (rank + 2)
+    for edge, zeros in zip(edges[-2:], conv.padding[-2:], strict=True):
+        if (edge or zeros != 1) and (zeros or edge[:2] != (1, 1) or edge.mode == "reflect"):
+            return None
+    others = [taps - 1 - zeros for taps, zeros in zip(conv.kernel[:-2], conv.padding, strict=False)]
+    if min(others, default=0) < 0 or math.prod(conv.shape) < sizes.LEAST_POSITIONS * conv.shape[1]:
+        return None
+    count_pass("convolution of upsampled")
+    sums = F.avg_pool2d(conv.weight.flatten(1, -3), 2, 1, 1, divisor_override=1)
+    weight = sums.unflatten(1, conv.weight.shape[1:-2]).flip(list(range(2, rank + 2))).transpose(0, 1)
+    small = padded(unrepeated(source, (1,) * rank + (2, 2)), edges)
+    padding = (*others, *(3 if edge else 1 for edge in edges[-2:]))
+    return conv._replace(input=small, weight=weight, stride=(*conv.stride[:-2], 2, 2), padding=padding, transposed=True)
+
+
+def _of_few_channels(conv: Convolution) -> Convolution | None:
+    """Tensor cores need more channels than an image has. With a stride of 2, each 2x2 block can be one position."""
+    (_, channels, *extents), kernel = conv.input.shape, conv.kernel
+    if channels > 4 or conv.stride != (2, 2) or max(conv.dilation) * conv.groups > 1 or min(kernel) < 5:
+        return None
+    if conv.input.dtype.itemsize > 2 or math.prod(conv.shape) < 16 * sizes.LEAST_POSITIONS * conv.shape[1]:
+        return None
+    needed = [2 * (size - 1) + taps + taps % 2 for size, taps in zip(conv.shape[2:], kernel, strict=True)]
+    edges = [Edge(zeros, n - zeros - size) for n, zeros, size in zip(needed, conv.padding, extents, strict=True)]
+    if min(edge.upper for edge in edges) < 0:
+        return None
+    count_pass("convolution of 2x2 blocks")
+    blocks = unshuffled(padded(conv.input, (Edge(), Edge(0, 4 - channels), *edges)), 2)
+    weight = F.pixel_unshuffle(F.pad(conv.weight, (0, kernel[1] % 2, 0, kernel[0] % 2, 0, 4 - channels)), 2)
+    return conv._replace(input=blocks, weight=weight, stride=(1, 1), padding=(0, 0))
+
+
+def _has_few_filters(conv: Convolution) -> bool:
+    """On Hopper, cuDNN has only older kernels for up to 48 filters of 16 bits, and for 96 channels in 3-d."""
+    (filters, channels, *kernel), weight = conv.weight.shape, conv.weight
+    if (
+        conv.transposed
+        or len(kernel) == 1
+        or kernel[-1] != 3
+        or math.prod(conv.stride + conv.dilation) * conv.groups > 1
+    ):
+        return False
+    if channels % 8 or conv.input.shape[-1] % 2 or conv.padding[-1] > 1 or conv.input.dtype.itemsize > 2:
+        return False
+    if torch.is_grad_enabled() or math.prod(conv.shape) < 16 * sizes.LEAST_POSITIONS * filters:
+        return False
+    is_hopper = not weight.is_cuda or (
+        not torch.version.hip and torch.cuda.get_device_properties(weight.device).major == 9
+    )
+    return is_hopper and (filters <= 48 or (filters == channels == 96 and math.prod(kernel) > 9))
+
+
+def _in_pairs(conv: Convolution) -> Value:
+    """Each two neighbours along the last dim as one position, with twice the channels and twice the filters.
+
+    With channels last, input and result are then only views. It takes 4/3 of the arithmetic, in a much faster kernel.
+    """
+    count_pass("convolution of pairs")
+    (filters, channels, *kernel), zeros = conv.weight.shape, conv.padding[-1]
+    more = [0, 0] * len(kernel) + [0, -filters % 4]
+    taps = torch.stack([F.pad(conv.weight, [first, 1 - first, *more]) for first in (0, 1)]).flatten(0, 1)
+    weight = taps.unflatten(-1, (2, 2)).movedim(-1, 1).flatten(1, 2)
+    x = conv.input.read_as(channels_last_strides(conv.input.shape)).movedim(1, -1)
+    pairs = Computed(x.view(*x.shape[:-2], -1, 2 * channels).movedim(-1, 1))
+    result = run(conv._replace(input=pairs, weight=weight), None).read().movedim(1, -1)
+    singles = result.reshape(*result.shape[:-2], -1, len(taps) // 2)[..., zeros : zeros + conv.shape[-1], :filters]
+    return Computed(singles.movedim(-1, 1))
