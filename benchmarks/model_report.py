@@ -39,13 +39,23 @@ def tables(results: dict[str, Any]) -> str:
             for row in rows
         ),
     )
-    header = ["Model", "First call, s", "Second resolution, s", "First call of `torch.compile`, s", "Peak memory, GiB"]
+    header = [
+        "Model",
+        "First call, s",
+        "Second resolution, s",
+        "Stock's, s",
+        "First call of `torch.compile`, s",
+        "Peak memory, GiB",
+    ]
     costs = table(
         [*header, "Stock peak memory, GiB", "Error over stock's", "`exact=True` has stock's bits"],
         (
             [
                 row["title"],
-                *(number(row["first_call_s"].get(c), 1) for c in ("ours", "second_resolution", "compiled")),
+                *(
+                    number(row["first_call_s"].get(c), 2 if "second" in c else 1)
+                    for c in ("ours", "second_resolution", "stock_second_resolution", "compiled")
+                ),
                 *(number(row["peak_bytes"][contender] / 2**30, 2) for contender in ("ours", "stock")),
                 *(number(row["error"]["ours"] / row["error"]["stock"], 2), "Yes" if row["exact_is_exact"] else "No"),
             ]

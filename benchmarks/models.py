@@ -40,6 +40,9 @@ def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
         "ours": timing.seconds(lambda: (fo.optimize(models["ours"]), case.run(models["ours"], x))),
         "second_resolution": timing.seconds(lambda: case.run(models["ours"], other)),
     }
+    torch.cuda.empty_cache()
+    case.run(stock, x)
+    seconds["stock_second_resolution"] = timing.seconds(lambda: case.run(stock, other))
     fo.optimize(models["exact"], exact=True)
     torch.cuda.empty_cache()  # Short of memory, cuDNN would pick a slow plan and keep it.
     case.run(models["exact"], x)

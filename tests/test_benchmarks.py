@@ -130,7 +130,7 @@ def test_the_report_of_models(tmp_path):
     report.main([str(tmp_path / "results.json"), "--page", str(tmp_path / "page.md")])
     text = (tmp_path / "page.md").read_text("utf-8")
     assert "| A | 1x4 | 90.0 | 30.0 | 25.0 | 3.00 | 1.50 |  |" in text
-    assert "| A | 9.0 | 0.1 |  | 1.00 | 2.00 | 0.50 | No |" in text
+    assert "| A | 9.0 | 0.10 |  |  | 1.00 | 2.00 | 0.50 | No |" in text
     assert (tmp_path / "models.png").read_bytes().startswith(b"\x89PNG")
 
 

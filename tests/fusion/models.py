@@ -14,8 +14,11 @@ from torch_fillops._fusion import sizes
 
 from ..helpers import BACKEND, DEVICE, recorded_launches
 
+TOLERANCE = 1e-6 if DEVICE == "cuda" else 1e-9
+"""For float64. On a GPU, torch's hardswish has a constant of fp32."""
+
 GPU_SIZES = dict(
-    LEAST_BYTES=2**21, BYTES_FOR_EACH_MODULE=2**15, LEAST_CHANNELS=5, LEAST_COPY_BYTES=2**23, LEAST_POSITIONS=2**14
+    LEAST_BYTES=2**21, BYTES_FOR_EACH_MODULE=3 * 2**14, LEAST_CHANNELS=5, LEAST_COPY_BYTES=2**23, LEAST_POSITIONS=2**14
 )
 
 
@@ -56,13 +59,13 @@ def doubles(*shape, **options):
     return torch.randn(shape, device=DEVICE, dtype=torch.float64, **options)
 
 
-def assert_as_stock(actual, expected, tolerance=1e-9):
+def assert_as_stock(actual, expected, tolerance=TOLERANCE):
     """Plain tensors with stock's elements, dtypes and strides."""
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_stride=True, equal_nan=True)
     assert list(map(type, tree_leaves(actual))) == list(map(type, tree_leaves(expected)))
 
 
-def check(function, *inputs, tolerance=1e-9, **options):
+def check(function, *inputs, tolerance=TOLERANCE, **options):
     """Compare a function with its optimized form: by its rules, while they are recorded, and from their replays.
 
     It gives the explanation, after making sure that kernels ran for what that counts.

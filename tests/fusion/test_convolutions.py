@@ -99,7 +99,7 @@ def test_a_strided_convolution_of_a_picture_takes_2x2_blocks(channels, taps, zer
 
 
 @pytest.mark.skipif(not IS_HOPPER, reason="only Hopper gains")
-@pytest.mark.parametrize(("channels", "filters", "rank"), [(96, 96, 3), (8, 3, 3), (16, 8, 2)])
+@pytest.mark.parametrize(("channels", "filters", "rank"), [(96, 96, 3), (8, 3, 3), (16, 8, 3)])
 @pytest.mark.parametrize("zeros", [0, 1])
 @pytest.mark.parametrize("width", [4, 5])
 def test_few_filters_run_on_pairs_of_positions(channels, filters, rank, zeros, width):

@@ -7,6 +7,7 @@ from torch import nn
 
 import torch_fillops as fo
 from torch_fillops._fusion import payoff
+from torch_fillops._fusion.convolutions import layouts
 
 from ..helpers import BACKEND, DEVICE, assert_same_bits, deterministic, python_calls, randn, recorded_launches, runs
 from .models import GPU_SIZES, assert_as_stock, doubles, optimized, program, with_sizes
@@ -42,7 +43,7 @@ def test_small_tensors_stay_stock_and_later_calls_enter_no_mode():
 
 @pytest.mark.kernels
 def test_a_model_fuses_from_the_size_at_which_the_device_would_limit_it(monkeypatch):
-    monkeypatch.setattr(payoff, "_bytes_per_second", lambda device: 2e8)
+    monkeypatch.setattr(payoff, "bytes_per_second", lambda device: 2e8)
     ours, small, large = optimized(small_model()), doubles(1, 4, 4, 4), doubles(4, 4, 16, 16)
     with with_sizes(**dict.fromkeys(GPU_SIZES, 0) | {"LEAST_BYTES": 1}):
         assert [is_fused(ours, x) for x in (small, small, large, large, small)] == [True, False, True, True, False]
@@ -56,6 +57,34 @@ def test_a_model_of_many_modules_begins_to_fuse_at_a_larger_tensor():
     with with_sizes(**dict.fromkeys(GPU_SIZES, 0) | {"BYTES_FOR_EACH_MODULE": 200}):
         assert is_fused(optimized(small_model()), x)
         assert not is_fused(optimized(nn.Sequential(small_model(), *(nn.Identity() for _ in range(50)))), x)
+
+
+@pytest.mark.kernels
+def test_a_block_before_the_first_large_tensor_runs_without_the_mode():
+    stock, x = nn.Sequential(small_model(), nn.Upsample(scale_factor=4), nn.Conv2d(8, 8, 3)), doubles(1, 4, 8, 8)
+    ours, seen = optimized(stock.to(DEVICE).double()), []
+    ours[0][1].register_forward_hook(lambda *args: seen.append(torch.overrides.has_torch_function([x])))
+    with with_sizes(**dict.fromkeys(GPU_SIZES, 0) | {"BYTES_FOR_EACH_MODULE": 500}), torch.no_grad():
+        assert_same_bits(ours(x), ours(x))
+        assert is_fused(ours, x)
+        ours(doubles(1, 4, 32, 32))
+    assert seen == [True, False, False, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_a_shape_that_is_far_slower_with_channels_last_runs_contiguous(is_slow, monkeypatch):
+    calls, original = [], layouts._with_channels_last
+
+    def slowed(*args):
+        calls.append(torch.cuda._sleep(50_000_000 * is_slow))
+        return original(*args)
+
+    monkeypatch.setattr(layouts, "_with_channels_last", slowed)
+    stock, x = nn.Conv2d(8, 8, 3).to(DEVICE).half(), randn(2, 8, 16, 16).half()
+    with with_sizes(LEAST_BYTES=1), torch.no_grad():
+        assert_as_stock(optimized(stock)(x), stock(x), 1e-2)
+    assert len(calls) == (2 if is_slow else 3)
 
 
 @pytest.mark.kernels

@@ -129,11 +129,11 @@ def test_frames_and_skips_are_written_in_place(steps, passes):
     assert between_convolutions(steps, rank=3).fused == passes
 
 
-def test_a_pixel_shuffle_is_one_copy():
-    def function(x, weight):
-        return F.conv2d(F.pixel_shuffle(F.conv2d(x, weight).repeat_interleave(2, 1), 2), weight[:, :2])
+def test_a_repeat_and_a_pixel_shuffle_are_one_copy():
+    def function(x):
+        return F.pixel_shuffle(F.pad(x, (0, 0)).repeat_interleave(2, 1), 2)
 
-    assert check(function, channels_last(doubles(2, 4, 3, 3)), doubles(4, 4, 1, 1)).fused["copy"] <= 2
+    assert check(function, doubles(2, 4, 3, 3)).fused == {"copy": 1}
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -166,7 +166,7 @@ def test_attention_with_one_wide_head():
         tokens = F.group_norm(x, 2).flatten(2).transpose(1, 2)[:, None].contiguous()
         return F.scaled_dot_product_attention(tokens, 0.2 * tokens, tokens.flip(2), dropout_p=0.0, is_causal=False)
 
-    x = randn(2, 264, 50, 30).bfloat16()
+    x = randn(2, 264, 50, 32).bfloat16()
     report, expected = check(function, x, tolerance=0.05), function(x.double())
     assert report.fused["attention by products"] == 1
     assert (report.result - expected).norm() <= 1.5 * (function(x) - expected).norm()

@@ -22,6 +22,8 @@ tree_map_only = _pytree.tree_map_only
 
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 
+without_innermost_mode = torch.overrides._pop_mode_temporarily
+
 DEVICE_QUERY = torch.ops.prim.device.default
 
 _dispatch_modes, _is_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
@@ -49,7 +51,7 @@ def exchange(first: Tensor, second: Tensor) -> None:
 
 def lend_storage(borrower: Tensor, lender: Tensor) -> None:
     """Give a ``hollow`` tensor the memory and the layout of another."""
-    torch._functionalize_unsafe_set(borrower, lender)  # type: ignore[attr-defined]
+    torch._functionalize_unsafe_set(borrower, lender)
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -69,6 +71,10 @@ def has_function_modes() -> bool:
     """Whether any mode but that of a default device expects to see the calls of torch's functions."""
     modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
     return any(type(mode) is not DeviceContext for mode in modes)
+
+
+def is_innermost(mode: object) -> bool:
+    return (count := _C._len_torch_function_stack()) > 0 and _C._get_function_stack_at(count - 1) is mode
 
 
 def is_intercepted() -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._compat.compiler import before_compiling
 from .._compat.modules import has_forward_hooks, is_compiled
-from .._compat.subclasses import has_function_modes
+from .._compat.subclasses import has_function_modes, is_innermost, without_innermost_mode
 from .._core.backend import uses_kernels
 from .._core.gate import PLAIN_TYPES
 from . import sizes
@@ -34,12 +34,14 @@ thread = _Thread()
 class Settings:
     """What an optimized module holds."""
 
-    __slots__ = ("disturbed", "exact", "known", "modules")
+    __slots__ = ("disturbed", "exact", "idle_up_to", "known", "modules")
 
     def __init__(self, exact: Exactness) -> None:
         self.exact, self.modules = exact, 0
         self.known: dict[tuple[str, bool], Sizes] = {}
         """By the name of the method and by grad mode."""
+        self.idle_up_to: dict[tuple[str, int], int] = {}
+        """By the name of the method and the bytes for which its caller waits, the largest input that gave too few."""
         self.disturbed: set[str] = set()
         """The methods that have met a compiler or a second stream. Their blocks open scopes of their own instead."""
 
@@ -47,17 +49,39 @@ class Settings:
 def run(module: Any, settings: Settings, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """``method(module, *args, **kwargs)``."""
     scope, args = thread.scope, (module, *args)
-    if scope is not None:
-        if scope is STOCK or scope.was_disturbed:
-            return method(*args, **kwargs)
-        if scope.exact is settings.exact:
-            result = method(*args, **kwargs)
-            if scope.was_disturbed:
-                settings.disturbed.add(name)
-            return result
+    if scope is None:
+        return _outermost(settings, name, method, args, kwargs)
+    if scope is STOCK or scope.was_disturbed:
+        return method(*args, **kwargs)
+    if scope.exact is not settings.exact:
         with scope.switched(settings.exact):
             return method(*args, **kwargs)
-    size, first = _size_of(args, kwargs)
+    if scope.is_waiting and thread.observer is None and is_innermost(scope):
+        result = _while_waiting(scope, settings, name, method, args, kwargs)
+    else:
+        result = method(*args, **kwargs)
+    if scope.was_disturbed:
+        settings.disturbed.add(name)
+    return result
+
+
+def _while_waiting(
+    scope: Scope, settings: Settings, name: str, method: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """A block that has been seen to make no tensor large enough for the scope runs without it."""
+    size, key = _size_of(args, kwargs)[0], (name, scope.least_bytes)
+    if size <= settings.idle_up_to.get(key, 0) and type(scope) is Scope:
+        with without_innermost_mode():
+            return _in(STOCK, method, args, kwargs)
+    result = method(*args, **kwargs)
+    if scope.is_waiting:
+        settings.idle_up_to[key] = max(size, settings.idle_up_to.get(key, 0))
+    return result
+
+
+def _outermost(settings: Settings, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Where this module opens no scope and does not decide for stock either, its blocks decide for themselves."""
+    module, (size, first) = args[0], _size_of(args, kwargs)
     if first is None or settings.exact is None or name in settings.disturbed:
         return method(*args, **kwargs)
     records, observer = torch.is_grad_enabled(), thread.observer
@@ -75,14 +99,14 @@ def run(module: Any, settings: Settings, name: str, method: Callable[..., Any], 
             settings.disturbed.add(name)
             return method(*args, **kwargs)
         settings.modules = 1 + len(members)
-    least_bytes = max(sizes.LEAST_BYTES, sizes.BYTES_FOR_EACH_MODULE * settings.modules)
-    is_trial = size < known.gains_from and not always
     before_compiling(_abandon)
+    is_trial = size < known.gains_from and not always
     kind = observer.scope if observer else Trial if is_trial else Scope
-    result = _in(scope := kind(context, settings.exact, least_bytes), method, args, kwargs)
+    scope = kind(context, settings.exact, max(sizes.LEAST_BYTES, sizes.BYTES_FOR_EACH_MODULE * settings.modules))
+    result = _in(scope, method, args, kwargs)
     if scope.was_disturbed:
         settings.disturbed.add(name)
-    elif isinstance(scope, Trial) and is_trial:
+    elif is_trial and isinstance(scope, Trial):
         known.learn(size, scope.margin(settings.modules, records))
     return result
 
@@ -94,13 +118,13 @@ def _abandon(_: object) -> None:
 
 
 def _in(scope: Any, method: Callable[..., Any], args: Any, kwargs: Any, reason: str | None = None) -> Any:
-    observer, thread.scope = thread.observer, scope
+    observer, outer, thread.scope = thread.observer, thread.scope, scope
     try:
         if observer:
             observer.stays_stock = reason
         return method(*args, **kwargs) if scope is STOCK else scope.run(method, args, kwargs)
     finally:
-        thread.scope = None
+        thread.scope = outer
         if observer:
             observer.stays_stock = None
 

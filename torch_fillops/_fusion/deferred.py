@@ -109,7 +109,7 @@ class Deferred(Tensor):
         return args[0] if args and result is plain_args[0] else result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """A call from C++: ``autograd.Function.apply``, TorchScript, DLPack or an extension."""
         if func is DEVICE_QUERY and args[0].state is None:
             return _thread.device
@@ -212,8 +212,10 @@ _Outline = tuple[Value, type, list["_Outline"]] | int | None
 
 
 def _outline(value: Value | None, leaves: list[Tensor]) -> _Outline:
-    if value is None or value.tensor is None:
-        return value and (value, type(value.inputs), [part and _outline(part, leaves) for part in value.inputs])
+    if value is None:
+        return None
+    if value.tensor is None:
+        return value, type(value.inputs), [_outline(part, leaves) for part in value.inputs]
     leaves.append(value.tensor)
     return len(leaves) - 1
 

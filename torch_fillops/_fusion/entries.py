@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
-from torch.nn.utils import parametrize
+from torch.nn.utils.parametrize import is_parametrized
 
 from .._compat.compiler import dynamo_is_waiting, skip_in_dynamo
 from .._compat.modules import CALL, REPLICATE
@@ -93,8 +93,8 @@ def settings_of(module: Module) -> Settings | None:
 
 def attach(module: Module, exact: Exactness) -> None:
     _bind(module, Settings(exact))
-    kind = type(module)
-    if exact is not None and _methods_of(kind) and not parametrize.is_parametrized(module):
+    kind: Any = type(module)
+    if exact is not None and _methods_of(kind) and not is_parametrized(module):
         module.__class__ = _with_methods(kind)
 
 
@@ -108,10 +108,7 @@ def detach(module: Module) -> None:
 
 def new_module(kind: Any, exact: Exactness) -> Module:
     """An empty optimized module. Pickles name this function."""
-    module = object.__new__(kind)
-    _bind(module, Settings(exact))
-    if exact is not None and _methods_of(kind):
-        module.__class__ = _with_methods(kind)
+    attach(module := object.__new__(kind), exact)
     return module
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._compat.subclasses import is_view, without_function_protocol
 from .context import Context
 from .deferred import Deferred
+from .device import FLOPS_PER_BYTE, bytes_per_second
 from .rules import RULES
 from .rules.table import Work
 from .scope import Exactness, Scope
@@ -24,12 +25,12 @@ _LAUNCH_S, _RULE_S, _RECORDED_RULE_S, _CONVOLUTION_S = 22e-6, 24e-6, 120e-6, 90e
 """What a launch, a rule and a convolution add to a call. A rule takes longer where gradients are recorded."""
 _WITH_BACKWARD = 2
 """A backward pass triples the device's time, and adds only half to the host's."""
-_FLOPS_PER_BYTE = 200
-"""What tensor cores do in the time that one byte takes."""
 _STOCK_PASSES = 4
 """Reading a tensor, writing another, and doing so at half the speed of memory."""
 _SLOWER = {"group_norm": 3, "instance_norm": 3, "interpolate": 3, "pad": 2}
 """How many times longer than that torch takes for these."""
+_BYTES_FOR_EACH_TAP = 2
+"""What torch's depthwise kernel for contiguous tensors takes for each product."""
 _LEAST_SAVED = 0.25
 """The part of the host's time for which a device may wait, since models begin with small tensors."""
 _PRODUCTS = {"linear", "matmul", "__matmul__", "bmm", "baddbmm", "scaled_dot_product_attention"}
@@ -74,12 +75,14 @@ class Trial(Scope):
             self.saved_bytes += _STOCK_PASSES * _SLOWER.get(func.__name__, 1) * nbytes
         else:
             self.other_bytes += 2 * nbytes
+        if self._applied and work is Work.CONVOLUTION and _is_slow_depthwise(*args[:2]):
+            self.saved_bytes += _BYTES_FOR_EACH_TAP * result.numel() * math.prod(args[1].shape[2:])
         if len(args) > 1 and isinstance(args[1], Tensor) and (work is Work.CONVOLUTION or _is_product(func)):
-            self.other_bytes += result.dtype.itemsize * result.numel() * _terms(func, args) / _FLOPS_PER_BYTE
+            self.other_bytes += result.dtype.itemsize * result.numel() * _terms(func, args) / FLOPS_PER_BYTE
 
     def margin(self, modules: int, records: bool) -> float:
         """The factor by which the tensors could shrink before the call would gain nothing."""
-        seconds = min(self.saved_bytes + self.other_bytes, self.saved_bytes / _LEAST_SAVED) / _bytes_per_second(
+        seconds = min(self.saved_bytes + self.other_bytes, self.saved_bytes / _LEAST_SAVED) / bytes_per_second(
             self.device
         )
         return seconds * (_WITH_BACKWARD if records else 1) / (self.host_s + modules * _MODULE_S)
@@ -94,6 +97,10 @@ def _is_product(func: Any) -> bool:
     return getattr(func, "__name__", "") in _PRODUCTS
 
 
+def _is_slow_depthwise(input: Tensor | None = None, weight: Tensor | None = None) -> bool:
+    return input is not None and weight is not None and weight.shape[1] == 1 < input.shape[1] and input.stride(-1) == 1
+
+
 def _terms(func: Any, args: Any) -> int:
     """The products that add up to one element of the result."""
     if func.__name__ == "scaled_dot_product_attention":
@@ -101,13 +108,6 @@ def _terms(func: Any, args: Any) -> int:
     if func.__name__ in _PRODUCTS:
         return args[func.__name__ == "baddbmm"].shape[-1]
     return args[1].shape[0] if "transpose" in func.__name__ else math.prod(args[1].shape[1:])
-
-
-def _bytes_per_second(device: torch.device) -> float:
-    if device.type != "cuda":
-        return 3e12
-    card = torch.cuda.get_device_properties(device)
-    return 0.9 * 2e3 * card.memory_clock_rate * card.memory_bus_width / 8
 
 
 class Sizes:

@@ -84,7 +84,7 @@ def replayed(owner: Any, context: str, func: Any, args: Any, kwargs: Any, apply:
 
 def _tag_of(value: Value) -> object:
     """One object for all values that differ only in their tensors and inputs."""
-    description: Hashable
+    description: tuple[Hashable, ...]
     if (tensor := value.tensor) is None:
         own = repr([getattr(value, name) for name in type(value).__slots__])
         description = own, tuple(part is None for part in value.inputs)

@@ -54,9 +54,11 @@ class Scope(TorchFunctionMode):
         self.number = next(_numbers)
         self.was_disturbed = False
         """Whether the model used a second stream or a compiler, either of which makes deferring slow."""
-        self._least_bytes = least_bytes
+        self.least_bytes = least_bytes
+        """The size at which a rule takes plain tensors. It falls once the scope has begun to defer."""
         self._tensors: list[weakref.ref[Deferred]] = []
         self._compacts: list[weakref.ref[Value]] = []
+        self.is_waiting = least_bytes > sizes.LEAST_BYTES
         self._has_convolved = False
         self._unread: Callable[[], Tensor | None] = _nothing
         """The tensor that was last written, until there is a new value that could read it."""
@@ -70,7 +72,7 @@ class Scope(TorchFunctionMode):
             return func(*args, **kwargs)
         rule, writes, is_patched = self._handlings.get(func) or self._classify(func)
         has_deferred = Deferred in types
-        if rule is not None and (has_deferred or (rule.starts and args and rule.starts(args) >= self._least_bytes)):
+        if rule is not None and (has_deferred or (rule.starts and args and rule.starts(args) >= self.least_bytes)):
             if writes is Writes.ANY and (kwargs.get("training") or (len(args) > 5 and args[5] is True)):
                 self._before_write((args[1:], kwargs))  # The running statistics of a batch norm.
             result = self.apply(rule, func, args, kwargs)
@@ -99,11 +101,13 @@ class Scope(TorchFunctionMode):
         if not context.is_current():
             self.settle_all()
             self.context = Context(context.device)
-            if rule.starts is None or not args or rule.starts(args) < self._least_bytes:
+            if rule.starts is None or not args or rule.starts(args) < self.least_bytes:
                 return self.decline("grad mode, autocast, the stream or a mode had just changed")
             return self.apply(rule, func, args, kwargs)
         if not context.allows_deferring:
             return self.decline("a checkpoint, a transform or a mode is at work")
+        if self.is_waiting:
+            self.is_waiting, self.least_bytes = False, sizes.LEAST_BYTES
         if self._has_convolved and self._compacts:
             self._compact()
         if self.replays:
@@ -134,7 +138,6 @@ class Scope(TorchFunctionMode):
 
     def _defer(self, described: Described) -> Tensor:
         value, form, base, target = described
-        self._least_bytes = sizes.LEAST_BYTES
         self._unread = _nothing
         if type(value) is Compact:
             self._compacts.append(weakref.ref(value))

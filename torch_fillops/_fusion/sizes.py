@@ -5,7 +5,7 @@ from .._core.backend import INTERPRETING
 LEAST_BYTES = 0 if INTERPRETING else 2**21
 """An operator on smaller plain tensors is left to torch, and a smaller result of a convolution is plain again."""
 
-BYTES_FOR_EACH_MODULE = LEAST_BYTES // 64
+BYTES_FOR_EACH_MODULE = LEAST_BYTES * 3 // 128
 """The more modules a model has, the longer the host takes, and the larger the tensor must be at which fusing begins."""
 
 LEAST_CHANNELS = 0 if INTERPRETING else 5

@@ -1,5 +1,6 @@
 """A convolution in the layout, and by the operator, that is fastest for its kind."""
 
+import functools
 import math
 
 import torch
@@ -11,24 +12,33 @@ from ...geometry.integers import contiguous_strides
 from .. import sizes
 from ..values.base import Computed, Value, arranged, channels_last_strides, same_layout
 from ..values.chains import with_bias, without_bias
+from .cliffs import is_cliff
 from .record import Convolution
 
 
 def run(conv: Convolution, bias: Value | None) -> Value:
-    value, weight, *options = conv
+    value = conv.input
     if not _likes_channels_last(conv):
-        x, weight = value.read_as(contiguous_strides(value.shape)), weight.to(value.dtype).contiguous()
-        return with_bias(Computed(torch.convolution(x, weight, None, *options)), bias)
+        return with_bias(Computed(_contiguous(value.read(contiguous_strides(value.shape)), conv)), bias)
     if _is_product(conv):
         return _product(conv, bias)
     x = value.read_as(channels_last_strides(value.shape))
+    preferred, other = functools.partial(_with_channels_last, x, conv), functools.partial(_contiguous, x, conv)
+    return with_bias(Computed(other() if is_cliff(conv, preferred, other) else preferred()), bias)
+
+
+def _contiguous(x: Tensor, conv: Convolution) -> Tensor:
+    return torch.convolution(
+        arranged(x, contiguous_strides(x.shape)), conv.weight.to(x.dtype).contiguous(), None, *conv[2:]
+    )
+
+
+def _with_channels_last(x: Tensor, conv: Convolution) -> Tensor:
     if len(conv.kernel) == 1:  # torch's 1-d convolution makes its input contiguous.
-        result = _in_2d(x.unsqueeze(2), weight.unsqueeze(2), conv).squeeze(2)
-    elif len(conv.kernel) == 3 and x.shape[2] == conv.kernel[0] == conv.shape[2] == 1 and not conv.padding[0]:
-        result = _in_2d(x.squeeze(2), weight.squeeze(2), conv).unsqueeze(2)
-    else:
-        result = torch.convolution(x, _channels_last(weight, x.dtype), None, *options)
-    return with_bias(Computed(result), bias)
+        return _in_2d(x.unsqueeze(2), conv.weight.unsqueeze(2), conv).squeeze(2)
+    if len(conv.kernel) == 3 and x.shape[2] == conv.kernel[0] == conv.shape[2] == 1 and not conv.padding[0]:
+        return _in_2d(x.squeeze(2), conv.weight.squeeze(2), conv).unsqueeze(2)
+    return torch.convolution(x, _channels_last(conv.weight, x.dtype), None, *conv[2:])
 
 
 def _likes_channels_last(conv: Convolution) -> bool:
@@ -66,7 +76,7 @@ def _is_product(conv: Convolution) -> bool:
 
 def _product(conv: Convolution, bias: Value | None) -> Value:
     value, groups, rank = conv.input, conv.groups, len(conv.input.shape)
-    weight, added = conv.weight.flatten(1).to(value.dtype), bias and bias.read().to(value.dtype)
+    weight, added = conv.weight.flatten(1).to(value.dtype), None if bias is None else bias.read().to(value.dtype)
     source, before = without_bias(value)
     if groups == 1 and before and len(before.shape) == 1 and source.dtype == value.dtype:  # It then takes no pass.
         value, added = source, F.linear(before.read().to(value.dtype), weight, added)

@@ -27,7 +27,7 @@ class Convolution(NamedTuple):
     @property
     def shape(self) -> Shape:
         """That of its result."""
-        return self.checked_shape(self.input.shape, self.weight.shape, *self[2:])
+        return self.checked_shape(self.input.shape, self.weight.shape, *self[2:]) or ()
 
     @staticmethod
     @cached()

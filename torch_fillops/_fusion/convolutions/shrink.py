@@ -102,11 +102,11 @@ def _of_few_channels(conv: Convolution) -> Convolution | None:
 
 
 def _has_few_filters(conv: Convolution) -> bool:
-    """On Hopper, cuDNN has only older kernels for up to 48 filters of 16 bits, and for 96 channels in 3-d."""
+    """On Hopper, cuDNN has only older kernels in 3-d for up to 48 filters of 16 bits, and for 96."""
     (filters, channels, *kernel), weight = conv.weight.shape, conv.weight
     if (
         conv.transposed
-        or len(kernel) == 1
+        or len(kernel) < 3
         or kernel[-1] != 3
         or math.prod(conv.stride + conv.dilation) * conv.groups > 1
     ):
@@ -118,7 +118,7 @@ def _has_few_filters(conv: Convolution) -> bool:
     is_hopper = not weight.is_cuda or (
         not torch.version.hip and torch.cuda.get_device_properties(weight.device).major == 9
     )
-    return is_hopper and (filters <= 48 or (filters == channels == 96 and math.prod(kernel) > 9))
+    return is_hopper and (filters <= 48 or filters == channels == 96) and kernel[0] > 1
 
 
 def _in_pairs(conv: Convolution) -> Value:

@@ -1,5 +1,6 @@
 """The attention in the middle of an autoencoder, whose one head is too wide for torch's flash kernels."""
 
+import math
 from typing import Any
 
 import torch
@@ -41,7 +42,12 @@ def _gains(site: Site, forms: list[Form]) -> bool:
     if site.device.type != "cuda" or torch.version.hip or torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"):
         return False
     _, heads, positions, width = shape
-    return heads == 1 and width > _WIDEST_FLASH_HEAD and width % 8 == 0 and positions >= sizes.LEAST_POSITIONS // 4
+    return (
+        heads == 1
+        and width > _WIDEST_FLASH_HEAD
+        and math.gcd(width, positions) % 8 == 0
+        and positions >= sizes.LEAST_POSITIONS // 4
+    )
 
 
 def _by_products(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

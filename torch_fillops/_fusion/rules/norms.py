@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..stock import Unsure, result_form
-from ..values.base import pending
+from ..values.base import pending, read_optional
 from ..values.chains import Chain, Options, normed
 from ..values.gathers import moved
 from .passing import in_any_layout
@@ -122,7 +122,7 @@ def _last_dim(site: Site, input: Any, shape: Any, weight: Any, bias: Any, option
     count = 2 if options.norm == "layer" else 1
     form = result_form(function, form.shape, form, (min(form.shape[-1], 2),), *(of_weights, of_biases)[:count])
     if last == 2 and not pending(moved(value, last, 1), Chain):
-        vectors = [each and each.read() for each in (weights, biases)[:count]]
+        vectors = map(read_optional, (weights, biases)[:count])
         return computed(function(value.read(), shape, *vectors, options.eps), form)
     return Described(channel_normed(value, last, options, form.dtype, weight=weights, bias=biases), form)
 

@@ -104,4 +104,5 @@ def _requires_grad(site: Site, func: Any, input: Deferred) -> bool:
 def _detach(site: Site, func: Any, input: Any) -> Described:
     if torch.is_grad_enabled():
         raise Unsure("gradients are recorded")
-    return Described(*_first(site, input), base=input)
+    value, form = _first(site, input)
+    return Described(value, form, base=input)

@@ -65,7 +65,7 @@ def _described(func: Any, form: Form, args: Any, kwargs: Any) -> _View | list[_V
             raise Unsure("its index is a list")
         try:
             picked = func(numbered, *args, **kwargs)
-            shown = _reshaped(stock, picked.shape) if func in _RESHAPES else func(stock, *args, **kwargs)
+            shown: Any = _reshaped(stock, picked.shape) if func in _RESHAPES else func(stock, *args, **kwargs)
         except (RuntimeError, IndexError, ValueError, TypeError):
             raise Unsure("torch refuses these arguments") from None
         if isinstance(picked, Tensor):
@@ -89,8 +89,10 @@ def _reshaped(stock: Tensor, shape: torch.Size) -> Tensor | None:
 def _one(form: Form, picked: Tensor, shown: Tensor | None, regroups: bool) -> _View:
     if picked.numel() == 0:
         raise Unsure("its result is empty")
-    index_map = identity(picked.shape) if regroups else strided(picked.shape, picked.stride(), picked.storage_offset())
+    index_map = (
+        identity(picked.shape) if regroups else strided(picked.shape, picked.stride(), int(picked.storage_offset()))
+    )
     if shown is None:
         return _View(index_map, form.contiguous(picked.shape), is_alias=False)
-    offset = form.offset + shown.storage_offset()
+    offset = form.offset + int(shown.storage_offset())
     return _View(index_map, Form(shown.shape, shown.stride(), form.dtype, form.device, offset), is_alias=True)

@@ -142,6 +142,10 @@ def pending(value: Value | None, kind: type[Kind]) -> Kind | None:
     return value if type(value) is kind and value.tensor is None else None
 
 
+def read_optional(value: Value | None) -> Tensor | None:
+    return None if value is None else value.read()
+
+
 def same(first: Value | None, second: Value | None) -> bool:
     if first is None or second is None or first is second:
         return first is second

@@ -16,7 +16,7 @@ from ..._core.cache import cached
 from ..._norms import functions
 from ...geometry.index_maps import IndexMap
 from ...geometry.integers import dense_strides, suggested_order
-from .base import Computed, Shape, Strides, Value, count_pass, empty, pending, same_layout, wish_for
+from .base import Computed, Shape, Strides, Value, count_pass, empty, pending, read_optional, same_layout, wish_for
 from .gathers import (
     Gather,
     gathered,
@@ -97,7 +97,7 @@ class Chain(Value):
 
     def run(self, shape: Shape, strides: Strides | None, out: Tensor | None, **padding: Any) -> Tensor:
         """One call, with any keywords of a pad, whose result has this ``shape``."""
-        x, added, mean, var, weight, bias, scale, shift, residual, arg = [v and v.read() for v in self.inputs]
+        x, added, mean, var, weight, bias, scale, shift, residual, arg = map(read_optional, self.inputs)
         assert x is not None
         norm, groups, eps, factor, act, number = self.options
         strides = strides or (wish_for(x, shape) if out is None else None)
@@ -194,7 +194,7 @@ def with_bias(value: Value, bias: Value | None) -> Value:
     return value if bias is None else Chain(Inputs(value, bias), _NO_OPTIONS, value.dtype)
 
 
-def normed(value: Value, options: Options, dtype: torch.dtype, **vectors: Value | None) -> Value:
+def normed(value: Value, options: Options, dtype: torch.dtype, **vectors: Any) -> Value:
     return Chain(Inputs(*without_bias(value), **vectors), options, dtype)
 
 

@@ -11,7 +11,18 @@ from ..._core.cache import cached
 from ..._pad.pad import pad
 from ...geometry.index_maps import concatenated
 from ...geometry.integers import contiguous_strides
-from .base import Strides, Value, channels_last_strides, count_pass, empty, pending, same, view_of, wish_for
+from .base import (
+    Strides,
+    Value,
+    channels_last_strides,
+    count_pass,
+    empty,
+    pending,
+    read_optional,
+    same,
+    view_of,
+    wish_for,
+)
 from .chains import Chain, converted
 from .gathers import as_gather, gathered, narrowed, repeated, repeats_of, same_elements, unrepeated
 
@@ -57,7 +68,7 @@ class Padded(Value):
         (source, prefix), (widths, modes) = self.inputs, _arguments(self.edges)
         if self._only_adds_frames and not torch.is_grad_enabled():
             return self._in_parts(strides, out)
-        before = prefix and prefix.read()
+        before = read_optional(prefix)
         if (chain := pending(source, Chain)) and self.fills_zeros:
             result = chain.run(self.shape, strides, out, pad=widths, pad_mode=modes, prefix=before)
             starts = [edge.lower for edge in self.edges]
@@ -119,7 +130,7 @@ def padded(value: Value, edges: tuple[Edge, ...], fill: float = 0.0, prefix: Val
     if inner and not prefix and inner.fills_zeros and outer.fills_zeros:
         pairs = list(zip(inner.edges, edges, strict=True))
         if not any(first and second for first, second in pairs):
-            return Padded(*inner.inputs, tuple(first or second for first, second in pairs))
+            return Padded(inner.inputs[0], inner.inputs[1], tuple(first or second for first, second in pairs))
     return outer
 
 

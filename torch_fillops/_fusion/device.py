@@ -1,0 +1,14 @@
+"""How fast a device is, for estimates."""
+
+import torch
+
+FLOPS_PER_BYTE = 200
+"""What tensor cores do in the time that one byte takes."""
+
+
+def bytes_per_second(device: torch.device) -> float:
+    """Under the interpreter, that of a large GPU."""
+    if device.type != "cuda":
+        return 3e12
+    card = torch.cuda.get_device_properties(device)
+    return 0.9 * 2e3 * card.memory_clock_rate * card.memory_bus_width / 8  # Two transfers for each kHz, less overheads.
