@@ -120,6 +120,11 @@ def _reconstruction_step(vae: Any, images: Tensor) -> Tensor:
     return result.detach()
 
 
+def _checkpointed_step(vae: Any, images: Tensor) -> Tensor:
+    vae.enable_gradient_checkpointing()
+    return _reconstruction_step(vae, images)
+
+
 def _segmentation_step(model: Any, volumes: Tensor) -> Tensor:
     model.zero_grad()
     result = model(volumes)
@@ -196,5 +201,6 @@ CASES = {
     "unet_1": _case("Stable Diffusion 1.5's U-Net, batch 1", _UNET, (1, 4, 64, 64), (48, 80), _denoise),
     "generator": _case("CycleGAN generator, training", generator, _IMAGES, (192, 320), _training_step),
     "kl_training": _case("AutoencoderKL, training", _KL, (2, 3, 512, 512), (384, 640), _reconstruction_step),
+    "kl_checkpointed": _case("The same, with checkpointing", _KL, (2, 3, 512, 512), (384, 640), _checkpointed_step),
     "unet3d_training": _case("3-d U-Net, training", UNet3d, (2, 1, 128, 128, 128), (96, 160), _segmentation_step),
 }

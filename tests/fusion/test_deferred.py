@@ -1,6 +1,7 @@
 """What a deferred tensor must survive."""
 
 import concurrent.futures
+import contextlib
 import copy
 import gc
 import pickle
@@ -11,12 +12,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils import dlpack
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_fillops as fo
 
-from ..helpers import BACKEND, DEVICE, recorded_launches
+from ..helpers import BACKEND, DEVICE, recorded_launches, watched
 from .models import Program, assert_as_stock, check, doubles, program
 
 pytestmark = pytest.mark.kernels
@@ -411,18 +413,51 @@ def test_checkpointing(reentrant, around):
     torch.testing.assert_close(*found)
 
 
-@pytest.mark.parametrize("watcher", ["hook", "flops"])
-def test_checkpointing_with_a_watcher_in_the_forward_pass_alone(watcher):
+@pytest.mark.parametrize("watcher", ["none", "hook", "pre-hook", "global hook", "flops", "mode", "mode in backward"])
+def test_checkpointing_with_a_watcher_in_one_pass_alone(watcher):
     layers = (
         torch.nn.Sequential(torch.nn.GroupNorm(2, 4), torch.nn.SiLU(), torch.nn.Conv2d(4, 4, 3)).to(DEVICE).double()
     )
     x = doubles(2, 4, 4, 4, requires_grad=True)
     expected = torch.autograd.grad(layers(x).sum(), x)
     fo.optimize(layers)
-    hook = lambda *args: args[2].detach().sum() and None  # noqa: E731
-    with layers[0].register_forward_hook(hook) if watcher == "hook" else FlopCounterMode(display=False):
-        loss = checkpoint(layers, x, use_reentrant=False).sum()
-    torch.testing.assert_close(torch.autograd.grad(loss, x), expected)
+
+    def look(module, args, *result):
+        args[0].detach().sum(), [each.detach().sum() for each in result]
+
+    watchers = {
+        "hook": lambda: layers[0].register_forward_hook(look),
+        "pre-hook": lambda: layers[1].register_forward_pre_hook(look),
+        "global hook": lambda: torch.nn.modules.module.register_module_forward_hook(look),
+        "flops": lambda: FlopCounterMode(display=False),
+        "mode": watched,
+    }
+    for _ in range(3):
+        with watchers.get(watcher, contextlib.nullcontext)(), recorded_launches() as launches:
+            loss = checkpoint(layers, x, use_reentrant=False).sum()
+        with Logged() if watcher == "mode in backward" else contextlib.nullcontext():
+            torch.testing.assert_close(torch.autograd.grad(loss, x), expected)
+        assert bool(launches) == (watcher not in watchers)
+
+
+class Logged(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def test_checkpoints_within_a_checkpoint_and_tensors_saved_on_the_cpu():
+    inner = program(block)
+    middle = program(lambda x, *rest: block(checkpoint(inner, block(x, *rest), *rest, use_reentrant=False), *rest))
+
+    def function(*inputs):
+        with torch.autograd.graph.save_on_cpu():
+            h = inner(*inputs)
+        return checkpoint(middle, block(h, *inputs[1:]), *inputs[1:], use_reentrant=False)
+
+    inputs = operands(requires_grad=True)
+    found = [torch.autograd.grad(program(function)(*inputs).sin().sum(), inputs) for _ in range(3)]
+    fo.restore(inner), fo.restore(middle)
+    torch.testing.assert_close(found, [torch.autograd.grad(function(*inputs).sin().sum(), inputs)] * 3)
 
 
 def test_a_result_that_was_also_convolved_stays_on_the_way_of_the_gradient():

@@ -345,6 +345,23 @@ def test_the_report():
     assert ("no kernel runs" in str(report)) == (BACKEND != "interpreter")
 
 
+def test_torchs_transformer_keeps_its_fast_path():
+    class Hybrid(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = nn.Conv1d(4, 8, 3, padding=1, padding_mode="reflect")
+            self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+
+        def forward(self, x):
+            return self.encoder(self.stem(x).transpose(1, 2), src_key_padding_mask=x[:, 0].cumsum(1).isnan() | tail)
+
+    tail = torch.arange(6, device=DEVICE) > 3
+    stock, ours = pair(Hybrid().eval(), exact=True)
+    with torch.no_grad():
+        assert_same_bits(result := ours(x := randn(2, 4, 6)), stock(x))
+    assert not result[:, 4:].any()  # Only that path skips the padding.
+
+
 def test_a_lazy_model():
     fo.optimize(model := nn.Sequential(nn.LazyConv2d(4, 3), nn.LazyBatchNorm2d(), nn.ReLU()).to(DEVICE).eval())
     result = model(x := randn(2, 3, 5, 5))
@@ -472,7 +489,7 @@ def test_it_compiles(exact, dynamic):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("part", ["layer", "wrapped block", "forward", "function"])
+@pytest.mark.parametrize("part", ["layer", "wrapped block", "wrapped before", "forward", "function"])
 def test_a_compiled_part_inside_an_optimized_model(part):
     (stock, ours), x = pair(nn.Sequential(small_block(), small_block())), doubles(1, 4, 3, 3)
     options = dict(fullgraph=True, backend="aot_eager")
@@ -485,6 +502,8 @@ def test_a_compiled_part_inside_an_optimized_model(part):
         ours[0][2].forward = torch.compile(lambda x: x * x.sigmoid(), **options)
     else:
         ours[1] = torch.compile(ours[1], **options)
+    if part == "wrapped before":
+        fo.optimize(ours)
     with torch.no_grad():
         for _ in range(1 + (part == "function")):  # Only a run shows that a function is compiled.
             assert_as_stock(ours(x), stock(x))

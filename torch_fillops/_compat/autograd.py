@@ -35,6 +35,10 @@ def may_be_in_forward_mode() -> bool:
     return True
 
 
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
 def tangents_are_on() -> bool:
     """Whether operators compute tangents now. They do not inside an ``autograd.Function``."""
     return _C._is_fwd_grad_enabled()

@@ -44,3 +44,11 @@ def is_compiled(module: torch.nn.Module) -> bool:
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     """Whether it or any module in it has a hook that is shown a result."""
     return any(member._forward_hooks for member in module.modules())
+
+
+def has_other_hooks(module: torch.nn.Module) -> bool:
+    """Whether any in it has a hook that is shown its arguments, or any hook is there for all modules."""
+    shared = torch.nn.modules.module
+    if shared._global_forward_hooks or shared._global_forward_pre_hooks:
+        return True
+    return any(member._forward_pre_hooks for member in module.modules())

@@ -22,6 +22,8 @@ tree_map_only = _pytree.tree_map_only
 
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 
+without_dispatch_modes = _disable_current_modes
+
 without_innermost_mode = torch.overrides._pop_mode_temporarily
 
 DEVICE_QUERY = torch.ops.prim.device.default
@@ -82,9 +84,9 @@ def is_intercepted() -> bool:
     return _dispatch_modes() > 0 or under_torch_func() or forward_ad._current_level >= 0 or _is_tracing()
 
 
-def hooks_saved_tensors() -> bool:
-    """As checkpointing does."""
-    return _saved_tensor_hooks(False) is not None
+def saving_hook() -> object:
+    """The function that packs the tensors which autograd saves, as in a checkpoint, or None."""
+    return (hooks := _saved_tensor_hooks(False)) and hooks[0]
 
 
 @contextlib.contextmanager

@@ -1,29 +1,44 @@
 """What happens when an optimized module is called: in a new scope, in the one that is active, or as stock."""
 
+import contextlib
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._compat.autograd import is_in_backward
 from .._compat.compiler import before_compiling
-from .._compat.modules import has_forward_hooks, is_compiled
-from .._compat.subclasses import has_function_modes, is_innermost, without_innermost_mode
+from .._compat.modules import has_forward_hooks, has_other_hooks, is_compiled
+from .._compat.subclasses import (
+    has_function_modes,
+    is_innermost,
+    is_intercepted,
+    saving_hook,
+    without_dispatch_modes,
+    without_innermost_mode,
+)
 from .._core.backend import uses_kernels
 from .._core.gate import PLAIN_TYPES
 from . import sizes
 from .context import Context
+from .deferred import Deferred, twin_of
 from .effects import tensors_in
 from .payoff import Sizes, Trial
 from .scope import Exactness, Scope
 
-STOCK = object()
+_STOCK = object()
 """In place of a scope: a module has decided that all of this call stays stock."""
 
 
 class _Thread(threading.local):
     scope: Any = None
+    reason: str | None = None
+    """Why it stays stock."""
+    hook: object = None
+    """The hook for saved tensors, as of a checkpoint, under which that was decided."""
     observer: Any = None
     """That of ``explain``."""
 
@@ -31,33 +46,58 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
+@dataclass(slots=True)
 class Settings:
-    """What an optimized module holds."""
+    """What an optimized module holds. All but ``exact`` is learnt from its calls, by the name of the method."""
 
-    __slots__ = ("disturbed", "exact", "idle_up_to", "known", "modules")
+    exact: Exactness
+    modules: int = 0
+    known: dict[tuple[str, bool], Sizes] = field(default_factory=dict)
+    """Also by grad mode."""
+    idle_up_to: dict[tuple[str, int], int] = field(default_factory=dict)
+    """Also by the bytes for which a caller's scope waits: the largest input from which it made no such tensor."""
+    disturbed: set[str] = field(default_factory=set)
+    """The methods that have met a compiler or a second stream. Their blocks open scopes of their own instead."""
+    fused_in_checkpoint: bool = False
+    """Whether its last large call in a checkpoint was fused."""
 
-    def __init__(self, exact: Exactness) -> None:
-        self.exact, self.modules = exact, 0
-        self.known: dict[tuple[str, bool], Sizes] = {}
-        """By the name of the method and by grad mode."""
-        self.idle_up_to: dict[tuple[str, int], int] = {}
-        """By the name of the method and the bytes for which its caller waits, the largest input that gave too few."""
-        self.disturbed: set[str] = set()
-        """The methods that have met a compiler or a second stream. Their blocks open scopes of their own instead."""
+
+class Call(NamedTuple):
+    """``method(*args, **kwargs)``, where the first argument is the module."""
+
+    settings: Settings
+    name: str
+    method: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def plainly(self) -> Any:
+        return self.method(*self.args, **self.kwargs)
+
+    def size(self) -> tuple[int, Tensor | None]:
+        """The bytes of all tensors among the arguments, and the first that the kernels can read."""
+        found = [each for each in tensors_in(self[3:]) if type(each) in PLAIN_TYPES and uses_kernels(each)]
+        return sum(each.numel() * each.itemsize for each in found), found[0] if found else None
 
 
-def run(module: Any, settings: Settings, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """``method(module, *args, **kwargs)``."""
-    scope, args = thread.scope, (module, *args)
+def run(
+    settings: Settings, name: str, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    scope = thread.scope
+    if torch.is_grad_enabled() and (hook := saving_hook()) is not None and hook is not thread.hook:
+        return _in_checkpoint(Call(settings, name, method, args, kwargs), hook)
     if scope is None:
-        return _outermost(settings, name, method, args, kwargs)
-    if scope is STOCK or scope.was_disturbed:
+        return _outermost(Call(settings, name, method, args, kwargs))
+    if scope is _STOCK or scope.was_disturbed:
         return method(*args, **kwargs)
+    if settings.exact is None:
+        with _outside(scope):
+            return _within(_STOCK, Call(settings, name, method, args, kwargs), "its module is not optimized")
     if scope.exact is not settings.exact:
         with scope.switched(settings.exact):
             return method(*args, **kwargs)
     if scope.is_waiting and thread.observer is None and is_innermost(scope):
-        result = _while_waiting(scope, settings, name, method, args, kwargs)
+        result = _while_waiting(scope, Call(settings, name, method, args, kwargs))
     else:
         result = method(*args, **kwargs)
     if scope.was_disturbed:
@@ -65,50 +105,94 @@ def run(module: Any, settings: Settings, name: str, method: Callable[..., Any], 
     return result
 
 
-def _while_waiting(
-    scope: Scope, settings: Settings, name: str, method: Callable[..., Any], args: Any, kwargs: Any
-) -> Any:
-    """A block that has been seen to make no tensor large enough for the scope runs without it."""
-    size, key = _size_of(args, kwargs)[0], (name, scope.least_bytes)
-    if size <= settings.idle_up_to.get(key, 0) and type(scope) is Scope:
-        with without_innermost_mode():
-            return _in(STOCK, method, args, kwargs)
-    result = method(*args, **kwargs)
-    if scope.is_waiting:
-        settings.idle_up_to[key] = max(size, settings.idle_up_to.get(key, 0))
-    return result
-
-
-def _outermost(settings: Settings, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Where this module opens no scope and does not decide for stock either, its blocks decide for themselves."""
-    module, (size, first) = args[0], _size_of(args, kwargs)
+def _outermost(call: Call) -> Any:
+    """Where the module opens no scope and does not decide for stock either, its blocks decide for themselves."""
+    (settings, name, *_), (size, first) = call, call.size()
     if first is None or settings.exact is None or name in settings.disturbed:
-        return method(*args, **kwargs)
-    records, observer = torch.is_grad_enabled(), thread.observer
+        return call.plainly()
+    records = torch.is_grad_enabled()
     known = settings.known.get((name, records)) or settings.known.setdefault((name, records), Sizes())
     always = not sizes.LEAST_BYTES or torch.are_deterministic_algorithms_enabled()
     if size < known.loses_below and not always:
-        return _in(STOCK, method, args, kwargs, "at this size the host's time would outweigh the gain")
-    context = Context(first.device)
-    if not context.allows_deferring or (observer is None and has_function_modes()):
-        return _in(STOCK, method, args, kwargs, "a checkpoint, a transform or a mode is at work")
-    if records and has_forward_hooks(module):  # A hook may keep a tensor, to ask for its gradient later.
-        return method(*args, **kwargs)
-    if not settings.modules:
-        if any(map(is_compiled, members := [*module.modules()][1:])):
-            settings.disturbed.add(name)
-            return method(*args, **kwargs)
-        settings.modules = 1 + len(members)
-    before_compiling(_abandon)
+        return _within(_STOCK, call, "at this size the host's time would outweigh the gain")
+    if _is_watched():
+        return _within(_STOCK, call, "a transform, a tracer or a mode is at work")
+    # A hook may keep a tensor, to ask for its gradient later.
+    if (records and has_forward_hooks(call.args[0])) or _has_compiled_parts(call):
+        return call.plainly()
     is_trial = size < known.gains_from and not always
-    kind = observer.scope if observer else Trial if is_trial else Scope
-    scope = kind(context, settings.exact, max(sizes.LEAST_BYTES, sizes.BYTES_FOR_EACH_MODULE * settings.modules))
-    result = _in(scope, method, args, kwargs)
+    result = _within(scope := _new_scope(Trial if is_trial else Scope, settings, first), call)
     if scope.was_disturbed:
         settings.disturbed.add(name)
     elif is_trial and isinstance(scope, Trial):
         known.learn(size, scope.margin(settings.modules, records))
     return result
+
+
+def _while_waiting(scope: Scope, call: Call) -> Any:
+    """A block that has been seen to make no tensor large enough for the scope runs without it."""
+    size, key, idle_up_to = call.size()[0], (call.name, scope.least_bytes), call.settings.idle_up_to
+    if size <= idle_up_to.get(key, -1) and type(scope) is Scope:
+        with without_innermost_mode():
+            return _within(_STOCK, call)
+    result = call.plainly()
+    if scope.is_waiting:
+        idle_up_to[key] = max(size, idle_up_to.get(key, 0))
+    return result
+
+
+def _in_checkpoint(call: Call, hook: object) -> Any:
+    """A checkpoint runs the module again in the backward pass, where it must save the same tensors.
+
+    So no chain crosses its boundary, no trial decides, and the second run does what the first did.
+    """
+    settings, module, outer_hook = call.settings, call.args[0], thread.hook
+    with _outside(thread.scope), contextlib.ExitStack() as stack:
+        stack.callback(setattr, thread, "hook", outer_hook)
+        # The second run is given what the checkpoint saved, which may be what is left of a deferred tensor.
+        call = call._replace(args=tuple(twin_of(arg) if type(arg) is Deferred else arg for arg in call.args))
+        thread.hook, (size, first) = hook, call.size()
+        if first is None or settings.exact is None or size < sizes.LEAST_CHECKPOINTED_BYTES:
+            return _within(_STOCK, call, "it is in a checkpoint, and too small to gain")
+        if not is_in_backward():
+            is_hooked = has_forward_hooks(module) or (thread.observer is None and has_other_hooks(module))
+            settings.fused_in_checkpoint = not (is_hooked or _is_watched() or _has_compiled_parts(call))
+        if not settings.fused_in_checkpoint:
+            return _within(_STOCK, call, "it is in a checkpoint, and a hook or a mode is at work")
+        stack.enter_context(without_dispatch_modes())  # Any that only the backward pass has.
+        return _within(_new_scope(Scope, settings, first), call)
+
+
+@contextlib.contextmanager
+def _outside(scope: Any) -> Iterator[None]:
+    """Leave any scope for a while. Only plain tensors are then about."""
+    if not isinstance(scope, Scope):
+        yield
+        return
+    with scope.switched(None), without_innermost_mode() if is_innermost(scope) else contextlib.nullcontext():
+        yield
+
+
+def _is_watched() -> bool:
+    return is_intercepted() or (thread.observer is None and has_function_modes())
+
+
+def _has_compiled_parts(call: Call) -> bool:
+    """It looks only until a first call has found none."""
+    if not call.settings.modules:
+        members = [*call.args[0].modules()]
+        if any(map(is_compiled, members)):
+            call.settings.disturbed.add(call.name)
+            return True
+        call.settings.modules = len(members)
+    return False
+
+
+def _new_scope(kind: type[Scope], settings: Settings, first: Tensor) -> Scope:
+    before_compiling(_abandon)
+    least_bytes = max(sizes.LEAST_BYTES, sizes.BYTES_FOR_EACH_MODULE * settings.modules)
+    build = thread.observer.scope if thread.observer else kind
+    return build(Context(first.device, thread.hook), settings.exact, least_bytes)
 
 
 def _abandon(_: object) -> None:
@@ -117,22 +201,10 @@ def _abandon(_: object) -> None:
         thread.scope.abandon()
 
 
-def _in(scope: Any, method: Callable[..., Any], args: Any, kwargs: Any, reason: str | None = None) -> Any:
-    observer, outer, thread.scope = thread.observer, thread.scope, scope
+def _within(scope: Any, call: Call, reason: str | None = None) -> Any:
+    outer = thread.scope, thread.reason
+    thread.scope, thread.reason = scope, reason
     try:
-        if observer:
-            observer.stays_stock = reason
-        return method(*args, **kwargs) if scope is STOCK else scope.run(method, args, kwargs)
+        return call.plainly() if scope is _STOCK else scope.run(call.plainly)
     finally:
-        thread.scope = outer
-        if observer:
-            observer.stays_stock = None
-
-
-def _size_of(args: Any, kwargs: Any) -> tuple[int, Tensor | None]:
-    """The bytes of all tensors among the arguments, and the first that the kernels can read."""
-    size, first = 0, None
-    for tensor in tensors_in((args, kwargs)):
-        if type(tensor) in PLAIN_TYPES and uses_kernels(tensor):
-            size, first = size + tensor.numel() * tensor.itemsize, tensor if first is None else first
-    return size, first
+        thread.scope, thread.reason = outer

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._compat.subclasses import any_autocast, hooks_saved_tensors, is_intercepted, unintercepted
+from .._compat.subclasses import any_autocast, is_intercepted, saving_hook, unintercepted
 from .._compat.tensors import stream_readers
 
 _is_grad_enabled, _is_inference = torch.is_grad_enabled, torch.is_inference_mode_enabled
@@ -16,15 +16,16 @@ _is_grad_enabled, _is_inference = torch.is_grad_enabled, torch.is_inference_mode
 class Context:
     """The state of the thread that makes it."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, own_hook: object) -> None:
+        """``own_hook`` is the hook for saved tensors under which the scope began, if any."""
         self.device, self.records, self._inference = device, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._autocast = _autocast_dtype(device)
         self._stream_of = functools.partial(stream_readers()[1], device.index) if device.type == "cuda" else int
         self._stream, self._is_intercepted = self._stream_of(), is_intercepted()
         self._own_stream: Any = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._is_hooked = self.records and hooks_saved_tensors()
-        self.allows_deferring = not (self._is_hooked or self._is_intercepted)
-        """A checkpoint's second run starts in the middle of the model, and must save the tensors that the first did."""
+        self.own_hook, self._hook = own_hook, saving_hook()
+        self.allows_deferring = not self._is_intercepted and (not self.records or self._hook is own_hook)
+        """A checkpoint that began inside the scope will run its part again without it."""
         self.name = f"{device} {self.records} {self._inference} {self._autocast}"
         """The same for all contexts in which rules do the same."""
 
@@ -34,7 +35,7 @@ class Context:
             and _is_inference() is self._inference
             and is_intercepted() is self._is_intercepted
             and self._stream_of() == self._stream
-            and (not self.records or hooks_saved_tensors() is self._is_hooked)
+            and (not self.records or saving_hook() is self._hook)
             and (_autocast_dtype(self.device) if any_autocast() else None) is self._autocast
         )
 
@@ -54,7 +55,7 @@ class Context:
             stack.enter_context(torch.inference_mode(self._inference))
             stack.enter_context(torch.set_grad_enabled(self.records))
             stack.enter_context(torch.autocast(self.device.type, self._autocast, self._autocast is not None))
-            if hooks_saved_tensors():  # A checkpoint must not count what was asked for before it began.
+            if saving_hook() is not None:  # The two runs of a checkpoint may come here at different times.
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
             yield
 

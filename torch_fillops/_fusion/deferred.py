@@ -104,7 +104,7 @@ class Deferred(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """A call that no scope has taken: from another thread, or inside an ``autograd.Function``."""
-        plain_args, plain_kwargs = tree_map_only(Deferred, _twin_of, (args, kwargs or {}))
+        plain_args, plain_kwargs = tree_map_only(Deferred, twin_of, (args, kwargs or {}))
         result = func(*plain_args, **plain_kwargs)
         return args[0] if args and result is plain_args[0] else result
 
@@ -128,7 +128,7 @@ def _filled(tensor: Deferred) -> State:
     return state
 
 
-def _twin_of(tensor: Deferred) -> Tensor:
+def twin_of(tensor: Deferred) -> Tensor:
     """A plain tensor with its memory and its history. An ``autograd.Function`` that returns it gives it a new one."""
     state = _filled(tensor)
     with without_function_protocol():
@@ -182,7 +182,7 @@ def fill(tensor: Deferred) -> None:
 
 def make_plain(tensor: Deferred) -> None:
     """Turn the Python object into its twin. No C++ code may be in the middle of a call that was given it."""
-    state, plain = tensor.state, _twin_of(tensor)
+    state, plain = tensor.state, twin_of(tensor)
     exchange(tensor, plain)
     del tensor.state
     # A backward pass may still hold the hollow tensor, which is now this object.

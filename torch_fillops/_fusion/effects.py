@@ -61,6 +61,11 @@ def written_by(writes: Writes, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return kwargs.get("out"), args[:1] if writes is Writes.FIRST or kwargs.get("inplace") else None
 
 
+def trains(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call of a batch norm, in either spelling, updates its running statistics."""
+    return bool(kwargs.get("training", args[5] if len(args) > 5 else False))
+
+
 def tensors_in(nest: Any) -> Iterator[Tensor]:
     if isinstance(nest, slice):
         nest = nest.start, nest.stop, nest.step

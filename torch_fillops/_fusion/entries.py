@@ -15,7 +15,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from .._compat.compiler import dynamo_is_waiting, skip_in_dynamo
 from .._compat.modules import CALL, REPLICATE
-from .calls import STOCK, Settings, run, thread
+from .calls import Settings, run
 from .scope import Exactness
 
 METHODS = ("encode", "decode")
@@ -49,9 +49,9 @@ class _Call(_Bound):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, method = self.module(), self.stock
-        if is_dynamo_compiling() or thread.scope is STOCK or dynamo_is_waiting():
+        if is_dynamo_compiling() or dynamo_is_waiting():
             return method(module, *args, **kwargs)
-        return run(module, self.settings, CALL, method, args, kwargs)
+        return run(self.settings, CALL, method, (module, *args), kwargs)
 
 
 skip_in_dynamo(_Call.__call__)
@@ -130,7 +130,7 @@ def _with_methods(stock: Any) -> Any:
         def method(self: Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or dynamo_is_waiting() or (call := self.__dict__.get(CALL)) is None:
                 return getattr(stock, name)(self, *args, **kwargs)
-            return run(self, call.settings, name, getattr(stock, name), args, kwargs)
+            return run(call.settings, name, getattr(stock, name), (self, *args), kwargs)
 
         skip_in_dynamo(method)
         return functools.update_wrapper(method, getattr(stock, name), updated=())

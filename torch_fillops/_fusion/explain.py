@@ -88,8 +88,6 @@ class _Observer(TorchFunctionMode):
         super().__init__()
         self.nbytes: Counter[tuple[str, str, str]] = Counter()
         self.calls: Counter[tuple[str, str, str]] = Counter()
-        self.stays_stock: str | None = None
-        """Why the optimized module that is running has no scope."""
         self.declined: str | None = None
         """Why the scope has left the present call to torch."""
         self._names: dict[Module, str] = {}
@@ -141,9 +139,7 @@ class _Observer(TorchFunctionMode):
         if not uses_kernels(result):
             return f"no kernel runs on {result.device}"
         if not isinstance(scope := thread.scope, Scope):
-            return self.stays_stock or "it runs outside the optimized modules"
-        if scope.exact is None:
-            return "its module has been restored"
+            return thread.reason or "it runs outside the optimized modules"
         if (rule := RULES.get(func)) is None:
             return "it has no fused form"
         if scope.exact and not rule.is_exact:

@@ -17,6 +17,7 @@ _DOES = {
     True: "fuses its pads and concatenations, where a call gains from it",
 }
 _SPATIAL = (nn.GroupNorm, BatchNormBase, InstanceNormBase, nn.Upsample)
+_WITH_FAST_PATH = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _OF_TOKENS = (nn.Linear, nn.Embedding, nn.MultiheadAttention, nn.RNNBase)
 
 
@@ -61,12 +62,13 @@ def optimize(model: object, *, exact: bool = False) -> Report:
     >>> optimize(model).changed
     {'': 'fuses the steps between its convolutions, where a call gains from it'}
     """
-    report, seen = Report(), set[Module]()
-    for _, root in _modules_in(model):
+    report, seen, roots = Report(), set[Module](), _modules_in(model)
+    for _, root in roots:
         _clear(root)
-    for name, root in _modules_in(model):
+    for name, root in roots:
         _visit(root, name, bool(exact), report, seen, is_root=True)
-    devices = {first.device for _, root in _modules_in(model) if (first := _first_off_the_kernels(root)) is not None}
+    firsts = (next(root.parameters(), None) for _, root in roots)
+    devices = {first.device for first in firsts if first is not None and not uses_kernels(first)}
     if report.changed and devices:
         report.notes.append(
             f"The model is on {min(map(str, devices))}, where no kernel runs. Only a GPU makes it faster."
@@ -121,18 +123,22 @@ def _visit(module: Module, name: str, exact: bool, report: Report, seen: set[Mod
     if module in seen:
         return
     seen.add(module)
-    if isinstance(module, torch.jit.ScriptModule):
-        report.left[name], report.classes[name] = "it is TorchScript", type(module).__name__
-        return
-    if not is_root:
+    is_scripted, has_fast_path = isinstance(module, torch.jit.ScriptModule), isinstance(module, _WITH_FAST_PATH)
+    if not (is_root or is_scripted):
         vars(module)[PART] = True
-    children = [*module.named_children()]
-    if not _may_gain(module) and is_root and PART not in vars(module):
-        report.left[name], report.classes[name] = (
-            "it has no convolution, so there is nothing to gain",
-            type(module).__name__,
-        )
+    if is_scripted:
+        reason = "it is TorchScript"
+    elif is_root and PART not in vars(module) and not _may_gain(module):
+        reason = "it has no convolution, so there is nothing to gain"
+    elif has_fast_path:
+        attach(module, None)
+        reason = "torch takes its fast path only while nothing watches its operators"
+    else:
+        reason = None
+    if reason:
+        report.left[name], report.classes[name] = reason, type(module).__name__
         return
+    children = [*module.named_children()]
     if is_root or (children and type(module).forward is not Module.forward and _has_spatial_layers(module)):
         attach(module, exact)
         report.changed[name], report.classes[name] = _DOES[exact], type(module).__name__
@@ -156,8 +162,3 @@ def _has_spatial_layers(module: Module) -> bool:
 def _may_gain(module: Module) -> bool:
     """A model of functions alone may do anything. One of linear layers alone is not convolutional."""
     return _has_spatial_layers(module) or not any(isinstance(member, _OF_TOKENS) for member in module.modules())
-
-
-def _first_off_the_kernels(module: Module) -> torch.Tensor | None:
-    first = next(module.parameters(), None)
-    return None if first is None or uses_kernels(first) else first

@@ -21,7 +21,7 @@ import re
 import textwrap
 import types
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -84,16 +84,16 @@ def replayed(owner: Any, context: str, func: Any, args: Any, kwargs: Any, apply:
 
 def _tag_of(value: Value) -> object:
     """One object for all values that differ only in their tensors and inputs."""
-    description: tuple[Hashable, ...]
+    description: Any
     if (tensor := value.tensor) is None:
         own = repr([getattr(value, name) for name in type(value).__slots__])
         description = own, tuple(part is None for part in value.inputs)
     else:
         with without_function_protocol():
             description = tensor.stride(), tensor.requires_grad, value.memory is SHOWN
-    description = type(value), value.shape, value.dtype, description
-    if (tag := _tags.get(description)) is None:
-        _tags.add(description, tag := object())
+    key: Any = type(value), value.shape, value.dtype, description
+    if (tag := _tags.get(key)) is None:
+        _tags.add(key, tag := object())
     value.tag = tag
     return tag
 

@@ -20,7 +20,7 @@ from .._core.cache import Table
 from . import sizes
 from .context import Context
 from .deferred import Deferred, add_alias, deferred, fill, make_plain, overwrite
-from .effects import Writes, is_patch, is_private_attribute, tensors_in, unpatched, writes_of, written_by
+from .effects import Writes, is_patch, is_private_attribute, tensors_in, trains, unpatched, writes_of, written_by
 from .replay import replayed
 from .rules import RULES
 from .rules.table import Described, Rule, Work
@@ -36,7 +36,7 @@ _Handling = tuple[Rule | None, Writes, bool]
 
 _HANDLINGS = {exact: Table[_Handling]() for exact in (False, True, None)}
 _numbers = itertools.count()
-_NOTHING = Writes.NOTHING
+_NOTHING, _SET_ITEM = Writes.NOTHING, Tensor.__setitem__
 
 
 def _nothing() -> None:
@@ -56,13 +56,14 @@ class Scope(TorchFunctionMode):
         """Whether the model used a second stream or a compiler, either of which makes deferring slow."""
         self.least_bytes = least_bytes
         """The size at which a rule takes plain tensors. It falls once the scope has begun to defer."""
+        self.is_waiting = least_bytes > sizes.LEAST_BYTES
         self._tensors: list[weakref.ref[Deferred]] = []
         self._compacts: list[weakref.ref[Value]] = []
-        self.is_waiting = least_bytes > sizes.LEAST_BYTES
         self._has_convolved = False
         self._unread: Callable[[], Tensor | None] = _nothing
-        """The tensor that was last written, until there is a new value that could read it."""
+        """The tensor that a loop is filling by index, until there is a new value that could read it."""
         self._had_tangents = tangents_are_on()
+        """The ``forward`` of an ``autograd.Function`` turns them off."""
         self._lock = threading.RLock()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -73,20 +74,18 @@ class Scope(TorchFunctionMode):
         rule, writes, is_patched = self._handlings.get(func) or self._classify(func)
         has_deferred = Deferred in types
         if rule is not None and (has_deferred or (rule.starts and args and rule.starts(args) >= self.least_bytes)):
-            if writes is Writes.ANY and (kwargs.get("training") or (len(args) > 5 and args[5] is True)):
-                self._before_write((args[1:], kwargs))  # The running statistics of a batch norm.
+            if writes is Writes.ANY and trains(args, kwargs):
+                self._before_write((args[1:], kwargs))
             result = self.apply(rule, func, args, kwargs)
             if result is not NotImplemented:
                 return result
         if has_deferred and not is_private_attribute(func):
             for tensor in tensors_in((args, kwargs)):
                 self.release(tensor)
-        if writes is Writes.FIRST and args and not kwargs:
-            if args[0] is not self._unread() and self._tensors:
-                self._before_write(args[:1])
-                self._unread = weakref.ref(args[0]) if isinstance(args[0], Tensor) else _nothing
-        elif self._tensors and (writes is not _NOTHING or (kwargs and ("out" in kwargs or kwargs.get("inplace")))):
+        may_write = writes is not _NOTHING or (kwargs and ("out" in kwargs or kwargs.get("inplace")))
+        if may_write and self._tensors and (func is not _SET_ITEM or args[0] is not self._unread()):
             self._before_write(None if writes is Writes.EVERYTHING else written_by(writes, args, kwargs))
+            self._unread = weakref.ref(args[0]) if func is _SET_ITEM else _nothing
         return (unpatched(sys._getframe()) if is_patched else func)(*args, **kwargs)
 
     def _classify(self, func: Callable[..., Any]) -> _Handling:
@@ -100,7 +99,7 @@ class Scope(TorchFunctionMode):
         context = self.context
         if not context.is_current():
             self.settle_all()
-            self.context = Context(context.device)
+            self.context = Context(context.device, context.own_hook)
             if rule.starts is None or not args or rule.starts(args) < self.least_bytes:
                 return self.decline("grad mode, autocast, the stream or a mode had just changed")
             return self.apply(rule, func, args, kwargs)
@@ -227,10 +226,10 @@ class Scope(TorchFunctionMode):
         self.was_disturbed, self._handlings = True, _HANDLINGS[None]
         self.settle_all()
 
-    def run(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run(self, call: Callable[[], Any]) -> Any:
         try:
             with self:
-                result = call(*args, **kwargs)
+                result = call()
         except BaseException:
             with contextlib.suppress(Exception):  # What cannot be computed now will be when it is used.
                 self.settle_all()

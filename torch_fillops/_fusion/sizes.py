@@ -11,6 +11,9 @@ BYTES_FOR_EACH_MODULE = LEAST_BYTES * 3 // 128
 LEAST_CHANNELS = 0 if INTERPRETING else 5
 """A result with fewer channels, such as a picture, is plain too."""
 
+LEAST_CHECKPOINTED_BYTES = LEAST_BYTES * 8
+"""A block in a checkpoint has no trial, and is fused only if its input has as many."""
+
 LEAST_COPY_BYTES = LEAST_BYTES * 4
 """torch makes any smaller copy. Ours would save microseconds, and each kind of copy is one more kernel to compile."""
 
