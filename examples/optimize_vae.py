@@ -45,6 +45,7 @@ def main() -> None:
     stock, reference = copy.deepcopy(vae), decode(copy.deepcopy(vae).float(), latent.float())
 
     print(fo.optimize(vae))
+    print(fo.explain(decode, vae, latent))
 
     ours, theirs = ((decode(model, latent) - reference).norm() / reference.norm() for model in (vae, stock))
     print(f"Error against fp32: {ours:.4f}, and {theirs:.4f} for the stock model")

@@ -103,11 +103,14 @@ def optimized_model_matches(device: str) -> bool:
     layers = [torch.nn.GroupNorm(2, 8), torch.nn.SiLU(), torch.nn.ReflectionPad2d(1), torch.nn.Conv2d(8, 3, 3)]
     stock = torch.nn.Sequential(*layers).to(device, torch.float64)
     fo.optimize(ours := copy.deepcopy(stock))
-    x = torch.randn(2, 8, 6, 6, device=device, dtype=torch.float64, requires_grad=True)
+    side = 6 if device == "cpu" else 160  # On a GPU, small tensors are left to torch.
+    x = torch.randn(2, 8, side, side, device=device, dtype=torch.float64, requires_grad=True)
+    report = fo.explain(ours, x)
     found = [
-        (y := model(x), *torch.autograd.grad(y.square().sum(), [x, *model.parameters()])) for model in (ours, stock)
+        (y, *torch.autograd.grad(y.square().sum(), [x, *model.parameters()]))
+        for model, y in ((ours, report.result), (stock, stock(x)))
     ]
-    return all(map(torch.allclose, *found))
+    return all(map(torch.allclose, *found)) and bool(report.fused) == (fo.backend(x) != "torch")
 
 
 def microseconds(call: Callable[[], object], repeats: int = 20) -> float:

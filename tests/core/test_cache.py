@@ -37,7 +37,7 @@ def test_no_other_cache_escapes_clear_caches():
         for name, tree in trees().items()
         if {"lru_cache", "cache"} & {getattr(n, "attr", "") for n in ast.walk(tree)}
     }
-    allowed = ("_core.cache", "_compat.autograd", "_fusion.classes", "_fusion.rules", "geometry.overlap")
+    allowed = ("_core.cache", "_compat.autograd", "_fusion.entries", "geometry.overlap")
     assert users == {f"torch_fillops.{name}" for name in allowed}
 
 

@@ -491,12 +491,13 @@ def test_zero_grad_and_optimize_under_fsdp(early):
     steps = [lambda: fo.optimize(model), lambda: [fully_shard(module, mesh=mesh()) for module in (model[0], model)]]
     for step in steps if early else steps[::-1]:
         step()
-    assert isinstance(model[1], fo.nn.GroupNorm)
     stock(x).square().sum().backward()
     for step in range(3):
         if step == 2:
             fo.restore(model)
-        model(x).square().sum().backward()
+        with recorded_launches() as fused:
+            model(x).square().sum().backward()
+        assert bool(fused) == (fo.backend(x) != "torch" and step < 2)
         grads = [parameter.grad for parameter in model.parameters()]
         torch.testing.assert_close(list(map(whole, grads)), [parameter.grad for parameter in stock.parameters()])
         with communicates(False), recorded_launches() as launches:

@@ -7,6 +7,7 @@ import re
 
 import pytest
 import torch
+from matplotlib import cbook, image
 
 import torch_fillops as fo
 
@@ -214,3 +215,18 @@ def test_a_pipeline_with_a_unet():
     assert report.fused["group_norm"] == 2 * sum(isinstance(module, torch.nn.GroupNorm) for module in unet.modules())
     fo.restore(pipeline)
     assert not fo.explain(sample).fused
+
+
+def test_stable_diffusions_own_weights_reconstruct_a_photograph_as_well_as_stock():
+    try:
+        stock = LIBRARY.AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse", low_cpu_mem_usage=False).to(DEVICE)
+    except OSError:
+        pytest.skip("needs the weights from the Hugging Face Hub")
+    with cbook.get_sample_data("grace_hopper.jpg") as file:
+        photograph = torch.tensor(image.imread(file, "jpg")).permute(2, 0, 1)[None, :, :512] / 127.5 - 1
+    x = torch.nn.functional.adaptive_avg_pool2d(photograph.contiguous().to(DEVICE), 512 if DEVICE == "cuda" else 32)
+    with recorded_launches() as launches:
+        ours, theirs = (decode(model, encode(model, x)) for model in (optimized(stock), stock))
+    assert launches
+    assert_as_stock(ours, theirs, 1e-3)
+    assert (ours - x).norm() <= 1.001 * (theirs - x).norm() < 0.5 * x.norm()

@@ -503,7 +503,7 @@ def test_a_compiled_part_inside_an_optimized_model(part):
     else:
         ours[1] = torch.compile(ours[1], **options)
     if part == "wrapped before":
-        fo.optimize(ours)
+        assert "compiled" in fo.optimize(ours).left["1"]
     with torch.no_grad():
         for _ in range(1 + (part == "function")):  # Only a run shows that a function is compiled.
             assert_as_stock(ours(x), stock(x))

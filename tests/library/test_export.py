@@ -94,8 +94,8 @@ def test_every_family_runs_in_a_new_process_at_a_new_size(tmp_path, decompose):
         assert names >= {"fill_", "zero_regions_", "fill_blocks_", "fill_tails_", "clear_accumulators", "group_norm"}
 
 
-def test_an_optimized_decoder_runs_without_being_optimized_again(tmp_path):
-    from ..fusion.vaes import small_vae
+def test_an_optimized_decoder_exports_as_the_stock_one(tmp_path):
+    from ..fusion.autoencoders import small_autoencoder
 
     class Decoder(torch.nn.Module):
         def __init__(self, vae):
@@ -105,7 +105,7 @@ def test_an_optimized_decoder_runs_without_being_optimized_again(tmp_path):
         def forward(self, latent):
             return self.decoder(latent)[:1]
 
-    vae, latent, _ = small_vae("cogvideox", torch.float32)
+    vae, latent = small_autoencoder("AutoencoderKLCogVideoX", torch.float32)[0], randn(1, 4, 5, 2, 3)
     fo.optimize(vae)
     example, inputs = (latent[:, :, :3].clone(),), (latent[:, :, 2:].clone(),)
-    assert round_trip(Decoder(vae), example, inputs, tmp_path) == {"_fused_norm", "_fused_add", "pad"}
+    assert round_trip(Decoder(vae), example, inputs, tmp_path) == set()

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.nn import Module
 
-from .._compat.modules import BatchNormBase, InstanceNormBase
+from .._compat.modules import BatchNormBase, InstanceNormBase, is_compiled
 from .._core.backend import uses_kernels
-from .entries import PART, attach, detach
+from .entries import METHODS, PART, attach, detach
 
 _DOES = {
     False: "fuses the steps between its convolutions, where a call gains from it",
@@ -130,6 +130,8 @@ def _visit(module: Module, name: str, exact: bool, report: Report, seen: set[Mod
         reason = "it is TorchScript"
     elif is_root and PART not in vars(module) and not _may_gain(module):
         reason = "it has no convolution, so there is nothing to gain"
+    elif is_compiled(module) and not any(hasattr(module, method) for method in METHODS):
+        reason = "it is compiled, and the compiler is given the stock operators"
     elif has_fast_path:
         attach(module, None)
         reason = "torch takes its fast path only while nothing watches its operators"

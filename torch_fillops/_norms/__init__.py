@@ -1,1 +1,1 @@
-"""Norms with their epilogues, statistics, the fused steps of optimized models, and the norm reshape."""
+"""Norms with their fused steps, statistics, and the norm reshape."""

@@ -1,6 +1,6 @@
-"""``_fused_norm`` and ``_fused_add``: the two forms of the fused steps that rewritten models call.
+"""``_fused_norm`` and ``_fused_add``: two fixed forms of the fused steps.
 
-Exported models name them, so their schemas are fixed.
+Programs that were exported from models of the first release's ``optimize`` name them. Nothing else calls them.
 """
 
 from collections.abc import Callable, Sequence
