@@ -201,6 +201,8 @@ CASES = {
     "unet_1": _case("Stable Diffusion 1.5's U-Net, batch 1", _UNET, (1, 4, 64, 64), (48, 80), _denoise),
     "generator": _case("CycleGAN generator, training", generator, _IMAGES, (192, 320), _training_step),
     "kl_training": _case("AutoencoderKL, training", _KL, (2, 3, 512, 512), (384, 640), _reconstruction_step),
-    "kl_checkpointed": _case("The same, with checkpointing", _KL, (2, 3, 512, 512), (384, 640), _checkpointed_step),
+    "kl_checkpointed": _case(
+        "AutoencoderKL, training with checkpoints", _KL, (2, 3, 512, 512), (384, 640), _checkpointed_step
+    ),
     "unet3d_training": _case("3-d U-Net, training", UNet3d, (2, 1, 128, 128, 128), (96, 160), _segmentation_step),
 }

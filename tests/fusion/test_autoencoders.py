@@ -224,7 +224,7 @@ def test_stable_diffusions_own_weights_reconstruct_a_photograph_as_well_as_stock
         pytest.skip("needs the weights from the Hugging Face Hub")
     with cbook.get_sample_data("grace_hopper.jpg") as file:
         photograph = torch.tensor(image.imread(file, "jpg")).permute(2, 0, 1)[None, :, :512] / 127.5 - 1
-    x = torch.nn.functional.adaptive_avg_pool2d(photograph.contiguous().to(DEVICE), 512 if DEVICE == "cuda" else 32)
+    x = (photograph if DEVICE == "cuda" else photograph[..., 176:208, 208:240]).contiguous().to(DEVICE)
     with recorded_launches() as launches:
         ours, theirs = (decode(model, encode(model, x)) for model in (optimized(stock), stock))
     assert launches
