@@ -1,5 +1,7 @@
 """When a call is left to torch, and what ``explain`` says of it."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -94,6 +96,21 @@ def test_a_picture_and_small_copies_are_left_to_torch():
         with runs(), torch.no_grad():
             assert_as_stock(optimized(stock)(x), stock(x))
         torch.testing.assert_close(*(torch.autograd.grad(model(x).sum(), x) for model in (optimized(stock), stock)))
+
+
+@pytest.mark.kernels
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_trial_takes_odd_arguments_and_odd_functions(monkeypatch):
+    def function(x, options):
+        ragged = F.linear(torch.nested.nested_tensor([x[0, 0], x[0, 0, :1]]), x[0, 0])
+        return F.dropout(F.group_norm(x, 2).softmax(1)), ragged.to_padded_tensor(0)
+
+    monkeypatch.setattr(F, "dropout", functools.partial(F.dropout, training=False))
+    x, options = doubles(1, 4, 3, 3), {}
+    options["itself"] = options
+    with with_sizes(LEAST_BYTES=1), recorded_launches() as launches:
+        assert_as_stock(program(function)(x, options), function(x, options))
+    assert launches
 
 
 def test_without_kernels_torchs_own_operators_run():

@@ -23,6 +23,7 @@ class Writes(enum.Enum):
     """A backward pass runs hooks, and adds to gradients."""
 
 
+_TORCH = torch.__path__[0] + os.sep
 _TORCHS_OWN = {None, "torch", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.nn.init"}
 _GIVE_MEMORY = {
     "data_ptr",
@@ -66,14 +67,15 @@ def trains(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return bool(kwargs.get("training", args[5] if len(args) > 5 else False))
 
 
-def tensors_in(nest: Any) -> Iterator[Tensor]:
+def tensors_in(nest: Any, depth: int = 4) -> Iterator[Tensor]:
+    """It looks only so deep, since a model's argument may contain itself."""
     if isinstance(nest, slice):
         nest = nest.start, nest.stop, nest.step
     for item in nest.values() if isinstance(nest, dict) else nest:
         if isinstance(item, Tensor):
             yield item
-        elif isinstance(item, (list, tuple, dict, slice)):
-            yield from tensors_in(item)
+        elif depth and isinstance(item, (list, tuple, dict, slice)):
+            yield from tensors_in(item, depth - 1)
 
 
 def is_private_attribute(func: Callable[..., Any]) -> bool:
@@ -86,9 +88,6 @@ def is_patch(func: Callable[..., Any]) -> bool:
     code = getattr(func, "__code__", None)
     is_foreign = not isinstance(func, types.BuiltinFunctionType) and not (code and code.co_filename.startswith(_TORCH))
     return is_foreign and any(func is other for other in vars(F).values())
-
-
-_TORCH = torch.__path__[0] + os.sep
 
 
 def unpatched(frame: types.FrameType | None) -> Callable[..., Any]:

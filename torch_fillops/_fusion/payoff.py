@@ -62,22 +62,20 @@ class Trial(Scope):
         return result
 
     def _count(self, func: Any, args: Any, result: Tensor) -> None:
-        work = rule.work if (rule := RULES.get(func)) else Work.KEPT
-        if work is Work.NONE or (
-            type(result) is Tensor and is_view(result) and work is Work.KEPT and not _is_product(func)
-        ):
-            return
-        if args and result is args[0] and not getattr(func, "__name__", "").endswith("_") and "to" in func.__name__:
+        work, name = rule.work if (rule := RULES.get(func)) else Work.KEPT, getattr(func, "__name__", "")
+        is_idle_cast = name == "to" and result is args[0]
+        is_other_view = work is Work.KEPT and type(result) is Tensor and is_view(result) and name not in _PRODUCTS
+        if work is Work.NONE or is_idle_cast or is_other_view or result.is_nested:
             return
         nbytes = result.numel() * result.dtype.itemsize
         self.host_s += _CONVOLUTION_S if work is Work.CONVOLUTION else _LAUNCH_S
         if self._applied and work is not Work.KEPT:
-            self.saved_bytes += _STOCK_PASSES * _SLOWER.get(func.__name__, 1) * nbytes
+            self.saved_bytes += _STOCK_PASSES * _SLOWER.get(name, 1) * nbytes
         else:
             self.other_bytes += 2 * nbytes
         if self._applied and work is Work.CONVOLUTION and _is_slow_depthwise(*args[:2]):
             self.saved_bytes += _BYTES_FOR_EACH_TAP * result.numel() * math.prod(args[1].shape[2:])
-        if len(args) > 1 and isinstance(args[1], Tensor) and (work is Work.CONVOLUTION or _is_product(func)):
+        if len(args) > 1 and isinstance(args[1], Tensor) and (work is Work.CONVOLUTION or name in _PRODUCTS):
             self.other_bytes += result.dtype.itemsize * result.numel() * _terms(func, args) / FLOPS_PER_BYTE
 
     def margin(self, modules: int, records: bool) -> float:
@@ -90,11 +88,7 @@ class Trial(Scope):
 
 def is_arithmetic(func: Any) -> bool:
     """Whether it is a convolution, a matrix product or attention."""
-    return _is_product(func) or getattr(func, "__name__", "").startswith("conv")
-
-
-def _is_product(func: Any) -> bool:
-    return getattr(func, "__name__", "") in _PRODUCTS
+    return (name := getattr(func, "__name__", "")) in _PRODUCTS or name.startswith("conv")
 
 
 def _is_slow_depthwise(input: Tensor | None = None, weight: Tensor | None = None) -> bool:
