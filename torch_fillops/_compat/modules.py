@@ -42,8 +42,9 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
-    """Whether it or any module in it has a hook that is shown a result."""
-    return any(member._forward_hooks for member in module.modules())
+    """Whether it or any module in it has a hook that may keep a result. Those of FSDP keep none."""
+    hooks = (hook for member in module.modules() for hook in member._forward_hooks.values())
+    return any(not str(getattr(hook, "__module__", "")).startswith("torch.distributed.") for hook in hooks)
 
 
 def has_other_hooks(module: torch.nn.Module) -> bool:
