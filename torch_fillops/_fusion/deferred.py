@@ -175,9 +175,9 @@ def fill(tensor: Deferred) -> None:
             (each, base.as_strided(*each.state.form[:2], each.state.form.offset)) for each in state.aliases.alive()
         ]
     for each, plain in twins:
-        lend_storage(each, plain)
         each.state.plain, each.state.owner, each.state.aliases = plain, None, None
         del each.state.value
+        lend_storage(each, plain)  # From torch 2.14 on this asks for the device, so the tensor must count as filled.
 
 
 def make_plain(tensor: Deferred) -> None:
