@@ -160,9 +160,7 @@ class GroupNorm(_WithEpilogue, torch.nn.GroupNorm):
         shift: Tensor | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        return self._normalize(input, self._epilogue(prefix, input_bias, scale, shift, residual))
-
-    def _normalize(self, input: Tensor, epilogue: _Epilogue) -> Tensor:
+        epilogue = self._epilogue(prefix, input_bias, scale, shift, residual)
         groups, strided, per_frame = self.num_groups, self.strided, self.per_frame
         return functions.group_norm(
             input, groups, self.weight, self.bias, self.eps, strided=strided, per_frame=per_frame, **epilogue

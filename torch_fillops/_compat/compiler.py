@@ -34,10 +34,6 @@ def skip_in_dynamo(function: Callable[..., Any]) -> None:
     _frames.set_code_exec_strategy(function.__code__, strategy)
 
 
-dynamo_is_waiting: Callable[[], object] = _frames.get_eval_frame_callback
-"""True inside a compiled function, where Dynamo would compile the next Python function that is called."""
-
-
 def before_compiling(callback: Callable[[object], None]) -> None:
     """Have Dynamo call this before it looks at a frame, if it has been imported. ``torch.compiler.reset`` undoes it."""
     handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)

@@ -61,9 +61,11 @@ _OTHER_KEYS = ~_key_bits(
 _dispatch_modes = _C._len_torch_dispatch_stack
 
 _function_mode_enabled = _C._is_torch_function_mode_enabled
-_dynamo_callback = _C._dynamo.eval_frame.get_eval_frame_callback
 _jit_tracing = _C._is_tracing
 _is_compiling = torch.compiler.is_dynamo_compiling
+
+dynamo_is_waiting: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
+"""True inside a compiled function, where Dynamo would compile the next Python function that is called."""
 
 
 def only_backend_left(keyset: KeySet) -> bool:
@@ -99,9 +101,14 @@ def is_watched() -> bool:
     )
 
 
+def is_intercepted() -> bool:
+    """Whether a dispatch mode, a transform, forward mode or a tracer gives operators another meaning."""
+    return _dispatch_modes() > 0 or under_torch_func() or forward_ad._current_level >= 0 or _jit_tracing()
+
+
 def thread_is_plain() -> bool:
     """Whether no compiler, mode, transform, tracer or profiler is watching this thread's operators."""
-    return not (_is_compiling() or _dynamo_callback() or is_watched() or under_torch_func() or _jit_tracing())
+    return not (_is_compiling() or dynamo_is_waiting() or is_watched() or under_torch_func() or _jit_tracing())
 
 
 def put_in_front(op: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:

@@ -6,12 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
-
-from .autograd import under_torch_func
 
 _C: Any = torch._C
 Subclass = TypeVar("Subclass", bound=Tensor)
@@ -28,7 +25,6 @@ without_innermost_mode = torch.overrides._pop_mode_temporarily
 
 DEVICE_QUERY = torch.ops.prim.device.default
 
-_dispatch_modes, _is_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
 _reinterpret = _C._dynamo.guards._reinterpret_tensor
 _saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
 
@@ -77,11 +73,6 @@ def has_function_modes() -> bool:
 
 def is_innermost(mode: object) -> bool:
     return (count := _C._len_torch_function_stack()) > 0 and _C._get_function_stack_at(count - 1) is mode
-
-
-def is_intercepted() -> bool:
-    """Whether a dispatch mode, a transform, forward mode or a tracer gives operators another meaning."""
-    return _dispatch_modes() > 0 or under_torch_func() or forward_ad._current_level >= 0 or _is_tracing()
 
 
 def saving_hook() -> object:

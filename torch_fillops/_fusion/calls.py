@@ -11,11 +11,11 @@ from torch import Tensor
 
 from .._compat.autograd import is_in_backward
 from .._compat.compiler import before_compiling
+from .._compat.dispatcher import is_intercepted
 from .._compat.modules import has_forward_hooks, has_other_hooks, is_compiled
 from .._compat.subclasses import (
     has_function_modes,
     is_innermost,
-    is_intercepted,
     saving_hook,
     without_dispatch_modes,
     without_innermost_mode,

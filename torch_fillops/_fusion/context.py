@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from .._compat.subclasses import any_autocast, is_intercepted, saving_hook, unintercepted
+from .._compat.dispatcher import is_intercepted
+from .._compat.subclasses import any_autocast, saving_hook, unintercepted
 from .._compat.tensors import stream_readers
 
 _is_grad_enabled, _is_inference = torch.is_grad_enabled, torch.is_inference_mode_enabled

@@ -13,7 +13,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 
-from .._compat.compiler import dynamo_is_waiting, skip_in_dynamo
+from .._compat.compiler import skip_in_dynamo
+from .._compat.dispatcher import dynamo_is_waiting
 from .._compat.modules import CALL, REPLICATE
 from .calls import Settings, run
 from .scope import Exactness
@@ -84,11 +85,6 @@ class _Reduce(_Bound):
 def _bind(module: Module, settings: Settings) -> None:
     vars(module).update({CALL: _Call(module, settings), REPLICATE: _Replicate(module, settings)})
     vars(module)[_REDUCE] = _Reduce(module, settings)
-
-
-def settings_of(module: Module) -> Settings | None:
-    call = vars(module).get(CALL)
-    return call.settings if isinstance(call, _Call) else None
 
 
 def attach(module: Module, exact: Exactness) -> None:

@@ -4,6 +4,7 @@ They differ between devices and between releases of torch. So they are found by 
 tensors that have the same order of dims but at most two elements along each.
 """
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -12,9 +13,16 @@ from torch import Tensor
 
 from .._compat.subclasses import convolution_format, unbacked, without_function_protocol
 from .._core.cache import cached
-from ..geometry.integers import channels_last, contiguous_strides, dense_strides, row_major, suggested_order
-
-Shape = tuple[int, ...]
+from ..geometry.integers import (
+    channels_last,
+    contiguous_strides,
+    dense_strides,
+    elements_are_distinct,
+    reach,
+    row_major,
+    suggested_order,
+)
+from .values.base import Shape
 
 
 class Unsure(Exception):
@@ -40,12 +48,7 @@ _contiguous_strides = cached()(contiguous_strides)
 
 @cached()
 def is_dense(shape: Shape, strides: Shape) -> bool:
-    covered = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride != covered:
-            return False
-        covered *= size
-    return True
+    return elements_are_distinct(shape, strides) and reach(shape, strides) == math.prod(shape)
 
 
 @cached()

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._core.gate import PLAIN_TYPES, is_ordinary
+from ..._core.routes import Arguments as Arguments
 from ..._norms.reshape import NORM_DTYPES
 from ..deferred import Deferred
 from ..stock import Form, Unsure
 from ..values.base import Computed, Given, Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Arguments = tuple[Any, ...]
 
 NEVER = -1
 """From ``Rule.starts``."""
