@@ -3,14 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 import torch_fillops as fo
+from torch_fillops._fusion.convolutions import layouts
 
 from ..helpers import BACKEND, DEVICE
-from .models import check, doubles, program
+from .models import assert_as_stock, check, doubles, program
 
 pytestmark = pytest.mark.kernels
 
@@ -28,7 +29,7 @@ def convolutions_of(function, *inputs):
 
     class Spy(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
-            if func in (torch.convolution, F.linear, torch.bmm):
+            if func in (torch.convolution, F.linear, torch.bmm, layouts.convolve_into):
                 seen.append(args[:2])
             return func(*args, **(kwargs or {}))
 
@@ -55,6 +56,48 @@ def test_a_causal_convolution_of_one_frame_is_a_2d_one(mode, widths):
     inputs = doubles(2, 4, 1, 3, 4), doubles(2, 4, 3, 3, 3), doubles(2)
     assert check_with_gradients(function, *inputs)["convolution of one frame"] == 1
     assert convolutions_of(function, *inputs)[0][1].numel() == 2 * 4 * 3 * 3
+
+
+@given(
+    st.sampled_from(["constant", "replicate", "reflect"]),
+    st.tuples(st.integers(0, 3), st.integers(0, 3)),
+    st.tuples(*[st.integers(1, most) for most in (2, 5, 4, 2)]),
+    st.booleans(),
+)
+def test_frames_that_meet_a_pad_in_time_match_stock(mode, widths, sizes, has_cache):
+    batch, frames, taps, stride = sizes
+    assume(frames + sum(widths) >= taps and (mode != "reflect" or max(widths) < frames))
+
+    def function(x, cache, weight, bias):
+        h = F.pad(torch.cat([cache, x], 2) if has_cache else x, (1, 1, 1, 1, *widths), mode)
+        return F.conv3d(h, weight, bias, (stride, 1, stride))
+
+    shapes = (batch, 8, frames, 3, 3), (batch, 8, 1, 3, 3), (56, 8, taps, 3, 3), (56,)
+    with torch.no_grad():
+        check(function, *(small_integers(*shape) for shape in shapes), tolerance=0)
+
+
+@pytest.mark.parametrize("has_cudnn", [True, False])
+@pytest.mark.parametrize(("widths", "taps"), [((2, 0), [3, 1, 2]), ((1, 1), [3, 2, 2])])
+def test_frames_at_the_ends_of_a_video_take_fewer_taps(widths, taps, has_cudnn):
+    def function(x, weight):
+        h = F.pad(x, (0, 0)).relu()
+        h = torch.cat([h[:, :, :1]] * widths[0] + [h] + [h[:, :, -1:]] * widths[1], 2)
+        return h[:, :, -2:].clone(), F.conv3d(h, weight, padding=(0, 1, 1))
+
+    inputs = small_integers(1, 8, 4, 3, 3), small_integers(56, 8, 3, 3, 3)
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=has_cudnn):
+        assert check(function, *inputs, tolerance=0).fused["convolution with its ends apart"] == 1
+    assert [weight.shape[2] for _, weight in convolutions_of(function, *inputs)] == taps
+
+
+@pytest.mark.parametrize("first", range(5))
+def test_frames_that_are_cut_from_a_pad_do_not_need_it_written(first):
+    def function(x):
+        return F.pad(x, (0, 0, 0, 0, 2, 1), "replicate")[:, :, first : first + 2].clone()
+
+    with torch.no_grad():
+        assert check(function, doubles(2, 2, 3, 2, 2)).fused["pad"] == (first not in (2, 3))
 
 
 @pytest.mark.parametrize("rank", [2, 3])
@@ -148,6 +191,22 @@ def test_each_kind_of_convolution_has_its_layout(shape, filters, options, is_las
     with torch.no_grad():
         check(function, *inputs, tolerance=0)
     assert (convolutions_of(function, *inputs)[0][0].stride(1) == 1) == is_last
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_a_replay_is_right_after_torch_has_changed_its_backend(rank):
+    def function(x, weight):
+        return getattr(F, f"conv{rank}d")(x, weight).transpose(1, 2).mean((2, 3))
+
+    inputs = small_integers(2, 8, *[5] * rank).float(), small_integers(56, 8, *[3] * rank).float()
+    model, expected = program(function), function(*inputs)
+    for is_enabled in (True, True, True, False, True):
+        with (
+            torch.no_grad(),
+            torch.backends.cudnn.flags(is_enabled),
+            torch.backends.mkldnn.flags(is_enabled, allow_tf32=None),
+        ):
+            assert_as_stock(model(*inputs), expected, 1e-4)
 
 
 @pytest.mark.huge

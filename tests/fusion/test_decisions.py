@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_fillops as fo
 from torch_fillops._fusion import payoff
@@ -51,6 +52,38 @@ def test_a_model_fuses_from_the_size_at_which_the_device_would_limit_it(monkeypa
         assert [is_fused(ours, x) for x in (small, small, large, large, small)] == [True, False, True, True, False]
         with deterministic():
             assert is_fused(ours, small)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("is_long", [False, True])
+def test_blocks_decide_for_themselves_in_a_long_call_that_does_not_gain(is_long, monkeypatch):
+    class Tiles(nn.Sequential):
+        def forward(self, x):
+            total = (h := self[0](x)).flatten()[:1]
+            for _ in range(1000):
+                total = total * 0.5
+            return h + total
+
+    monkeypatch.setattr(payoff, "bytes_per_second", lambda device: 2e8)
+    monkeypatch.setattr(payoff, "_QUEUED_LAUNCHES", 500 if is_long else 2000)
+    stock, x = Tiles(small_model()), doubles(4, 4, 16, 16)
+    with with_sizes(**dict.fromkeys(GPU_SIZES, 0) | {"LEAST_BYTES": 1}):
+        ours = optimized(stock)
+        assert [is_fused(ours, x) for _ in range(3)] == [True, is_long, is_long]
+        assert_as_stock(ours(x), stock(x))
+
+
+@pytest.mark.kernels
+def test_a_trial_counts_the_work_in_its_checkpoints(monkeypatch):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return self[1](checkpoint(self[0], x, use_reentrant=False)[:1, :, :3, :3])
+
+    monkeypatch.setattr(payoff, "bytes_per_second", lambda device: 2e8)
+    ours = optimized(Checkpointed(small_model(), nn.InstanceNorm2d(8)))
+    with with_sizes(**dict.fromkeys(GPU_SIZES, 0) | {"LEAST_BYTES": 1}):
+        ours(x := doubles(4, 4, 16, 16))
+        assert fo.explain(ours, x).fused["instance_norm"] == 1
 
 
 @pytest.mark.kernels

@@ -211,6 +211,6 @@ def test_a_replay_follows_the_layout_and_the_offset_of_a_plain_tensor():
 
 def test_exact_takes_only_rules_that_compute_nothing():
     exact = {getattr(function, "__name__", "") for function, rule in RULES.items() if rule.is_exact and rule.starts}
-    assert exact == {"pad", "cat", "concat", "concatenate"}
+    assert exact == {"pad", "cat", "concat", "concatenate", "full", "ones", "zeros"}
     report = fo.explain(program(lambda x: F.pad(torch.cat([-x, x], 2), (1, 1)), exact=True), doubles(1, 2, 2, 3, 3))
     assert report.fused == {"pad": 1}

@@ -25,6 +25,8 @@ without_innermost_mode = torch.overrides._pop_mode_temporarily
 
 DEVICE_QUERY = torch.ops.prim.device.default
 
+_wrapper: Any = Tensor._make_wrapper_subclass
+_STRIDED = torch.strided
 _reinterpret = _C._dynamo.guards._reinterpret_tensor
 _saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
 
@@ -33,7 +35,8 @@ def hollow(
     kind: type[Subclass], shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Subclass:
     """A tensor with no memory. C++ code that asks for its device, as all does first, calls ``__torch_dispatch__``."""
-    return Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device, dispatch_device=True)
+    # After the strides: offset, format, dtype, layout, device, pinned, requires_grad, policy. Keywords take longer.
+    return _wrapper(kind, shape, strides, None, None, dtype, _STRIDED, device, False, False, None, True)
 
 
 def unbacked(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -114,6 +114,8 @@ def _outermost(call: Call) -> Any:
     known = settings.known.get((name, records)) or settings.known.setdefault((name, records), Sizes())
     always = not sizes.LEAST_BYTES or torch.are_deterministic_algorithms_enabled()
     if size < known.loses_below and not always:
+        if size >= known.is_long_from:
+            return call.plainly()
         return _within(_STOCK, call, "at this size the host's time would outweigh the gain")
     if _is_watched():
         return _within(_STOCK, call, "a transform, a tracer or a mode is at work")
@@ -125,7 +127,7 @@ def _outermost(call: Call) -> Any:
     if scope.was_disturbed:
         settings.disturbed.add(name)
     elif is_trial and isinstance(scope, Trial):
-        known.learn(size, scope.margin(settings.modules, records))
+        known.learn(size, scope.margin(settings.modules, records), scope.launches)
     return result
 
 
@@ -160,7 +162,11 @@ def _in_checkpoint(call: Call, hook: object) -> Any:
         if not settings.fused_in_checkpoint:
             return _within(_STOCK, call, "it is in a checkpoint, and a hook or a mode is at work")
         stack.enter_context(without_dispatch_modes())  # Any that only the backward pass has.
-        return _within(_new_scope(Scope, settings, first), call)
+        outer = thread.scope
+        scope = _new_scope(Trial if isinstance(outer, Trial) else Scope, settings, first)
+        if isinstance(outer, Trial) and isinstance(scope, Trial):
+            stack.callback(outer.add, scope)
+        return _within(scope, call)
 
 
 @contextlib.contextmanager

@@ -33,6 +33,8 @@ _BYTES_FOR_EACH_TAP = 2
 """What torch's depthwise kernel for contiguous tensors takes for each product."""
 _LEAST_SAVED = 0.25
 """The part of the host's time for which a device may wait, since models begin with small tensors."""
+_QUEUED_LAUNCHES = 2048
+"""Twice as many as the host can be ahead of the device. In a longer call, a part may gain where the whole does not."""
 _PRODUCTS = {"linear", "matmul", "__matmul__", "bmm", "baddbmm", "scaled_dot_product_attention"}
 
 
@@ -43,6 +45,7 @@ class Trial(Scope):
         super().__init__(context, exact, least_bytes)
         self.host_s = self.saved_bytes = self.other_bytes = 0.0
         """The bytes that stock moves in passes that we fuse, and its other work in units of a byte's time."""
+        self.launches = 0
         self._applied = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -68,6 +71,7 @@ class Trial(Scope):
         if work is Work.NONE or is_idle_cast or is_other_view or result.is_nested:
             return
         nbytes = result.numel() * result.dtype.itemsize
+        self.launches += 1
         self.host_s += _CONVOLUTION_S if work is Work.CONVOLUTION else _LAUNCH_S
         if self._applied and work is not Work.KEPT:
             self.saved_bytes += _STOCK_PASSES * _SLOWER.get(name, 1) * nbytes
@@ -77,6 +81,11 @@ class Trial(Scope):
             self.saved_bytes += _BYTES_FOR_EACH_TAP * result.numel() * math.prod(args[1].shape[2:])
         if len(args) > 1 and isinstance(args[1], Tensor) and (work is Work.CONVOLUTION or name in _PRODUCTS):
             self.other_bytes += result.dtype.itemsize * result.numel() * _terms(func, args) / FLOPS_PER_BYTE
+
+    def add(self, part: "Trial") -> None:
+        """Count what a block did in a scope of its own."""
+        for name in ("host_s", "saved_bytes", "other_bytes", "launches"):
+            setattr(self, name, getattr(self, name) + getattr(part, name))
 
     def margin(self, modules: int, records: bool) -> float:
         """The factor by which the tensors could shrink before the call would gain nothing."""
@@ -107,13 +116,18 @@ def _terms(func: Any, args: Any) -> int:
 class Sizes:
     """The sizes of input at which a module is known to gain, and not to."""
 
-    __slots__ = ("gains_from", "loses_below")
+    __slots__ = ("gains_from", "is_long_from", "loses_below")
 
     def __init__(self) -> None:
         self.loses_below, self.gains_from = 0.0, math.inf
+        self.is_long_from = math.inf
+        """A call of this size that does not gain, such as a loop over tiles, lets its blocks decide for themselves."""
 
-    def learn(self, size: int, margin: float) -> None:
+    def learn(self, size: int, margin: float, launches: int) -> None:
         if margin >= 1:
             self.gains_from = size
-        else:  # The device's time grows with the size, and the host's does not.
-            self.loses_below = min(size * min(1 / max(margin, 1e-9), 8) + 1, self.gains_from)
+            return
+        # The device's time grows with the size, and the host's does not.
+        self.loses_below = min(size * min(1 / max(margin, 1e-9), 8) + 1, self.gains_from)
+        if launches > _QUEUED_LAUNCHES:
+            self.is_long_from = min(size, self.is_long_from)

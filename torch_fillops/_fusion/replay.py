@@ -34,7 +34,7 @@ from .._core.cache import Table, cached
 from .._core.gate import is_ordinary
 from .deferred import Deferred
 from .effects import Writes, writes_of
-from .values.base import KEPT, SHOWN, Given, Memory, Value
+from .values.base import KEPT, SHOWN, Given, Memory, Strides, Value, arranged
 
 Replay = Callable[[object, Any, Any], Any]
 
@@ -43,6 +43,8 @@ MISS, BY_RULE = object(), object()
 
 _CONSTANTS = frozenset({type(None), type(...), bool, int, str, slice, torch.dtype, torch.device, torch.memory_format})
 _SEQUENCES = (tuple, list, torch.Size)
+_VARY_IN_LAYOUT = (torch.convolution, torch.nn.functional.interpolate)
+"""A flag may give these another backend, and so their results another layout."""
 _KINDS_FOR_A_KEY = 24
 _PATIENCE = 16
 """Recording takes as long as several calls by the rule. So it waits for the model's next call, or for so many more."""
@@ -96,6 +98,10 @@ def _tag_of(value: Value) -> object:
         _tags.add(key, tag := object())
     value.tag = tag
     return tag
+
+
+def _as_recorded(tensor: Tensor, strides: Strides) -> Tensor:
+    return tensor if tensor.stride() == strides else arranged(tensor, strides)
 
 
 class _Script:
@@ -182,7 +188,7 @@ class _Recorder(TorchFunctionMode):
         self._script, self._owner, self._is_whole = _Script(), owner, True
         self._old = weakref.WeakSet[Value]()
         plain: list[Tensor] = []
-        self._unless(f"len(args) != {len(args)} or tuple(kwargs) != {{}}", tuple(kwargs))
+        self._unless(f"len(args) != {len(args)} or {'tuple(kwargs) != {}' if kwargs else 'kwargs'}", tuple(kwargs))
         self._test_all("args", args, plain)
         self._test_all("kwargs.values()", list(kwargs.values()), plain)
         if plain:
@@ -268,6 +274,8 @@ class _Recorder(TorchFunctionMode):
                 places = ", ".join([*["{}"] * len(args), *(f"{name}={{}}" for name in kwargs)])
                 self._write(f"{(variable := self._script.variable())} = {{}}({places})", func, *args, *kwargs.values())
                 self._script.name(result, variable)
+                if func in _VARY_IN_LAYOUT:
+                    self._write("{0} = {1}({0}, {2})", result, _as_recorded, result.stride())
         return result
 
     def _kept(self, value: Value) -> None:

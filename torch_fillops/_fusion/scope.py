@@ -23,6 +23,7 @@ from .deferred import Deferred, add_alias, deferred, fill, make_plain, overwrite
 from .effects import Writes, is_patch, is_private_attribute, tensors_in, trains, unpatched, writes_of, written_by
 from .replay import replayed
 from .rules import RULES
+from .rules.fills import assign
 from .rules.table import Described, Rule, Work
 from .stock import Unsure
 from .values.base import Value
@@ -36,7 +37,7 @@ _Handling = tuple[Rule | None, Writes, bool]
 
 _HANDLINGS = {exact: Table[_Handling]() for exact in (False, True, None)}
 _numbers = itertools.count()
-_NOTHING, _SET_ITEM = Writes.NOTHING, Tensor.__setitem__
+_NOTHING, _ANY, _CONVOLUTION, _SET_ITEM = Writes.NOTHING, Writes.ANY, Work.CONVOLUTION, Tensor.__setitem__
 
 
 def _nothing() -> None:
@@ -74,12 +75,15 @@ class Scope(TorchFunctionMode):
         rule, writes, is_patched = self._handlings.get(func) or self._classify(func)
         has_deferred = Deferred in types
         if rule is not None and (has_deferred or (rule.starts and args and rule.starts(args) >= self.least_bytes)):
-            if writes is Writes.ANY and trains(args, kwargs):
+            if writes is _ANY and trains(args, kwargs):
                 self._before_write((args[1:], kwargs))
             result = self.apply(rule, func, args, kwargs)
             if result is not NotImplemented:
                 return result
         if has_deferred and not is_private_attribute(func):
+            if func is _SET_ITEM and type(args[0]) is Deferred and (state := args[0].state).owner is self:  # noqa: SIM102
+                if assign(state, *args[1:]):
+                    return None
             for tensor in tensors_in((args, kwargs)):
                 self.release(tensor)
         may_write = writes is not _NOTHING or (kwargs and ("out" in kwargs or kwargs.get("inplace")))
@@ -113,7 +117,7 @@ class Scope(TorchFunctionMode):
             result = replayed(self, context.name, func, args, kwargs, self._by_rule)
         else:
             result = self._by_rule(func, args, kwargs)
-        self._has_convolved = rule.work is Work.CONVOLUTION
+        self._has_convolved = rule.work is _CONVOLUTION
         if type(result) is Described:
             return self._defer(result)
         return tuple(map(self._defer, result)) if type(result) is list else result

@@ -19,3 +19,6 @@ LEAST_COPY_BYTES = LEAST_BYTES * 4
 
 LEAST_POSITIONS = LEAST_BYTES // 128
 """A convolution with fewer outputs for each filter takes less time than deriving other filters for it would."""
+
+LEAST_SAVED_PRODUCTS = LEAST_BYTES * 2**15
+"""A convolution runs in parts only if that saves as many, which take a fifth of a millisecond."""

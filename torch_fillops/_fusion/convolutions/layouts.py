@@ -2,15 +2,17 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from ..._compat.subclasses import convolves_in_tf32
 from ...geometry.integers import contiguous_strides
 from .. import sizes
-from ..values.base import Computed, Value, arranged, channels_last_strides, same_layout
+from ..values.base import Computed, Value, arranged, channels_last_strides, copy_into, same_layout
 from ..values.chains import with_bias, without_bias
 from .cliffs import is_cliff
 from .record import Convolution
@@ -25,6 +27,37 @@ def run(conv: Convolution, bias: Value | None) -> Value:
     x = value.read_as(channels_last_strides(value.shape))
     preferred, other = functools.partial(_with_channels_last, x, conv), functools.partial(_contiguous, x, conv)
     return with_bias(Computed(other() if is_cliff(conv, preferred, other) else preferred()), bias)
+
+
+def can_run_into(conv: Convolution) -> bool:
+    """Whether ``run_into`` could write any frames of its result."""
+    if torch.is_grad_enabled() or conv.transposed or conv.input.shape[0] > 1 or not _likes_channels_last(conv):
+        return False
+    is_small = max(math.prod(conv.input.shape), math.prod(conv.shape)) < 2**31
+    return is_small and not (conv.weight.is_cuda and torch.version.hip)
+
+
+def run_into(out: Tensor, conv: Convolution) -> None:
+    """The input and ``out`` are dense, with channels last."""
+    x = conv.input.read()
+    weight = _channels_last(conv.weight, x.dtype)
+    preferred = functools.partial(convolve_into, x, weight, out, conv.stride, conv.padding, conv.dilation, conv.groups)
+    other = functools.partial(_contiguous, x, conv)
+    if is_cliff(conv, preferred, other):
+        copy_into(out, other())
+    else:
+        preferred()
+
+
+def convolve_into(x: Tensor, weight: Tensor, out: Tensor, *options: Any) -> Tensor:
+    """Only cuDNN's own operator has an ``out``. A mode sees this call whole, so a replay reads the flags anew."""
+    if has_torch_function_unary(x):
+        return handle_torch_function(convolve_into, (x,), x, weight, out, *options)
+    (stride, padding, dilation, groups), cudnn = options, torch.backends.cudnn
+    if not (x.is_cuda and cudnn.enabled):
+        return out.copy_(F.conv3d(x, weight, None, *options))
+    flags = cudnn.benchmark, cudnn.deterministic or torch.are_deterministic_algorithms_enabled(), convolves_in_tf32()
+    return torch.cudnn_convolution(x, weight, padding, stride, dilation, groups, *flags, out=out)
 
 
 def _contiguous(x: Tensor, conv: Convolution) -> Tensor:

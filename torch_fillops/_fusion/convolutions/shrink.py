@@ -13,6 +13,7 @@ from ..values.base import Computed, Value, channels_last_strides, count_pass, pe
 from ..values.chains import with_bias
 from ..values.gathers import repeated, repeats_of, unrepeated, unshuffled
 from ..values.joins import Edge, Padded, padded
+from .frames import of_one_frame, with_ends_apart
 from .layouts import run
 from .record import Convolution
 
@@ -20,30 +21,13 @@ from .record import Convolution
 def convolved(conv: Convolution, bias: Value | None) -> Value:
     if conv.transposed:
         return run(conv, bias)
-    conv = _with_own_padding(_of_one_frame(conv))
+    conv = _with_own_padding(of_one_frame(conv))
     if math.prod(conv.kernel + conv.stride) == 1 and not any(conv.padding) and max(each := repeats_of(conv.input)) > 1:
         count_pass("convolution before upsampling")
         return repeated(run(conv._replace(input=unrepeated(conv.input, each)), bias), each)
     conv = _of_upsampled(conv) or _of_few_channels(conv) or conv
-    return with_bias(_in_pairs(conv), bias) if _has_few_filters(conv) else run(conv, bias)
-
-
-def _with_edges(pad: Padded, edges: list[Edge]) -> Value:
-    source, prefix = pad.inputs
-    return padded(source, tuple(edges), pad.fill, prefix)
-
-
-def _of_one_frame(conv: Convolution) -> Convolution:
-    """Only one tap along time meets a lone frame between zeros. If the frame is repeated, all do, and they add up."""
-    pad = pending(conv.input, Padded)
-    if not (pad and len(pad.shape) == 5 and pad.fills_zeros and pad.inputs[0].shape[2] == 1 and not pad.inputs[1]):
-        return conv
-    edge, taps = pad.edges[2], conv.kernel[0]
-    if not edge or pad.shape[2] != taps or conv.padding[0] or conv.dilation[0] > 1:
-        return conv
-    count_pass("convolution of one frame")
-    weight = conv.weight.narrow(2, edge.lower, 1) if edge.mode == "constant" else conv.weight.sum(2, keepdim=True)
-    return conv._replace(input=_with_edges(pad, [*pad.edges[:2], Edge(), *pad.edges[3:]]), weight=weight)
+    result = _in_pairs(conv) if _has_few_filters(conv) else with_ends_apart(conv)
+    return run(conv, bias) if result is None else with_bias(result, bias)
 
 
 def _with_own_padding(conv: Convolution) -> Convolution:
@@ -57,7 +41,7 @@ def _with_own_padding(conv: Convolution) -> Convolution:
     edges = [
         Edge(lower - n, upper - n, mode) for (lower, upper, mode), n in zip(pad.edges, (0, 0, *widths), strict=True)
     ]
-    return conv._replace(input=_with_edges(pad, edges), padding=tuple(map(int.__add__, conv.padding, widths)))
+    return conv._replace(input=pad.with_edges(edges), padding=tuple(map(int.__add__, conv.padding, widths)))
 
 
 def _of_upsampled(conv: Convolution) -> Convolution | None:

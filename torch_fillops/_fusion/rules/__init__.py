@@ -1,6 +1,6 @@
 """The rules: for each of torch's operators, in each of its spellings, the value that stands for its result."""
 
-from . import activations, arithmetic, attention, convolutions, copies, joins, norms, passing, views
+from . import activations, arithmetic, attention, convolutions, copies, fills, joins, norms, passing, views
 from .table import RULES
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "attention",
     "convolutions",
     "copies",
+    "fills",
     "joins",
     "norms",
     "passing",

@@ -15,6 +15,7 @@ from ..stock import Form, Unsure, result_form
 from ..values.base import pending, same_layout
 from ..values.chains import converted
 from ..values.gathers import Compact, Gather, permuted, repeated, reshaped, unshuffled
+from ..values.joins import unpadded
 from .passing import in_any_layout
 from .table import (
     NEVER,
@@ -42,7 +43,7 @@ _INTERPOLATE = F.interpolate
 def _clone(site: Site, func: Any, input: Any, *, memory_format: Any = None) -> Described:
     value, form = operand(site, input)
     if (gather := pending(value, Gather)) and not gather.covers_source:
-        value = Compact(value.shape, value.dtype, (value,))
+        value = Compact(value.shape, value.dtype, (unpadded(value),))
     return Described(value, result_form(torch.clone, form.shape, form, memory_format=memory_format))
 
 

@@ -54,6 +54,10 @@ class Padded(Value):
     def fills_zeros(self) -> bool:
         return self.fill == 0 and math.copysign(1, self.fill) > 0
 
+    def with_edges(self, edges: Sequence[Edge]) -> Value:
+        source, prefix = self.inputs
+        return padded(source, tuple(edges), self.fill, prefix)
+
     def prepare(self) -> None:
         """A pending source is computed in the pad's own pass."""
         for part in filter(None, self.inputs):
@@ -132,6 +136,18 @@ def padded(value: Value, edges: tuple[Edge, ...], fill: float = 0.0, prefix: Val
         if not any(first and second for first, second in pairs):
             return Padded(inner.inputs[0], inner.inputs[1], tuple(first or second for first, second in pairs))
     return outer
+
+
+def unpadded(value: Value) -> Value:
+    """Frames that were cut from a pending pad in time, as frames of its source. The pad then need not be written."""
+    source, index_map = as_gather(value)
+    pad = pending(source, Padded)
+    if not (pad and len(pad.shape) == len(value.shape) == 5 and sum(map(bool, pad.edges)) == bool(pad.edges[2])):
+        return value
+    video, count, first = pad.inputs[0], value.shape[2], index_map.offset // math.prod(pad.shape[3:])
+    start = first - (pad.shape[2] - pad.edges[2].upper - video.shape[2])
+    is_inside = 0 <= start <= video.shape[2] - count and same_elements(value, narrowed(pad, 2, first, count))
+    return narrowed(video, 2, start, count) if is_inside else value
 
 
 class Concatenation(Value):

@@ -1,0 +1,75 @@
+"""Convolutions of a video that is padded in time.
+
+A tap that meets a frame of zeros adds nothing, and the taps that meet copies of one frame add up. So each frame at an
+end of the result needs fewer taps than the filters have, and the pad need not be written.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .. import sizes
+from ..values.base import Computed, Value, channels_last_strides, count_pass, empty, pending, view_of
+from ..values.joins import Edge, Padded
+from .layouts import can_run_into, run_into
+from .record import Convolution
+
+
+def _unpadded(conv: Convolution) -> tuple[Value, Edge] | None:
+    """The input without its pad in time, and that pad."""
+    pad = pending(conv.input, Padded)
+    if not (pad and len(pad.shape) == 5 and pad.fills_zeros) or conv.padding[0] or conv.dilation[0] > 1:
+        return None
+    edge, frames = pad.edges[2], pad.shape[2] - sum(pad.edges[2][:2])
+    if not edge or max(edge[:2]) >= conv.kernel[0] or (edge.mode not in ("constant", "replicate") and frames > 1):
+        return None
+    return pad.with_edges([*pad.edges[:2], Edge(), *pad.edges[3:]]), edge
+
+
+def _folded(weight: Tensor, edge: Edge) -> Tensor:
+    """The filters for one frame of the result, whose first and last taps meet this much of the pad."""
+    before, after, mode = edge
+    count = weight.shape[2] - before - after
+    if mode == "constant":
+        return weight.narrow(2, before, count)
+    widths = [before + 1, *[1] * (count - 2), after + 1] if count > 1 else [weight.shape[2]]
+    taps = [part if part.shape[2] == 1 else part.sum(2, keepdim=True) for part in weight.split(widths, 2)]
+    return torch.cat(taps, 2) if count > 1 else taps[0]
+
+
+def of_one_frame(conv: Convolution) -> Convolution:
+    """Where the result is a single frame, the whole convolution shrinks."""
+    if (found := _unpadded(conv)) is None or conv.input.shape[2] != conv.kernel[0]:
+        return conv
+    count_pass("convolution of one frame")
+    return conv._replace(input=found[0], weight=_folded(conv.weight, found[1]))
+
+
+def with_ends_apart(conv: Convolution) -> Value | None:
+    """One convolution for each frame that meets the pad, and one for all others. Each writes its part of the result."""
+    if conv.stride[0] > 1 or (found := _unpadded(conv)) is None or not can_run_into(conv):
+        return None
+    (value, (lower, _, mode)), shape, taps = found, conv.shape, conv.kernel[0]
+    frames, plane = value.shape[2], math.prod(shape[3:])
+    edges = [Edge(max(lower - at, 0), max(at - lower + taps - frames, 0), mode) for at in range(shape[2])]
+    saved = sum(sum(edge[:2]) for edge in edges) * plane * conv.weight.numel() // taps
+    if saved < sizes.LEAST_SAVED_PRODUCTS or plane < sizes.LEAST_POSITIONS // 4:
+        return None
+    count_pass("convolution with its ends apart")
+    x = value.read_as(channels_last_strides(value.shape))
+    result = empty(x, shape, channels_last_strides(shape), x.dtype)
+    if frames >= taps:
+        run_into(_frames(result, lower, frames - taps + 1), conv._replace(input=Computed(x)))
+    for at, edge in enumerate(edges):
+        if edge:
+            weight = _folded(conv.weight, edge)
+            part = Computed(_frames(x, max(at - lower, 0), weight.shape[2]))
+            run_into(_frames(result, at, 1), conv._replace(input=part, weight=weight))
+    return Computed(result)
+
+
+def _frames(video: Tensor, first: int, count: int) -> Tensor:
+    """In a batch of one with channels last, these are dense."""
+    shape = (*video.shape[:2], count, *video.shape[3:])
+    return view_of(video, shape, channels_last_strides(shape), first * video.stride(2))
