@@ -88,7 +88,7 @@ def test_frames_at_the_ends_of_a_video_take_fewer_taps(widths, taps, has_cudnn):
     inputs = small_integers(1, 8, 4, 3, 3), small_integers(56, 8, 3, 3, 3)
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=has_cudnn):
         assert check(function, *inputs, tolerance=0).fused["convolution with its ends apart"] == 1
-    assert [weight.shape[2] for _, weight in convolutions_of(function, *inputs)] == taps
+    assert [weight[0, 0].numel() // 9 for _, weight in convolutions_of(function, *inputs)] == taps
 
 
 @pytest.mark.parametrize("first", range(5))

@@ -87,6 +87,20 @@ def test_a_trial_counts_the_work_in_its_checkpoints(monkeypatch):
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize(("least", "is_large"), [(4096, True), (8000, False), (10000, False)])
+def test_a_block_in_a_checkpoint_fuses_from_its_first_large_tensor(least, is_large):
+    stock, x = small_model(), doubles(1, 4, 8, 8, requires_grad=True)
+    ours, expected = optimized(stock), torch.autograd.grad(stock(x).sum(), x)
+    with with_sizes(LEAST_CHECKPOINTED_BYTES=least):
+        for _ in range(2):
+            with recorded_launches() as launches, python_calls("__torch_function__") as calls:
+                torch.testing.assert_close(
+                    torch.autograd.grad(checkpoint(ours, x, use_reentrant=False).sum(), x), expected
+                )
+    assert bool(launches) == bool(calls) == is_large
+
+
+@pytest.mark.kernels
 def test_a_model_of_many_modules_begins_to_fuse_at_a_larger_tensor():
     x = doubles(1, 4, 8, 8)
     with with_sizes(**dict.fromkeys(GPU_SIZES, 0) | {"BYTES_FOR_EACH_MODULE": 200}):

@@ -7,16 +7,20 @@ import gc
 import pickle
 import threading
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import dlpack
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_fillops as fo
+from torch_fillops._core.cache import clear_caches
+from torch_fillops._fusion.convolutions import layouts
 
 from ..helpers import BACKEND, DEVICE, recorded_launches, watched
 from .models import Program, assert_as_stock, check, doubles, program
@@ -411,6 +415,26 @@ def test_checkpointing(reentrant, around):
         model(*leaves).sin().sum().backward()
         found.append([leaf.grad for leaf in leaves])
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("custom", CUSTOM)
+def test_an_autograd_function_in_a_checkpoint_keeps_no_activation(custom):
+    def function(x, weight, bias):
+        return F.conv2d(custom(block(x, weight, bias).relu()), weight)
+
+    def convolve(x, *args):
+        result = original(x, *args)
+        storages.append(StorageWeakRef(result.untyped_storage()))
+        return result
+
+    inputs, storages, original = operands(requires_grad=True), [], layouts._contiguous
+    clear_caches()
+    with mock.patch.multiple(layouts, _contiguous=convolve, _likes_channels_last=lambda conv: False):
+        loss = checkpoint(program(function), *inputs, use_reentrant=False).sum()
+        assert [storage.expired() for storage in storages] == [True, True]
+        found = torch.autograd.grad(loss, inputs)
+    clear_caches()
+    torch.testing.assert_close(found, torch.autograd.grad(function(*inputs).sum(), inputs))
 
 
 @pytest.mark.parametrize("watcher", ["none", "hook", "pre-hook", "global hook", "flops", "mode", "mode in backward"])

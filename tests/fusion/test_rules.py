@@ -161,15 +161,34 @@ def test_a_bias_that_two_steps_read_is_never_added_by_itself():
 
 
 @pytest.mark.gpu
-def test_attention_with_one_wide_head():
+@pytest.mark.parametrize("plane", [(50, 32), (51, 31)])
+def test_attention_with_one_wide_head(plane):
     def function(x):
         tokens = F.group_norm(x, 2).flatten(2).transpose(1, 2)[:, None].contiguous()
         return F.scaled_dot_product_attention(tokens, 0.2 * tokens, tokens.flip(2), dropout_p=0.0, is_causal=False)
 
-    x = randn(2, 264, 50, 32).bfloat16()
+    x = randn(2, 264, *plane).bfloat16()
     report, expected = check(function, x, tolerance=0.05), function(x.double())
     assert report.fused["attention by products"] == 1
     assert (report.result - expected).norm() <= 1.5 * (function(x) - expected).norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("positions", [1104, 1101])
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_gradients_of_attention_with_one_wide_head(positions, autocasts):
+    def gradients(function, dtype):
+        leaves = [tensor.to(dtype).requires_grad_() for tensor in inputs]
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocasts):
+            return torch.stack(torch.autograd.grad(function(*leaves), leaves, grad.to(dtype)))
+
+    *inputs, grad = randn(4, 2, 1, positions, 264).bfloat16()
+    model, expected = program(F.scaled_dot_product_attention), gradients(F.scaled_dot_product_attention, torch.float64)
+    limit = 1.5 * (gradients(F.scaled_dot_product_attention, torch.bfloat16) - expected).norm()
+    for _ in range(3):
+        with python_calls("_chunks") as calls:
+            assert (gradients(model, torch.bfloat16) - expected).norm() <= limit
+        assert calls
 
 
 def test_a_later_call_runs_no_rule():

@@ -1,5 +1,6 @@
 """The private names of ``torch.nn``: base classes, hooks and the methods that call and copy a module."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -41,15 +42,15 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return module._compiled_call_impl is not None or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    """Whether it or any module in it has a hook that may keep a result. Those of FSDP keep none."""
-    hooks = (hook for member in module.modules() for hook in member._forward_hooks.values())
+def has_forward_hooks(members: Iterable[torch.nn.Module]) -> bool:
+    """Whether any has a hook that may keep a result. Those of FSDP keep none."""
+    hooks = (hook for member in members for hook in member._forward_hooks.values())
     return any(not str(getattr(hook, "__module__", "")).startswith("torch.distributed.") for hook in hooks)
 
 
-def has_other_hooks(module: torch.nn.Module) -> bool:
-    """Whether any in it has a hook that is shown its arguments, or any hook is there for all modules."""
+def has_other_hooks(members: Iterable[torch.nn.Module]) -> bool:
+    """Whether any has a hook that is shown its arguments, or any hook is there for all modules."""
     shared = torch.nn.modules.module
     if shared._global_forward_hooks or shared._global_forward_pre_hooks:
         return True
-    return any(member._forward_pre_hooks for member in module.modules())
+    return any(member._forward_pre_hooks for member in members)

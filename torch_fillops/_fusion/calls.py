@@ -60,6 +60,8 @@ class Settings:
     """The methods that have met a compiler or a second stream. Their blocks open scopes of their own instead."""
     fused_in_checkpoint: bool = False
     """Whether its last large call in a checkpoint was fused."""
+    idle_in_checkpoint: dict[int, bool] = field(default_factory=dict)
+    """Whether its first call of each size there made no tensor large enough. That stands, so both runs agree."""
 
 
 class Call(NamedTuple):
@@ -96,7 +98,7 @@ def run(
     if scope.exact is not settings.exact:
         with scope.switched(settings.exact):
             return method(*args, **kwargs)
-    if scope.is_waiting and thread.observer is None and is_innermost(scope):
+    if scope.is_waiting and thread.observer is thread.hook is None and is_innermost(scope):
         result = _while_waiting(scope, Call(settings, name, method, args, kwargs))
     else:
         result = method(*args, **kwargs)
@@ -120,7 +122,7 @@ def _outermost(call: Call) -> Any:
     if _is_watched():
         return _within(_STOCK, call, "a transform, a tracer or a mode is at work")
     # A hook may keep a tensor, to ask for its gradient later.
-    if (records and has_forward_hooks(call.args[0])) or _has_compiled_parts(call):
+    if (records and has_forward_hooks(call.args[0].modules())) or _has_compiled_parts(call):
         return call.plainly()
     is_trial = size < known.gains_from and not always
     result = _within(scope := _new_scope(Trial if is_trial else Scope, settings, first), call)
@@ -154,19 +156,23 @@ def _in_checkpoint(call: Call, hook: object) -> Any:
         # The second run is given what the checkpoint saved, which may be what is left of a deferred tensor.
         call = call._replace(args=tuple(twin_of(arg) if type(arg) is Deferred else arg for arg in call.args))
         thread.hook, (size, first) = hook, call.size()
-        if first is None or settings.exact is None or size < sizes.LEAST_CHECKPOINTED_BYTES:
+        is_small = size < sizes.LEAST_CHECKPOINTED_BYTES // 4 or settings.idle_in_checkpoint.get(size)
+        if first is None or settings.exact is None or is_small:
             return _within(_STOCK, call, "it is in a checkpoint, and too small to gain")
         if not is_in_backward():
-            is_hooked = has_forward_hooks(module) or (thread.observer is None and has_other_hooks(module))
+            members = [*module.modules()]
+            is_hooked = has_forward_hooks(members) or (thread.observer is None and has_other_hooks(members))
             settings.fused_in_checkpoint = not (is_hooked or _is_watched() or _has_compiled_parts(call))
         if not settings.fused_in_checkpoint:
             return _within(_STOCK, call, "it is in a checkpoint, and a hook or a mode is at work")
         stack.enter_context(without_dispatch_modes())  # Any that only the backward pass has.
-        outer = thread.scope
-        scope = _new_scope(Trial if isinstance(outer, Trial) else Scope, settings, first)
+        outer, least_bytes = thread.scope, sizes.LEAST_CHECKPOINTED_BYTES * (size < sizes.LEAST_CHECKPOINTED_BYTES)
+        scope = _new_scope(Trial if isinstance(outer, Trial) else Scope, settings, first, least_bytes)
+        result = _within(scope, call)
+        settings.idle_in_checkpoint.setdefault(size, scope.is_waiting)
         if isinstance(outer, Trial) and isinstance(scope, Trial):
-            stack.callback(outer.add, scope)
-        return _within(scope, call)
+            outer.add(scope)
+        return result
 
 
 @contextlib.contextmanager
@@ -194,9 +200,9 @@ def _has_compiled_parts(call: Call) -> bool:
     return False
 
 
-def _new_scope(kind: type[Scope], settings: Settings, first: Tensor) -> Scope:
+def _new_scope(kind: type[Scope], settings: Settings, first: Tensor, least_bytes: int = 0) -> Scope:
     before_compiling(_abandon)
-    least_bytes = max(sizes.LEAST_BYTES, sizes.BYTES_FOR_EACH_MODULE * settings.modules)
+    least_bytes = max(least_bytes, sizes.LEAST_BYTES, sizes.BYTES_FOR_EACH_MODULE * settings.modules)
     build = thread.observer.scope if thread.observer else kind
     return build(Context(first.device, thread.hook), settings.exact, least_bytes)
 

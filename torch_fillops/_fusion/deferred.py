@@ -1,6 +1,5 @@
 """The tensor that the model's code holds while its elements are pending, and how it turns into a plain one."""
 
-import copy
 import functools
 import math
 import threading
@@ -11,7 +10,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .._compat.autograd import any_requires_grad, plain_apply
 from .._compat.subclasses import (
     DEVICE_QUERY,
     exchange,
@@ -21,8 +19,9 @@ from .._compat.subclasses import (
     tree_map_only,
     without_function_protocol,
 )
+from .bridge import bridged
 from .stock import Form, is_dense
-from .values.base import Computed, Memory, Value, arranged, copied, same_layout
+from .values.base import Memory, Value, arranged, copied, same_layout
 
 
 class Owner(Protocol):
@@ -35,15 +34,16 @@ class Owner(Protocol):
 class Aliases:
     """A tensor that the stock model would have allocated, and the deferred tensors that are it or views of it."""
 
-    __slots__ = ("__weakref__", "form", "members", "value")
+    __slots__ = ("__weakref__", "_leave", "form", "members", "value")
 
     def __init__(self, value: Value, form: Form) -> None:
         self.value, self.form = value, form
         self.members: list[weakref.ref[Deferred]] = []
+        self._leave = functools.partial(_leave, weakref.ref(self))
 
     def add(self, tensor: "Deferred") -> None:
         tensor.state.aliases = self
-        self.members.append(weakref.ref(tensor, functools.partial(_leave, weakref.ref(self))))
+        self.members.append(weakref.ref(tensor, self._leave))
 
     def alive(self) -> list["Deferred"]:
         return [tensor for member in self.members if type(tensor := member()) is Deferred]
@@ -51,10 +51,11 @@ class Aliases:
 
 def _leave(group: "weakref.ref[Aliases]", member: "weakref.ref[Deferred]") -> None:
     """The last alias stands alone if it is dense. What the whole tensor's value holds can then be freed."""
-    if (aliases := group()) is not None:
-        aliases.members = [other for other in aliases.members if other is not member]
-        if len(alive := aliases.alive()) == 1 and is_dense(*(state := alive[0].state).form[:2]):
-            state.aliases, state.form = None, state.form._replace(offset=0)
+    if (aliases := group()) is None:
+        return
+    (members := aliases.members).remove(member)  # A dead reference equals only itself.
+    if len(members) == 1 and type(last := members[0]()) is Deferred and is_dense(*(state := last.state).form[:2]):
+        state.aliases, state.form = None, state.form._replace(offset=0) if state.form.offset else state.form
 
 
 class State:
@@ -139,16 +140,20 @@ def twin_of(tensor: Deferred) -> Tensor:
 
 
 def deferred(value: Value, form: Form, owner: Owner, records: bool) -> Deferred:
-    state, leaves = State(value, form, owner), []  # type: State, list[Tensor]
-    outline = _outline(value, leaves) if records else None
-    if records and any_requires_grad(*leaves):
-        _thread.device = form.device
-        with without_function_protocol():
-            state.history = (tensor := _bridge((outline, form), *leaves)).grad_fn
+    tensor: Any
+    state, (shape, strides, dtype, device, _) = State(value, form, owner), form
+    if records:
+        _thread.device = device
+    if records and (found := bridged(value, functools.partial(hollow, Deferred, shape, strides, dtype, device))):
+        tensor, state.history = found
     else:
-        tensor = hollow(Deferred, form.shape, form.strides, form.dtype, form.device)
+        tensor = hollow(Deferred, shape, strides, dtype, device)
     tensor.state = state
     return tensor
+
+
+def with_aliases(tensor: Deferred) -> list[Deferred]:
+    return aliases.alive() if (aliases := tensor.state.aliases) else [tensor]
 
 
 def add_alias(view: Deferred, base: Deferred) -> None:
@@ -205,53 +210,3 @@ def _shown(value: Value, form: Form) -> Tensor:
         return copied(tensor, form.strides)
     value.memory.is_shown = True
     return tensor
-
-
-_Outline = tuple[Value, type, list["_Outline"]] | int | None
-"""A value as it is now, with the class and the outlines of its inputs. A leaf is its place among the leaves."""
-
-
-def _outline(value: Value | None, leaves: list[Tensor]) -> _Outline:
-    if value is None:
-        return None
-    if value.tensor is None:
-        return value, type(value.inputs), [_outline(part, leaves) for part in value.inputs]
-    leaves.append(value.tensor)
-    return len(leaves) - 1
-
-
-def _rebuilt(outline: _Outline, leaves: list[Tensor]) -> Any:
-    if not isinstance(outline, tuple):
-        return None if outline is None else Computed(leaves[outline])
-    value, kind, parts = outline
-    twin = copy.copy(value)
-    twin.tensor, twin.inputs = None, tuple.__new__(kind, [_rebuilt(part, leaves) for part in parts])
-    return twin
-
-
-class _Bridge(torch.autograd.Function):
-    """The history of a deferred tensor, for a consumer that takes it before it can be made plain.
-
-    An ``autograd.Function`` does so. For any other consumer this node is dropped, and never runs.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, description: tuple[_Outline, Form], *leaves: Tensor) -> Tensor:
-        ctx.outline, form = description
-        ctx.save_for_backward(*leaves if isinstance(ctx.outline, tuple) else ())
-        return hollow(Deferred, *form[:4])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if not isinstance(ctx.outline, tuple):
-            return None, grad
-        is_double, needs = torch.is_grad_enabled(), ctx.needs_input_grad[1:]
-        with torch.enable_grad():
-            leaves = [leaf.view_as(leaf) for leaf in ctx.saved_tensors]  # One leaf may be computed from another.
-            result = _rebuilt(ctx.outline, leaves).read()
-        wanted = [leaf for leaf, is_needed in zip(leaves, needs, strict=True) if is_needed]
-        found = iter(torch.autograd.grad(result, wanted, grad, create_graph=is_double, allow_unused=True))
-        return None, *(next(found) if is_needed else None for is_needed in needs)
-
-
-_bridge = plain_apply(_Bridge)

@@ -18,8 +18,9 @@ from .._compat.compiler import hide_from_dynamo
 from .._compat.subclasses import storage_id, without_function_protocol
 from .._core.cache import Table
 from . import sizes
+from .bridge import hand_over
 from .context import Context
-from .deferred import Deferred, add_alias, deferred, fill, make_plain, overwrite
+from .deferred import Deferred, add_alias, deferred, fill, make_plain, overwrite, with_aliases
 from .effects import Writes, is_patch, is_private_attribute, tensors_in, trains, unpatched, writes_of, written_by
 from .replay import replayed
 from .rules import RULES
@@ -193,6 +194,9 @@ class Scope(TorchFunctionMode):
             if tensor.state.owner is None:
                 return
             self.was_disturbed |= self.context.has_moved
+            if tangents_are_on() is not self._had_tangents:
+                for alias in with_aliases(tensor):
+                    hand_over(alias.state.history)
             with without_function_protocol() if self.context.is_current() else self.context.restored():
                 fill(tensor)
 
@@ -202,7 +206,7 @@ class Scope(TorchFunctionMode):
             return
         state = tensor.state
         is_own = state.owner is self or any(tensor is own() for own in self._tensors)
-        aliases = state.aliases.alive() if state.aliases else [tensor]
+        aliases = with_aliases(tensor)
         if state.owner is not None:
             state.owner.fill(tensor)
         if is_own and tangents_are_on() is self._had_tangents:

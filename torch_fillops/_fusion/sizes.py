@@ -12,10 +12,13 @@ LEAST_CHANNELS = 0 if INTERPRETING else 5
 """A result with fewer channels, such as a picture, is plain too."""
 
 LEAST_CHECKPOINTED_BYTES = LEAST_BYTES * 8
-"""A block in a checkpoint has no trial, and is fused only if its input has as many."""
+"""A block in a checkpoint has no trial. It is fused from its first tensor of as many, if its input has a quarter."""
 
-LEAST_COPY_BYTES = LEAST_BYTES * 4
+LEAST_COPY_BYTES = LEAST_BYTES * 16
 """torch makes any smaller copy. Ours would save microseconds, and each kind of copy is one more kernel to compile."""
+
+LEAST_FILTER_BYTES = LEAST_BYTES * 4
+"""The same for copies of filters, which all share one kernel."""
 
 LEAST_POSITIONS = LEAST_BYTES // 128
 """A convolution with fewer outputs for each filter takes less time than deriving other filters for it would."""

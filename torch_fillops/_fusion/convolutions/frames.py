@@ -33,9 +33,12 @@ def _folded(weight: Tensor, edge: Edge) -> Tensor:
     count = weight.shape[2] - before - after
     if mode == "constant":
         return weight.narrow(2, before, count)
-    widths = [before + 1, *[1] * (count - 2), after + 1] if count > 1 else [weight.shape[2]]
-    taps = [part if part.shape[2] == 1 else part.sum(2, keepdim=True) for part in weight.split(widths, 2)]
-    return torch.cat(taps, 2) if count > 1 else taps[0]
+    if count == 1:
+        return weight.sum(2, keepdim=True)
+    folded = weight.narrow(2, before, count).clone(memory_format=torch.channels_last_3d)
+    for tap in (*range(before), *range(before + count, weight.shape[2])):
+        folded.narrow(2, 0 if tap < before else count - 1, 1).add_(weight.narrow(2, tap, 1))
+    return folded
 
 
 def of_one_frame(conv: Convolution) -> Convolution:

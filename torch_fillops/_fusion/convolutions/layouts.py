@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from ..._compat.subclasses import convolves_in_tf32
+from ..._pad.pad import pad
 from ...geometry.integers import contiguous_strides
 from .. import sizes
-from ..values.base import Computed, Value, arranged, channels_last_strides, copy_into, same_layout
+from ..values.base import Computed, Shape, Value, arranged, channels_last_strides, copy_into, count_pass, same_layout
 from ..values.chains import with_bias, without_bias
 from .cliffs import is_cliff
 from .record import Convolution
@@ -40,13 +41,24 @@ def can_run_into(conv: Convolution) -> bool:
 def run_into(out: Tensor, conv: Convolution) -> None:
     """The input and ``out`` are dense, with channels last."""
     x = conv.input.read()
-    weight = _channels_last(conv.weight, x.dtype)
-    preferred = functools.partial(convolve_into, x, weight, out, conv.stride, conv.padding, conv.dilation, conv.groups)
+    tensors: tuple[Tensor, ...]
+    steps: tuple[Shape, ...]
+    tensors, steps = (x, _channels_last(conv.weight, x.dtype), out), (conv.stride, conv.padding, conv.dilation)
+    if x.shape[2] == 1:  # In 3-d, cuDNN may take a kernel that is four times slower.
+        tensors, steps = tuple(map(_only_frame, tensors)), tuple(each[1:] for each in steps)
+    preferred = functools.partial(convolve_into, *tensors, *steps, conv.groups)
     other = functools.partial(_contiguous, x, conv)
     if is_cliff(conv, preferred, other):
         copy_into(out, other())
     else:
         preferred()
+
+
+def _only_frame(video: Tensor) -> Tensor:
+    """torch judges a layout by the strides of unit dims too."""
+    image = video.squeeze(2)
+    strides = channels_last_strides(image.shape)
+    return arranged(image, strides) if same_layout(image.shape, image.stride(), strides) else image
 
 
 def convolve_into(x: Tensor, weight: Tensor, out: Tensor, *options: Any) -> Tensor:
@@ -55,7 +67,7 @@ def convolve_into(x: Tensor, weight: Tensor, out: Tensor, *options: Any) -> Tens
         return handle_torch_function(convolve_into, (x,), x, weight, out, *options)
     (stride, padding, dilation, groups), cudnn = options, torch.backends.cudnn
     if not (x.is_cuda and cudnn.enabled):
-        return out.copy_(F.conv3d(x, weight, None, *options))
+        return out.copy_((F.conv2d if x.dim() == 4 else F.conv3d)(x, weight, None, *options))
     flags = cudnn.benchmark, cudnn.deterministic or torch.are_deterministic_algorithms_enabled(), convolves_in_tf32()
     return torch.cudnn_convolution(x, weight, padding, stride, dilation, groups, *flags, out=out)
 
@@ -140,9 +152,12 @@ def _in_2d(x: Tensor, weight: Tensor, conv: Convolution) -> Tensor:
 
 def _channels_last(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """torch makes this copy itself, at a third of our speed. That matters only for the largest filters."""
-    strides = channels_last_strides(weight.shape)
-    if weight.dtype == dtype and weight.nbytes >= sizes.LEAST_COPY_BYTES > 0:
-        return arranged(weight, strides)
-    if weight.dtype == dtype and (weight.is_contiguous() or same_layout(weight.shape, weight.stride(), strides)):
+    layout = torch.channels_last if weight.dim() == 4 else torch.channels_last_3d
+    if weight.dtype != dtype:
+        return weight.to(dtype, memory_format=layout)
+    if same_layout(weight.shape, weight.stride(), channels_last_strides(weight.shape)):
         return weight
-    return weight.to(dtype, memory_format=torch.channels_last if weight.dim() == 4 else torch.channels_last_3d)
+    if weight.nbytes >= sizes.LEAST_FILTER_BYTES > 0:
+        count_pass("copy")
+        return pad(weight, (), memory_format=layout)
+    return weight if weight.is_contiguous() else weight.contiguous(memory_format=layout)

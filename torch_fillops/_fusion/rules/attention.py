@@ -1,6 +1,5 @@
 """The attention in the middle of an autoencoder, whose one head is too wide for torch's flash kernels."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,17 +9,16 @@ from torch import Tensor
 from .. import sizes
 from ..stock import Form
 from ..values.base import count_pass
+from ..wide_attention import SCORES_FOR_EACH_ELEMENT, attend
 from .passing import in_stock_layout
 from .table import NEVER, Arguments, Site, Work, input_bytes, operand, rule
 
 _WIDEST_FLASH_HEAD = 256
-_SCORES_FOR_EACH_ELEMENT = 4
-"""How many scores are held at a time, for each element of the queries. That bounds the memory."""
 
 
 def _wide_bytes(args: Arguments) -> float:
     nbytes = input_bytes(args, (4,))
-    return nbytes if nbytes > 0 and args[0].shape[-1] > _WIDEST_FLASH_HEAD else NEVER
+    return SCORES_FOR_EACH_ELEMENT * nbytes if nbytes > 0 and args[0].shape[-1] > _WIDEST_FLASH_HEAD else NEVER
 
 
 @rule([F.scaled_dot_product_attention], Work.KEPT, _wide_bytes)
@@ -31,7 +29,7 @@ def _attention(site: Site, func: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 3 or has_options or not _gains(site, [operand(site, tensor)[1] for tensor in args]):
         return in_stock_layout(site, func, *args, **kwargs)
     count_pass("attention by products")
-    result = _by_products(*(operand(site, tensor)[0].read().squeeze(1) for tensor in args))
+    result = attend(*(operand(site, tensor)[0].read().squeeze(1) for tensor in args))
     return result.unsqueeze(2).transpose(1, 2)
 
 
@@ -39,24 +37,9 @@ def _gains(site: Site, forms: list[Form]) -> bool:
     shape, dtype = forms[0].shape, forms[0].dtype
     if len(shape) != 4 or dtype.itemsize > 2 or any((form.shape, form.dtype) != (shape, dtype) for form in forms):
         return False
-    if site.device.type != "cuda" or torch.version.hip or torch.is_grad_enabled() or torch.is_autocast_enabled("cuda"):
+    if site.device.type != "cuda" or torch.version.hip:
+        return False
+    if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != dtype:
         return False
     _, heads, positions, width = shape
-    return (
-        heads == 1
-        and width > _WIDEST_FLASH_HEAD
-        and math.gcd(width, positions) % 8 == 0
-        and positions >= sizes.LEAST_POSITIONS // 4
-    )
-
-
-def _by_products(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """As in torch's kernel, scores are in fp32 and weights in 16 bits. It takes under two thirds of the time."""
-    result, width = torch.empty_like(queries, memory_format=torch.contiguous_format), queries.shape[-1]
-    rows = _SCORES_FOR_EACH_ELEMENT * width
-    for first in range(0, queries.shape[1], rows):
-        part = queries[:, first : first + rows]
-        scores = part.new_empty((*part.shape[:2], keys.shape[1]), dtype=torch.float32)
-        scores = torch.baddbmm(scores, part, keys.transpose(1, 2), torch.float32, beta=0, alpha=width**-0.5, out=scores)
-        torch.bmm(scores.softmax(-1).to(values.dtype), values, out=result[:, first : first + rows])
-    return result
+    return heads == 1 and width > _WIDEST_FLASH_HEAD and width % 8 == 0 and positions >= sizes.LEAST_POSITIONS // 4

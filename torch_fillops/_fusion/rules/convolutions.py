@@ -25,7 +25,10 @@ def _larger_bytes(args: Arguments) -> float:
         return NEVER
     if len(shape := input.shape) < 3 or args[1].dim() < 3:
         return NEVER
-    return input.numel() * input.itemsize * max(1, args[1].shape[0] / (shape[1] or 1))
+    nbytes = input.numel() * input.itemsize * max(1, args[1].shape[0] / (shape[1] or 1))
+    # With channels last, cuDNN launches each group of a pointwise convolution by itself.
+    is_by_groups = len(args) == 7 and type(args[6]) is int and args[6] > 1 and args[1].shape[2:].numel() == 1
+    return nbytes * args[6] if is_by_groups and input.stride(1) == 1 else nbytes
 
 
 @rule([F.conv1d, F.conv2d, F.conv3d], Work.CONVOLUTION, _larger_bytes)

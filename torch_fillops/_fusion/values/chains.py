@@ -16,7 +16,22 @@ from ..._core.cache import cached
 from ..._norms import functions
 from ...geometry.index_maps import IndexMap
 from ...geometry.integers import dense_strides, suggested_order
-from .base import Computed, Shape, Strides, Value, count_pass, empty, pending, read_optional, same_layout, wish_for
+from .. import sizes
+from .base import (
+    Computed,
+    Given,
+    Shape,
+    Strides,
+    Value,
+    arranged,
+    channels_last_strides,
+    count_pass,
+    empty,
+    pending,
+    read_optional,
+    same_layout,
+    wish_for,
+)
 from .gathers import (
     Gather,
     gathered,
@@ -101,6 +116,9 @@ class Chain(Value):
         assert x is not None
         norm, groups, eps, factor, act, number = self.options
         strides = strides or (wish_for(x, shape) if out is None else None)
+        if (wish := strides if out is None else out.stride()) and wish[1] == 1 and not torch.is_grad_enabled():
+            x = _like_the_others(self.inputs.source, x) if norm else x
+            residual = residual if residual is None else _like_the_others(self.inputs.residual, residual)
         if strides and not torch.is_grad_enabled() and not _gives(x.shape, x.stride(), shape, strides):
             out = empty(x, shape, strides, self.dtype)
         if added is None and norm in ("rms", "layer") and not torch.is_grad_enabled():
@@ -125,6 +143,12 @@ class Chain(Value):
 def _gives(input_shape: Shape, input_strides: Strides, shape: Shape, strides: Strides) -> bool:
     """Whether a new result for such an input has this layout anyway."""
     return same_layout(shape, dense_strides(shape, suggested_order(input_shape, input_strides)), strides)
+
+
+def _like_the_others(value: Value | None, tensor: Tensor) -> Tensor:
+    """Fusing begins at a contiguous tensor of the model's. One more pass of it saves compiling up to three kernels."""
+    is_first = type(value) is Given and tensor.is_contiguous() and tensor.nbytes < 4 * sizes.LEAST_COPY_BYTES
+    return arranged(tensor, channels_last_strides(tensor.shape)) if is_first else tensor
 
 
 def _precise(tensor: Tensor) -> Tensor:

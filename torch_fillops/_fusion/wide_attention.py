@@ -1,0 +1,72 @@
+"""Attention with one wide head as matrix products, on some rows of scores at a time.
+
+As in torch's kernel, scores are in fp32 and weights in 16 bits, and the backward pass computes both again.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+SCORES_FOR_EACH_ELEMENT = 4
+"""How many scores are held at a time, for each element of the queries. That bounds the memory."""
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """For three tensors of one shape, ``[B, positions, width]``. A mode sees this call whole."""
+    if has_torch_function_unary(queries):
+        return handle_torch_function(attend, (queries,), queries, keys, values)
+    if extra := -keys.shape[1] % 8:  # The fast kernels need aligned rows of scores. The added keys get no weight.
+        keys, values = (F.pad(each, (0, 0, 0, extra)) for each in (keys, values))
+    with torch.autocast("cuda", enabled=False):
+        return _Attend.apply(queries, keys, values)
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        ctx.save_for_backward(queries, keys, values)
+        result = torch.empty_like(queries, memory_format=torch.contiguous_format)
+        for rows in _chunks(queries):
+            torch.bmm(_weights(queries, keys, rows).to(values.dtype), values, out=result[:, rows])
+        return result
+
+    @staticmethod
+    @once_differentiable
+    @torch.autocast("cuda", enabled=False)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
+        queries, keys, values = ctx.saved_tensors
+        of_queries, scale = torch.empty_like(queries, memory_format=torch.contiguous_format), keys.shape[2] ** -0.5
+        of_keys, of_values = (keys.new_zeros(keys.shape, dtype=torch.float32) for _ in range(2))
+        for rows in _chunks(queries):
+            weights = _weights(queries, keys, rows)
+            _product(weights.to(grad.dtype).mT, grad[:, rows], into=of_values)
+            of_scores = _product(grad[:, rows], values.mT, scale)
+            of_scores = torch.ops.aten._softmax_backward_data(of_scores, weights, -1, torch.float32).to(grad.dtype)
+            torch.bmm(of_scores, keys, out=of_queries[:, rows])
+            _product(of_scores.mT, queries[:, rows], into=of_keys)
+            del weights, of_scores
+        return of_queries, of_keys.to(grad.dtype), of_values.to(grad.dtype)
+
+
+def _chunks(queries: Tensor) -> Iterator[slice]:
+    count = SCORES_FOR_EACH_ELEMENT * queries.shape[2]
+    return (slice(first, first + count) for first in range(0, queries.shape[1], count))
+
+
+def _weights(queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
+    scores, positions = _product(queries[:, rows], keys.mT, keys.shape[2] ** -0.5), queries.shape[1]
+    if keys.shape[1] > positions:
+        scores[..., positions:].fill_(-math.inf)
+    return scores.softmax(-1)
+
+
+def _product(left: Tensor, right: Tensor, factor: float = 1.0, into: Tensor | None = None) -> Tensor:
+    """In fp32: a new tensor, or a term of the one that is given."""
+    out = left.new_empty((*left.shape[:2], right.shape[2]), dtype=torch.float32) if into is None else into
+    return torch.baddbmm(out, left, right, torch.float32, beta=int(into is not None), alpha=factor, out=out)
