@@ -520,3 +520,21 @@ def test_a_source_is_freed_as_soon_as_its_chain_has_run():
     finally:
         gc.enable()
     assert alive == [False] * 5
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda h: h[:, :, -1:].clone(), lambda h: torch.cat([h[:, :, -1:], h[:, :, :1] + 1], 2)]
+)
+def test_a_cache_does_not_keep_the_tensor_that_it_was_cut_from(cut):
+    def function(x, weight):
+        source = x * 2
+        freed, cache = weakref.ref(source), cut(F.pad(source, (0,) * 6))
+        del source
+        result = F.conv3d(x, weight).relu()
+        alive.append(freed() is not None)
+        return result, cache
+
+    alive = []
+    with torch.no_grad():
+        check(function, doubles(1, 2, 3, 2, 2), doubles(2, 2, 1, 1, 1))
+    assert alive == [False] * 5

@@ -28,7 +28,6 @@ from .rules.fills import assign
 from .rules.table import Described, Rule, Work
 from .stock import Unsure
 from .values.base import Value
-from .values.gathers import Compact
 
 Exactness = bool | None
 """The ``exact`` of ``optimize``, or None for a part of an optimized model that has been restored."""
@@ -143,7 +142,7 @@ class Scope(TorchFunctionMode):
     def _defer(self, described: Described) -> Tensor:
         value, form, base, target = described
         self._unread = _nothing
-        if type(value) is Compact:
+        if value.holds_more:
             self._compacts.append(weakref.ref(value))
         if target is not None and not self.context.records:
             target.state.value = value

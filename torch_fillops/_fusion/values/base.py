@@ -44,6 +44,8 @@ class Value:
 
     __slots__ = ("__weakref__", "dtype", "inputs", "memory", "shape", "tag", "tensor")
     memory: Memory
+    holds_more: Any = False
+    """Whether it is a copy of a part of a larger value, which stays in memory for as long as this one is pending."""
 
     def __init__(self, shape: Shape, dtype: torch.dtype, inputs: Any) -> None:
         self.shape, self.dtype, self.inputs = shape, dtype, inputs

@@ -61,6 +61,7 @@ class Compact(Value):
     """A copy of a part of a larger value, made so that the larger one can be freed."""
 
     __slots__ = ()
+    holds_more = True
 
     def compute(self, strides: Strides | None, out: Tensor | None = None) -> Tensor:
         tensor = self.inputs[0].read()

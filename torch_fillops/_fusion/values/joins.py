@@ -24,7 +24,7 @@ from .base import (
     wish_for,
 )
 from .chains import Chain, converted
-from .gathers import as_gather, gathered, narrowed, repeated, repeats_of, same_elements, unrepeated
+from .gathers import Gather, as_gather, gathered, narrowed, repeated, repeats_of, same_elements, unrepeated
 
 
 class Edge(NamedTuple):
@@ -53,6 +53,11 @@ class Padded(Value):
     @property
     def fills_zeros(self) -> bool:
         return self.fill == 0 and math.copysign(1, self.fill) > 0
+
+    @property
+    def holds_more(self) -> bool:
+        prefix = pending(self.inputs[1], Gather) if self.inputs else None
+        return prefix is not None and not prefix.covers_source
 
     def with_edges(self, edges: Sequence[Edge]) -> Value:
         source, prefix = self.inputs
