@@ -36,13 +36,9 @@ def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
         stock = torch.nn.Module.to(case.build(), "cuda", torch.bfloat16)
         x, other = torch.randn(case.shape).bfloat16(), torch.randn(case.other_shape).bfloat16()
     models = {"stock": stock, "ours": copy.deepcopy(stock), "exact": copy.deepcopy(stock)}
-    seconds = {
-        "ours": timing.seconds(lambda: (fo.optimize(models["ours"]), case.run(models["ours"], x))),
-        "second_resolution": timing.seconds(lambda: case.run(models["ours"], other)),
-    }
+    seconds = {"ours": timing.seconds(lambda: (fo.optimize(models["ours"]), case.run(models["ours"], x)))}
     torch.cuda.empty_cache()
     case.run(stock, x)
-    seconds["stock_second_resolution"] = timing.seconds(lambda: case.run(stock, other))
     fo.optimize(models["exact"], exact=True)
     torch.cuda.empty_cache()  # Short of memory, cuDNN would pick a slow plan and keep it.
     case.run(models["exact"], x)
@@ -55,6 +51,8 @@ def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
         seconds["compiled"] = timing.seconds(lambda: case.run(models["compiled"], x))
     torch.cuda.empty_cache()
     with turn:
+        seconds["second_resolution"] = timing.seconds(lambda: case.run(models["ours"], other))
+        seconds["stock_second_resolution"] = timing.seconds(lambda: case.run(stock, other))
         results = {name: case.run(model, x) for name, model in models.items()}
         times: dict[str, list[float]] = {name: [] for name in models}
         rounds = int(0.5 / timing.seconds(lambda: case.run(stock, x)))  # Short calls are noisier.
