@@ -46,7 +46,8 @@ class Aliases:
         self.members.append(weakref.ref(tensor, self._leave))
 
     def alive(self) -> list["Deferred"]:
-        return [tensor for member in self.members if type(tensor := member()) is Deferred]
+        members = self.members.copy()  # A collection of garbage may remove one meanwhile.
+        return [tensor for member in members if type(tensor := member()) is Deferred]
 
 
 def _leave(group: "weakref.ref[Aliases]", member: "weakref.ref[Deferred]") -> None:
