@@ -137,6 +137,22 @@ def test_a_shape_that_is_far_slower_with_channels_last_runs_contiguous(is_slow, 
 
 
 @pytest.mark.kernels
+def test_the_first_contiguous_tensor_needs_no_kernels_of_its_own():
+    def function(x, weight):
+        return F.conv2d(
+            F.conv2d(F.group_norm(x, 2), weight, padding=1).add(1 + weight[0, :, :1, :1]).add(x), weight, padding=1
+        )
+
+    x, weight, variants = randn(2, 8, 8, 8).half(), randn(8, 8, 3, 3).half() / 8, []
+    with with_sizes(LEAST_COPY_BYTES=2**20), torch.no_grad():
+        for each in (x, x.contiguous(memory_format=torch.channels_last)):
+            with recorded_launches() as launches:
+                assert_as_stock(program(function)(each, weight), function(each, weight), 1e-2)
+            variants.append({launch.variant for launch in launches})
+    assert variants[0] == variants[1] != set()
+
+
+@pytest.mark.kernels
 def test_a_picture_and_small_copies_are_left_to_torch():
     stock, x = nn.Sequential(nn.Conv2d(4, 3, 3), nn.Tanh()).to(DEVICE).double(), doubles(1, 4, 8, 8, requires_grad=True)
     with with_sizes(**GPU_SIZES | {"LEAST_BYTES": 0, "BYTES_FOR_EACH_MODULE": 0}):

@@ -178,8 +178,8 @@ def test_attention_with_one_wide_head(plane):
 @pytest.mark.parametrize("autocasts", [False, True])
 def test_gradients_of_attention_with_one_wide_head(positions, autocasts):
     def gradients(function, dtype):
-        leaves = [tensor.to(dtype).requires_grad_() for tensor in inputs]
-        with torch.autocast("cuda", torch.bfloat16, enabled=autocasts):
+        leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs]
+        with torch.enable_grad(), torch.autocast("cuda", torch.bfloat16, enabled=autocasts):
             return torch.stack(torch.autograd.grad(function(*leaves), leaves, grad.to(dtype)))
 
     *inputs, grad = randn(4, 2, 1, positions, 264).bfloat16()

@@ -34,7 +34,7 @@ def hand_over(node: Any) -> None:
         node.outline = _bare(outline)
     if (held := getattr(node, "held", None)) is not None:
         with without_function_protocol(), torch.enable_grad():
-            node.held, node.saver = None, _save(*_unchanged(held)).grad_fn
+            node.held, node.saver = None, _save(*_unchanged(held))  # On torch 2.11, its node dies with it.
 
 
 def _outline(value: Value, leaves: list[Tensor]) -> _Outline:
@@ -86,7 +86,7 @@ class _Bridge(torch.autograd.Function):
         if not isinstance(ctx.outline, tuple):
             return None, grad
         is_double, needs, held = torch.is_grad_enabled(), ctx.needs_input_grad[1:], getattr(ctx, "held", None)
-        saved = _unchanged(held) if held else getattr(ctx, "saver", ctx).saved_tensors
+        saved = _unchanged(held) if held else (ctx.saver.grad_fn if hasattr(ctx, "saver") else ctx).saved_tensors
         with torch.enable_grad():
             leaves = [leaf.view_as(leaf) for leaf in saved]  # One leaf may be computed from another.
             result = _rebuilt(ctx.outline, leaves).read()

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-SCORES_FOR_EACH_ELEMENT = 4
+_SCORES_FOR_EACH_ELEMENT = 4
 """How many scores are held at a time, for each element of the queries. That bounds the memory."""
 
 
@@ -55,7 +55,7 @@ class _Attend(torch.autograd.Function):
 
 
 def _chunks(queries: Tensor) -> Iterator[slice]:
-    count = SCORES_FOR_EACH_ELEMENT * queries.shape[2]
+    count = _SCORES_FOR_EACH_ELEMENT * queries.shape[2]
     return (slice(first, first + count) for first in range(0, queries.shape[1], count))
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import sizes
 from ..stock import Form
 from ..values.base import count_pass
-from ..wide_attention import SCORES_FOR_EACH_ELEMENT, attend
+from ..wide_attention import attend
 from .passing import in_stock_layout
 from .table import NEVER, Arguments, Site, Work, input_bytes, operand, rule
 
@@ -17,8 +17,10 @@ _WIDEST_FLASH_HEAD = 256
 
 
 def _wide_bytes(args: Arguments) -> float:
-    nbytes = input_bytes(args, (4,))
-    return SCORES_FOR_EACH_ELEMENT * nbytes if nbytes > 0 and args[0].shape[-1] > _WIDEST_FLASH_HEAD else NEVER
+    """torch's backward pass of such a head is slow enough for a smaller one to count."""
+    if (nbytes := input_bytes(args, (4,))) <= 0 or args[0].shape[-1] <= _WIDEST_FLASH_HEAD:
+        return NEVER
+    return 4 * nbytes if torch.is_grad_enabled() else nbytes
 
 
 @rule([F.scaled_dot_product_attention], Work.KEPT, _wide_bytes)

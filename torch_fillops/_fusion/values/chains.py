@@ -19,7 +19,6 @@ from ...geometry.integers import dense_strides, suggested_order
 from .. import sizes
 from .base import (
     Computed,
-    Given,
     Shape,
     Strides,
     Value,
@@ -116,9 +115,12 @@ class Chain(Value):
         assert x is not None
         norm, groups, eps, factor, act, number = self.options
         strides = strides or (wish_for(x, shape) if out is None else None)
-        if (wish := strides if out is None else out.stride()) and wish[1] == 1 and not torch.is_grad_enabled():
-            x = _like_the_others(self.inputs.source, x) if norm else x
-            residual = residual if residual is None else _like_the_others(self.inputs.residual, residual)
+        if not torch.is_grad_enabled():
+            wish = out.stride() if out is not None else strides or x.stride()
+            if norm:
+                x = _like_the_others(self.inputs.source, x, wish)
+            if self.inputs.residual and residual is not None:
+                residual = _like_the_others(self.inputs.residual, residual, wish)
         if strides and not torch.is_grad_enabled() and not _gives(x.shape, x.stride(), shape, strides):
             out = empty(x, shape, strides, self.dtype)
         if added is None and norm in ("rms", "layer") and not torch.is_grad_enabled():
@@ -145,9 +147,9 @@ def _gives(input_shape: Shape, input_strides: Strides, shape: Shape, strides: St
     return same_layout(shape, dense_strides(shape, suggested_order(input_shape, input_strides)), strides)
 
 
-def _like_the_others(value: Value | None, tensor: Tensor) -> Tensor:
+def _like_the_others(value: Value, tensor: Tensor, wish: Strides) -> Tensor:
     """Fusing begins at a contiguous tensor of the model's. One more pass of it saves compiling up to three kernels."""
-    is_first = type(value) is Given and tensor.is_contiguous() and tensor.nbytes < 4 * sizes.LEAST_COPY_BYTES
+    is_first = value.memory.is_shown and wish[1] == 1 < tensor.stride(1) and tensor.nbytes < 4 * sizes.LEAST_COPY_BYTES
     return arranged(tensor, channels_last_strides(tensor.shape)) if is_first else tensor
 
 
