@@ -139,16 +139,15 @@ def test_a_shape_that_is_far_slower_with_channels_last_runs_contiguous(is_slow, 
 @pytest.mark.kernels
 def test_the_first_contiguous_tensor_needs_no_kernels_of_its_own():
     def function(x, weight):
-        return F.conv2d(
-            F.conv2d(F.group_norm(x, 2), weight, padding=1).add(1 + weight[0, :, :1, :1]).add(x), weight, padding=1
-        )
+        h = F.conv2d(F.group_norm(x, 2), weight, weight[0, :, 0, 0].clone(), padding=1)
+        return F.conv2d(h + x, weight)
 
     x, weight, variants = randn(2, 8, 8, 8).half(), randn(8, 8, 3, 3).half() / 8, []
     with with_sizes(LEAST_COPY_BYTES=2**20), torch.no_grad():
         for each in (x, x.contiguous(memory_format=torch.channels_last)):
             with recorded_launches() as launches:
                 assert_as_stock(program(function)(each, weight), function(each, weight), 1e-2)
-            variants.append({launch.variant for launch in launches})
+            variants.append(set(launches))
     assert variants[0] == variants[1] != set()
 
 
