@@ -34,7 +34,7 @@ from .._core.cache import Table, cached
 from .._core.gate import is_ordinary
 from .deferred import Deferred
 from .effects import Writes, writes_of
-from .values.base import KEPT, SHOWN, Given, Memory, Strides, Value, arranged
+from .values.base import KEPT, SHOWN, Given, Memory, Value, arranged
 
 Replay = Callable[[object, Any, Any], Any]
 
@@ -98,10 +98,6 @@ def _tag_of(value: Value) -> object:
         _tags.add(key, tag := object())
     value.tag = tag
     return tag
-
-
-def _as_recorded(tensor: Tensor, strides: Strides) -> Tensor:
-    return tensor if tensor.stride() == strides else arranged(tensor, strides)
 
 
 class _Script:
@@ -275,7 +271,7 @@ class _Recorder(TorchFunctionMode):
                 self._write(f"{(variable := self._script.variable())} = {{}}({places})", func, *args, *kwargs.values())
                 self._script.name(result, variable)
                 if func in _VARY_IN_LAYOUT:
-                    self._write("{0} = {1}({0}, {2})", result, _as_recorded, result.stride())
+                    self._write("{0} = {1}({0}, {2})", result, arranged, result.stride())
         return result
 
     def _kept(self, value: Value) -> None:

@@ -79,8 +79,7 @@ class Value:
 
     def read_as(self, strides: Strides) -> Tensor:
         """Its elements with exactly these dense strides."""
-        tensor = self.read(strides)
-        return tensor if tensor.stride() == strides else arranged(tensor, strides)
+        return arranged(self.read(strides), strides)
 
     def write(self, out: Tensor, memory: Memory) -> None:
         """Put its elements in a part of a new tensor, which will have this ``memory``."""
@@ -206,9 +205,9 @@ def copied(tensor: Tensor, strides: Strides) -> Tensor:
 
 def arranged(tensor: Tensor, strides: Strides) -> Tensor:
     """The tensor with these dense strides. Those of its unit dims count too, since torch judges a layout by them."""
-    return (
-        _restrided(tensor, strides) if same_layout(tensor.shape, tensor.stride(), strides) else copied(tensor, strides)
-    )
+    if (own := tensor.stride()) == strides:
+        return tensor
+    return _restrided(tensor, strides) if same_layout(tensor.shape, own, strides) else copied(tensor, strides)
 
 
 def _restrided(tensor: Tensor, strides: Strides) -> Tensor:
