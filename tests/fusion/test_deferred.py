@@ -22,7 +22,7 @@ import torch_fillops as fo
 from torch_fillops._core.cache import clear_caches
 from torch_fillops._fusion.convolutions import layouts
 
-from ..helpers import BACKEND, DEVICE, recorded_launches, watched
+from ..helpers import BACKEND, DEVICE, python_calls, recorded_launches, watched
 from .models import Program, assert_as_stock, check, doubles, program
 
 pytestmark = pytest.mark.kernels
@@ -435,6 +435,56 @@ def test_an_autograd_function_in_a_checkpoint_keeps_no_activation(custom):
         found = torch.autograd.grad(loss, inputs)
     clear_caches()
     torch.testing.assert_close(found, torch.autograd.grad(function(*inputs).sum(), inputs))
+
+
+def test_the_second_run_of_a_checkpoint_makes_no_node_for_a_deferred_tensor():
+    inputs, model = operands(requires_grad=True), program(block)
+    for _ in range(3):
+        with python_calls("bridged") as first:
+            loss = checkpoint(model, *inputs, use_reentrant=False).sin().sum()
+        with python_calls("bridged", "deferred") as second:
+            found = torch.autograd.grad(loss, inputs)
+        torch.testing.assert_close(found, torch.autograd.grad(block(*inputs).sin().sum(), inputs))
+        assert (set(first), set(second)) == ({"bridged"}, {"deferred"})
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_second_run_that_stops_early_computes_only_what_the_model_keeps(keeps):
+    def function(x, weight):
+        normed = F.group_norm(x, 2)
+        kept[:] = [normed] * (keeps and torch._C._current_graph_task_id() != -1)
+        return F.conv2d(normed.relu(), weight)
+
+    kept, inputs = [], operands(requires_grad=True)[:2]
+    expected = torch.autograd.grad(function(*inputs).sum(), inputs)
+    loss = checkpoint(program(function), *inputs, use_reentrant=False).sum()
+    with recorded_launches() as launches:
+        torch.testing.assert_close(torch.autograd.grad(loss, inputs), expected)
+    assert [launch.kernel.__name__ for launch in launches].count("norm_one_pass_kernel") == 1 + keeps
+    assert_as_stock(kept, [F.group_norm(inputs[0], 2)] * keeps)
+
+
+def _in_another_thread(h):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        return pool.submit(torch.neg, h).result()
+
+
+@pytest.mark.parametrize("consumer", [torch.cos, _in_another_thread, *CUSTOM])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_gradient_that_is_taken_inside_a_checkpoint(consumer, frozen):
+    def function(x, weight, bias):
+        h = block(x, weight, bias)
+        assert h.requires_grad
+        assert F.conv2d(x.detach(), weight, bias).relu().requires_grad is not frozen
+        (slope,) = torch.autograd.grad(consumer(h).square().sum(), x, create_graph=True)
+        return block(slope, weight, bias)
+
+    x, weight, bias = operands(requires_grad=not frozen)
+    found = [
+        torch.autograd.grad(checkpoint(model, x.requires_grad_(), weight, bias, use_reentrant=False).sin().sum(), x)
+        for model in (function, *[program(function)] * 3)
+    ]
+    torch.testing.assert_close(found[1:], found[:1] * 3)
 
 
 @pytest.mark.parametrize("watcher", ["none", "hook", "pre-hook", "global hook", "flops", "mode", "mode in backward"])

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import torch_fillops as fo
 
-from ..helpers import BACKEND, DEVICE, assert_same_bits, channels_last, randn, recorded_launches, runs
+from ..helpers import BACKEND, DEVICE, assert_same_bits, channels_last, python_calls, randn, recorded_launches, runs
 from .reference import KINDS, Call, assert_near
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -116,7 +116,9 @@ def test_statistics_under_vmap():
 def test_activation_checkpointing():
     x, weight = leaf(2, 4, 5), leaf(4)
     call = Call("group", act="silu").ours
-    y = torch.utils.checkpoint.checkpoint(call, x, weight, use_reentrant=False)
+    with python_calls("pack_hook") as saved:
+        y = torch.utils.checkpoint.checkpoint(call, x, weight, use_reentrant=False)
+    assert len(saved) == 2  # The input and the statistics, but not the weight.
     with runs("norm_one_pass_kernel", "norm_backward_one_pass", "norm_backward_merge"):
         actual = torch.autograd.grad(y.sum(), [x, weight])
     for a, b in zip(actual, torch.autograd.grad(call(x, weight).sum(), [x, weight]), strict=True):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.checkpoint import _StopRecomputationError
 
 _C: Any = torch._C
 Subclass = TypeVar("Subclass", bound=Tensor)
@@ -81,6 +82,28 @@ def is_innermost(mode: object) -> bool:
 def saving_hook() -> object:
     """The function that packs the tensors which autograd saves, as in a checkpoint, or None."""
     return (hooks := _saved_tensor_hooks(False)) and hooks[0]
+
+
+def is_of_checkpoint(hook: object) -> bool:
+    """Whether this ``saving_hook`` is that of either run of a checkpoint."""
+    return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
+
+
+def is_of_second_run(hook: object) -> bool:
+    """Whether it is that of the run in the backward pass, which is there only for the tensors that it saves."""
+    return is_of_checkpoint(hook) and getattr(hook, "__qualname__", "").startswith("_recomputation_hook.")
+
+
+def ends_second_run(error: BaseException) -> bool:
+    """Whether a checkpoint raised it to leave that run, once the last tensor was saved."""
+    return isinstance(error, _StopRecomputationError)
+
+
+def without_saving_hook() -> contextlib.AbstractContextManager[None]:
+    """Hide the tensors that a block saves from the hook in force, if there is one."""
+    if saving_hook() is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
 @contextlib.contextmanager

@@ -18,13 +18,13 @@ _Outline = tuple[Value, type, list["_Outline"]] | int | None
 """A value as it is now, with the class and the outlines of its inputs. A leaf is its place among the leaves."""
 
 
-def bridged(value: Value, make: Callable[[], Tensor]) -> tuple[Tensor, Any] | None:
-    """The tensor that ``make`` gives, and its node. There is none if the value needs no gradient."""
+def bridged(value: Value, make: Callable[[], Tensor]) -> tuple[Tensor, Any]:
+    """The tensor that ``make`` gives, and its node, which is None if the value needs no gradient."""
     leaves: list[Tensor] = []
     outline = _outline(value, leaves)
     with without_function_protocol():
         if not any_requires_grad(*leaves):
-            return None
+            return make(), None
         return (tensor := _bridge((outline, make), *leaves)), tensor.grad_fn
 
 

@@ -16,6 +16,7 @@ from .._compat.modules import has_forward_hooks, has_other_hooks, is_compiled
 from .._compat.subclasses import (
     has_function_modes,
     is_innermost,
+    is_of_second_run,
     saving_hook,
     without_dispatch_modes,
     without_innermost_mode,
@@ -60,6 +61,8 @@ class Settings:
     """The methods that have met a compiler or a second stream. Their blocks open scopes of their own instead."""
     fused_in_checkpoint: bool = False
     """Whether its last large call in a checkpoint was fused."""
+    lends_in_checkpoint: bool = False
+    """Whether any call there had a consumer that takes a tensor's history. If none had, a second run needs none."""
     idle_in_checkpoint: dict[int, bool] = field(default_factory=dict)
     """Whether its first call of each size there made no tensor large enough. That stands, so both runs agree."""
 
@@ -168,6 +171,8 @@ def _in_checkpoint(call: Call, hook: object) -> Any:
         stack.enter_context(without_dispatch_modes())  # Any that only the backward pass has.
         outer, least_bytes = thread.scope, sizes.LEAST_CHECKPOINTED_BYTES * (size < sizes.LEAST_CHECKPOINTED_BYTES)
         scope = _new_scope(Trial if isinstance(outer, Trial) else Scope, settings, first, least_bytes)
+        scope.bridges = settings.lends_in_checkpoint or not is_of_second_run(hook)
+        scope.on_lending = lambda: setattr(settings, "lends_in_checkpoint", True)
         result = _within(scope, call)
         settings.idle_in_checkpoint.setdefault(size, scope.is_waiting)
         if isinstance(outer, Trial) and isinstance(scope, Trial):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._compat.dispatcher import is_intercepted
-from .._compat.subclasses import any_autocast, saving_hook, unintercepted
+from .._compat.subclasses import any_autocast, saving_hook, unintercepted, without_saving_hook
 from .._compat.tensors import stream_readers
 
 _is_grad_enabled, _is_inference = torch.is_grad_enabled, torch.is_inference_mode_enabled
@@ -56,8 +56,7 @@ class Context:
             stack.enter_context(torch.inference_mode(self._inference))
             stack.enter_context(torch.set_grad_enabled(self.records))
             stack.enter_context(torch.autocast(self.device.type, self._autocast, self._autocast is not None))
-            if saving_hook() is not None:  # The two runs of a checkpoint may come here at different times.
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
+            stack.enter_context(without_saving_hook())  # The two runs of a checkpoint may come here at different times.
             yield
 
 

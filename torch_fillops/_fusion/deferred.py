@@ -27,7 +27,10 @@ from .values.base import Memory, Value, arranged, copied, same_layout
 class Owner(Protocol):
     """The scope that made a deferred tensor."""
 
-    def fill(self, tensor: "Deferred") -> None:
+    bridges: bool
+    """Whether its tensors need a history of their own while gradients are recorded."""
+
+    def fill(self, tensor: "Deferred", stays: bool = True) -> None:
         """Compute the tensor, from any thread and in any context."""
 
 
@@ -60,7 +63,7 @@ def _leave(group: "weakref.ref[Aliases]", member: "weakref.ref[Deferred]") -> No
 
 
 class State:
-    __slots__ = ("aliases", "form", "history", "owner", "plain", "value")
+    __slots__ = ("aliases", "form", "history", "owner", "plain", "requires_grad", "value")
     value: Value
     plain: Tensor
 
@@ -72,6 +75,7 @@ class State:
         """None while no other tensor shares its memory, and it has the layout of a new one."""
         self.history: object = None
         """The ``grad_fn`` that we know it to have."""
+        self.requires_grad = False
 
 
 def _described(read: Callable[[Form], Any]) -> Any:
@@ -143,12 +147,15 @@ def twin_of(tensor: Deferred) -> Tensor:
 def deferred(value: Value, form: Form, owner: Owner, records: bool) -> Deferred:
     tensor: Any
     state, (shape, strides, dtype, device, _) = State(value, form, owner), form
-    if records:
-        _thread.device = device
-    if records and (found := bridged(value, functools.partial(hollow, Deferred, shape, strides, dtype, device))):
-        tensor, state.history = found
-    else:
+    if not records:
         tensor = hollow(Deferred, shape, strides, dtype, device)
+    elif owner.bridges:
+        _thread.device = device
+        tensor, state.history = bridged(value, functools.partial(hollow, Deferred, shape, strides, dtype, device))
+        state.requires_grad = state.history is not None
+    else:
+        with without_function_protocol():
+            tensor, state.requires_grad = hollow(Deferred, shape, strides, dtype, device), value.requires_grad()
     tensor.state = state
     return tensor
 

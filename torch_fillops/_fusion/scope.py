@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._compat.autograd import tangents_are_on
 from .._compat.compiler import hide_from_dynamo
-from .._compat.subclasses import storage_id, without_function_protocol
+from .._compat.subclasses import ends_second_run, storage_id, without_function_protocol, without_saving_hook
 from .._core.cache import Table
 from . import sizes
 from .bridge import hand_over
@@ -41,7 +42,7 @@ _NOTHING, _ANY, _CONVOLUTION, _SET_ITEM = Writes.NOTHING, Writes.ANY, Work.CONVO
 
 
 def _nothing() -> None:
-    """A weak reference to no tensor."""
+    """A weak reference to no tensor, or a callback that does nothing."""
 
 
 class Scope(TorchFunctionMode):
@@ -55,6 +56,9 @@ class Scope(TorchFunctionMode):
         self.number = next(_numbers)
         self.was_disturbed = False
         """Whether the model used a second stream or a compiler, either of which makes deferring slow."""
+        self.bridges = True
+        self.on_lending: Callable[[], None] = _nothing
+        """Called when a tensor is computed and stays deferred, so that a consumer may have taken its history."""
         self.least_bytes = least_bytes
         """The size at which a rule takes plain tensors. It falls once the scope has begun to defer."""
         self.is_waiting = least_bytes > sizes.LEAST_BYTES
@@ -187,11 +191,13 @@ class Scope(TorchFunctionMode):
                 if reads(state.value) or (state.aliases and reads(state.aliases.value)):
                     self.fill(tensor)
 
-    def fill(self, tensor: Deferred) -> None:
-        """Compute a tensor, from any thread and in any context."""
+    def fill(self, tensor: Deferred, stays: bool = True) -> None:
+        """Compute a tensor, from any thread and in any context. Unless it ``stays`` deferred, it is then made plain."""
         with self._lock:
             if tensor.state.owner is None:
                 return
+            if stays:
+                self.on_lending()
             self.was_disturbed |= self.context.has_moved
             if tangents_are_on() is not self._had_tangents:
                 for alias in with_aliases(tensor):
@@ -205,10 +211,10 @@ class Scope(TorchFunctionMode):
             return
         state = tensor.state
         is_own = state.owner is self or any(tensor is own() for own in self._tensors)
-        aliases = with_aliases(tensor)
+        aliases, stays = with_aliases(tensor), not is_own or tangents_are_on() is not self._had_tangents
         if state.owner is not None:
-            state.owner.fill(tensor)
-        if is_own and tangents_are_on() is self._had_tangents:
+            state.owner.fill(tensor, stays)
+        if not stays:
             for alias in aliases:
                 make_plain(alias)
 
@@ -237,8 +243,11 @@ class Scope(TorchFunctionMode):
         try:
             with self:
                 result = call()
-        except BaseException:
-            with contextlib.suppress(Exception):  # What cannot be computed now will be when it is used.
+        except BaseException as error:
+            if ends_second_run(error):  # Nobody will read the tensors that only its frames hold.
+                traceback.clear_frames(error.__traceback__)
+            # What cannot be computed now will be when it is used.
+            with contextlib.suppress(Exception), without_saving_hook():
                 self.settle_all()
             raise
         self.settle_all()

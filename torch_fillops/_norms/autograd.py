@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.subclasses import is_of_checkpoint, saving_hook
 from .._core.cache import cached
 from .._library.declaration import Composite, Declaration, Nonlinear, Role
 from .._library.declare import declare
@@ -30,7 +31,7 @@ class Normalize(torch.autograd.Function):
     """It takes the operands, and then the options, a ``Forward`` and a list, in which it hands back the table.
 
     It saves that table and the operands. It leaves out the prefix, and any term of a plain sum, whose gradient is the
-    result's.
+    result's. In a checkpoint it holds the vectors itself, since the hooks take as long for each as a launch does.
     """
 
     @staticmethod
@@ -44,6 +45,9 @@ class Normalize(torch.autograd.Function):
             residual, ctx.terms = None, _RESIDUAL_ALONE
             if scale is None and norm.kind == NO_NORM:
                 x, ctx.terms = None, _BOTH_TERMS
+        ctx.vectors = None
+        if is_of_checkpoint(saving_hook()):
+            ctx.vectors, weight, bias, added = (weight, bias, added), None, None, None
         saved = (x, weight, bias, added, scale, shift, arg, residual, None, mean, spread, offset)
         ctx.save_for_backward(*saved, table if keep else None)
         return result
@@ -51,6 +55,8 @@ class Normalize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (input, *operands, table), needs, norm = ctx.saved_tensors, ctx.needs_input_grad, ctx.norm
+        if ctx.vectors:
+            operands[:3] = ctx.vectors
         found: list[Tensor | None] = [None] * len(needs)
         wanted, slots, passed = _wanted(needs, ctx.terms)
         if wanted:

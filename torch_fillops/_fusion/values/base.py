@@ -95,6 +95,11 @@ class Value:
             kept(self)
         return self
 
+    def requires_grad(self) -> bool:
+        if self.tensor is not None:
+            return self.tensor.requires_grad
+        return any(map(Value.requires_grad, filter(None, self.inputs)))
+
     def leaves(self) -> Iterator["Value"]:
         """The computed values that it would read."""
         if self.tensor is not None:
