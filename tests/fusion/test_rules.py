@@ -155,6 +155,30 @@ def test_a_rounding_that_the_model_asks_for_is_made():
     assert torch.equal(result, result.bfloat16().float())
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("term", ["residual", "shift", "bias"])
+def test_an_untrained_batch_norm_breaks_no_tie_of_a_sum(dtype, term):
+    def function(x, other):
+        x = x + other if term == "bias" else x
+        h = F.batch_norm(x, x.new_zeros(8), x.new_ones(8), x.new_ones(8), x.new_zeros(8))
+        return h if term == "bias" else h + other
+
+    x = channels_last(randn(2, 8, 9, 9).to(dtype))
+    other = channels_last(randn(x.shape if term == "residual" else (2, 8, 1, 1)).to(dtype))
+    assert check(function, x, other, tolerance=0).fused["batch_norm"] == 1
+
+
+@pytest.mark.parametrize("eps", [1e-5, 1e-3, 0.5])
+def test_a_batch_norm_before_a_sum_keeps_its_eps(eps):
+    def function(x, var):
+        return F.batch_norm(x, torch.zeros_like(var), var, eps=eps) + x
+
+    x, var = randn(2, 4, 3, 3).half(), torch.tensor([0, 1e-5, 1, 100], device=DEVICE).half()
+    report = fo.explain(program(function), x, var)
+    torch.testing.assert_close(report.result, function(x.double(), var.double()).half())
+    assert report.fused["batch_norm"] == 1
+
+
 def test_a_bias_that_two_steps_read_is_never_added_by_itself():
     report = between_convolutions(lambda h, x: F.conv2d(F.group_norm(h, 2), x[:1, :, :1, :1].expand(4, -1, -1, -1)) + h)
     assert report.fused == {"group_norm": 1, "epilogue": 1}
