@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 from ..helpers import DEVICE
 from .models import TOLERANCE, assert_as_stock, program
@@ -216,10 +217,19 @@ def aliases_of(tensors):
     return list(map(storages.index, storages))
 
 
-def outcome(wrap, seed, shape, count, requires_grad):
-    run = Run(seed, torch.float64, requires_grad)
-    with torch.set_grad_enabled(requires_grad):
-        results = wrap(lambda x: run.go(convolve_first(run, x), count))(run.new(*shape))
+def outcome(wrap, seed, shape, count, mode):
+    def function(x):
+        """A checkpoint's second run makes the same choices and leaves anew."""
+        each = run if not run.pool else started()[0]
+        return each.go(convolve_first(each, x), count)
+
+    def started():
+        run = Run(seed, torch.float64, mode in ("gradients", "checkpoint"))
+        return run, run.new(*shape)
+
+    (run, x), model = started(), wrap(function)
+    with torch.set_grad_enabled(run.requires_grad):
+        results = checkpoint(model, x, use_reentrant=False) if mode == "checkpoint" else model(x)
     leaves, gradients = [leaf for leaf in run.leaves if leaf.requires_grad], []
     if losses := [result.sin().sum() for result in results if result.requires_grad]:
         gradients = torch.autograd.grad(sum(losses), leaves, materialize_grads=True)
@@ -231,7 +241,7 @@ def convolve_first(run, x):
     return getattr(F, f"conv{x.dim() - 2}d")(x, weight, run.new(4))
 
 
-@pytest.mark.parametrize("mode", ["inference", "gradients", "exact"])
+@pytest.mark.parametrize("mode", ["inference", "gradients", "checkpoint", "exact"])
 @settings(max_examples=settings().max_examples)
 @given(
     seed=st.integers(0, 2**32),
@@ -239,9 +249,9 @@ def convolve_first(run, x):
     count=st.integers(3, 12),
 )
 def test_a_random_program_gives_what_stock_gives(mode, seed, shape, count):
-    expected, gradients, errors = outcome(lambda function: function, seed, shape, count, mode == "gradients")
+    expected, gradients, errors = outcome(lambda function: function, seed, shape, count, mode)
     for _ in range(3):  # By the rules, while they are recorded, and from their replays.
-        found = outcome(lambda f: program(f, exact=mode == "exact"), seed, shape, count, mode == "gradients")
+        found = outcome(lambda f: program(f, exact=mode == "exact"), seed, shape, count, mode)
         assert found[2] == errors
         assert_as_stock(found[0], expected, 0 if mode == "exact" else 10 * TOLERANCE)
         assert_as_stock(found[1], gradients, max(100 * TOLERANCE, 1e-6))
