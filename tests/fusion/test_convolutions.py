@@ -124,6 +124,13 @@ def test_a_pointwise_convolution_comes_before_its_upsampling():
     assert convolutions_of(function, *inputs)[0][0].shape == (1, 2, 3, 2, 2)
 
 
+@pytest.mark.parametrize("strides", [(4, 1, 1), (4, 4, 1), (8, 1, 2)])
+@pytest.mark.parametrize("convolve", [F.conv1d, F.conv_transpose1d])
+def test_a_1d_convolution_of_one_channel_has_stocks_layout(convolve, strides):
+    x, weight = doubles(16).as_strided((2, 1, 4), strides), doubles(4, 1, 2)
+    check(convolve, x, weight if convolve is F.conv1d else weight.view(1, 4, 2), doubles(4))
+
+
 def test_zeros_go_into_the_convolutions_own_padding():
     def function(x, weight):
         return F.conv2d(F.pad(x, (2, 2, 1, 2)), weight, padding=(0, 1), stride=2)

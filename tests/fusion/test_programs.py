@@ -134,6 +134,8 @@ def pad(run, x):
     widths = [run.pick([0, 1, 1, 1, 2]) for _ in range(2 * (x.dim() - 2))]
     widths = run.pick([widths, [1] * len(widths), [0] * (len(widths) - 2) + [2, 0], [-1, 1], [*widths, 1, 0]])
     mode = run.pick(["constant", "constant", "replicate", "reflect", "circular"])
+    if mode == "circular" and widths[0] < 0 and x.shape[-1] == 1:
+        return None  # torch wraps around elements that it never wrote.
     return F.pad(x, widths, mode, run.pick([None, None, 0.0, 1.5]) if mode == "constant" else None)
 
 

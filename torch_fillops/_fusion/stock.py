@@ -22,7 +22,7 @@ from ..geometry.integers import (
     row_major,
     suggested_order,
 )
-from .values.base import Shape
+from .values.base import Shape, same_layout
 
 
 class Unsure(Exception):
@@ -113,10 +113,10 @@ def _miniature(form: Form) -> Form:
 @cached()
 def convolution_form(input: Form, weight: Form, shape: Shape, options: tuple[Any, ...]) -> Form:
     """For ``torch.convolution(input, weight, None, *options)``, whose choice of a layout also depends on sizes."""
-    if len(shape) == 3:  # torch makes it a 2-d one, of a contiguous input.
-        (batch, channels, length), (*widths, taps), (*steps, step) = input.shape, weight.shape, weight.strides
-        input = input.contiguous((batch, channels, 1, length))
-        weight = weight._replace(shape=torch.Size((*widths, 1, taps)), strides=(*steps, taps * step, step))
+    if len(shape) == 3:  # torch makes it a 2-d one, of a contiguous input, which may keep odd strides of unit dims.
+        if not same_layout(input.shape, input.strides, _contiguous_strides(input.shape)):
+            input = input.contiguous(input.shape)
+        input, weight = _as_one_row(input), _as_one_row(weight)
         stride, padding, dilation, transposed, extra, groups = options
         options = (1, *stride), (0, *padding), (1, *dilation), transposed, (0, *extra), groups
     if suggests_row_major(input) and suggests_row_major(weight):
@@ -126,3 +126,8 @@ def convolution_form(input: Form, weight: Form, shape: Shape, options: tuple[Any
         is_row_major = convolution_format(*tensors, *options) == torch.contiguous_format
     order = (row_major if is_row_major else channels_last)(len(shape))
     return Form(torch.Size(shape), dense_strides(shape, order), input.dtype, input.device)
+
+
+def _as_one_row(form: Form) -> Form:
+    (*sizes, length), (*steps, step) = form.shape, form.strides
+    return form._replace(shape=torch.Size((*sizes, 1, length)), strides=(*steps, length * step, step))
