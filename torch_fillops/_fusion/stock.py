@@ -56,7 +56,8 @@ def suggests_row_major(form: Form) -> bool:
     return suggested_order(form.shape, form.strides) == row_major(len(form.shape))
 
 
-_KEEP_STRIDES = (torch.clone, Tensor.to)
+RELU6 = torch.ops.aten.relu6.default
+_KEEP_STRIDES = (torch.clone, Tensor.to, RELU6)
 """These may keep any strides of a dense input, even odd ones of its unit dims."""
 
 
