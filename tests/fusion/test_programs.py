@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from ..helpers import DEVICE
-from .models import TOLERANCE, assert_as_stock, program
+from .models import TOLERANCE, assert_as_stock, program, with_sizes
 
 pytestmark = pytest.mark.kernels
 
@@ -20,13 +20,14 @@ STEPS = []
 
 
 def step(weight):
-    return lambda function: STEPS.extend([function] * weight)
+    return lambda function: STEPS.extend([function] * weight) or function
 
 
 class Run:
     """One run of a program. Its choices come from a seed and from shapes alone, so every run makes the same ones."""
 
-    def __init__(self, seed, dtype, requires_grad):
+    def __init__(self, seed, dtype, requires_grad, overwrites):
+        self.overwrites = overwrites
         self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.pick, self.dtype, self.requires_grad = self.random.choice, dtype, requires_grad
         self.pool, self.kept, self.leaves, self.errors = [], [], [], []
@@ -85,10 +86,12 @@ def convolve(run, x):
 @step(4)
 def normalise(run, x):
     size, last, pick = x.shape[1], x.movedim(1, -1), run.pick
+    # On a CPU, torch's instance norm of one sample misreads a gradient that has its channels last.
+    batch = torch.cat([x, x]) if run.requires_grad and len(x) == 1 else x
     return pick(
         [
             lambda: F.group_norm(x, pick([1, 2, size]), run.new(size), run.maybe(size), 0.1),
-            lambda: F.instance_norm(x, weight=run.maybe(size), bias=run.maybe(size), eps=0.1),
+            lambda: F.instance_norm(batch, weight=run.maybe(size), bias=run.maybe(size), eps=0.1),
             lambda: F.batch_norm(x, *(run.new(size, positive=True) for _ in "mv"), run.maybe(size), run.maybe(size)),
             lambda: F.batch_norm(x, None, None, run.new(size), run.new(size), training=True, eps=0.1),
             lambda: F.layer_norm(last, (size,), run.maybe(size), run.maybe(size), 0.1).movedim(-1, 1),
@@ -195,17 +198,30 @@ def view(run, x):
 
 @step(3)
 def write(run, x):
-    """In grad mode only to a new tensor, since stock then refuses many writes that we need not."""
-    x, other = x * 2 if run.requires_grad else x, run.like(x)
+    """To the tensor itself if the run ``overwrites``, and otherwise to a new one."""
+    x, other = x if run.overwrites else x * 2, run.like(x)
     if other.numel() == x.numel():
         other = other.clone()  # torch refuses some overlaps, and gives no defined result for others.
     if 0 in x.stride():
         return None
     writes = [lambda: x.add_(other), lambda: F.relu(x, True), lambda: x.__iadd__(other), lambda: x.mul_(0.5)]
+    writes += [lambda: x[:, :1].zero_(), lambda: x.__setitem__((..., 0), 1.0)]
     if not run.requires_grad:
-        writes += [lambda: x.mul_(other), lambda: x[:, :1].zero_(), lambda: x.__setitem__((..., 0), 1.0)]
-        writes += [lambda: torch.neg(x.clone(), out=x), lambda: run.pick(run.leaves).data.mul_(2), lambda: x.tanh_()]
+        writes += [lambda: x.mul_(other), lambda: x.tanh_()]
+        writes += [lambda: torch.neg(x.clone(), out=x), lambda: run.pick(run.leaves).data.mul_(2)]
     return run.pick(writes)()
+
+
+@step(3)
+def write_after_reading(run, x):
+    """Stock saves none of these steps' inputs, but a step that is fused with one may."""
+    x = run.pick([x, x.sin()])
+    steps = [lambda: F.pad(x, (1, 1)), x.clone, lambda: x[:1].clone(), lambda: x + run.like(x), lambda: x * 2]
+    result = run.pick([convolve, normalise, activate])(run, run.pick(steps)())
+    if run.pick([True, False]):
+        result = result.cos()
+    write(run, x)
+    return result
 
 
 @step(1)
@@ -219,14 +235,14 @@ def aliases_of(tensors):
     return list(map(storages.index, storages))
 
 
-def outcome(wrap, seed, shape, count, mode):
+def outcome(wrap, seed, shape, count, mode, overwrites):
     def function(x):
         """A checkpoint's second run makes the same choices and leaves anew."""
         each = run if not run.pool else started()[0]
         return each.go(convolve_first(each, x), count)
 
     def started():
-        run = Run(seed, torch.float64, mode in ("gradients", "checkpoint"))
+        run = Run(seed, torch.float64, mode in ("gradients", "checkpoint"), overwrites)
         return run, run.new(*shape)
 
     (run, x), model = started(), wrap(function)
@@ -236,6 +252,15 @@ def outcome(wrap, seed, shape, count, mode):
     if losses := [result.sin().sum() for result in results if result.requires_grad]:
         gradients = torch.autograd.grad(sum(losses), leaves, materialize_grads=True)
     return results + run.leaves, [gradient.contiguous().flatten() for gradient in gradients], run.errors
+
+
+def may_overwrite(seed, shape, count):
+    """While gradients are recorded, stock refuses many writes that we need not."""
+    try:
+        runs = [outcome(lambda function: function, seed, shape, count, "gradients", each) for each in (True, False)]
+    except RuntimeError:
+        return False
+    return runs[0][2] == runs[1][2]
 
 
 def convolve_first(run, x):
@@ -249,11 +274,14 @@ def convolve_first(run, x):
     seed=st.integers(0, 2**32),
     shape=st.sampled_from([(2, 3, 6), (1, 2, 4, 4), (2, 4, 3, 2), (1, 3, 1, 4, 3), (2, 2, 3, 2, 2), (1, 1, 1, 1)]),
     count=st.integers(3, 12),
+    least_copy=st.sampled_from([0, 2**20]),
 )
-def test_a_random_program_gives_what_stock_gives(mode, seed, shape, count):
-    expected, gradients, errors = outcome(lambda function: function, seed, shape, count, mode)
-    for _ in range(3):  # By the rules, while they are recorded, and from their replays.
-        found = outcome(lambda f: program(f, exact=mode == "exact"), seed, shape, count, mode)
+def test_a_random_program_gives_what_stock_gives(mode, seed, shape, count, least_copy):
+    choices = seed, shape, count, mode, mode in ("inference", "exact") or may_overwrite(seed, shape, count)
+    expected, gradients, errors = outcome(lambda function: function, *choices)
+    with with_sizes(LEAST_COPY_BYTES=least_copy):  # By the rules, while they are recorded, and from their replays.
+        outcomes = [outcome(lambda f: program(f, exact=mode == "exact"), *choices) for _ in range(3)]
+    for found in outcomes:
         assert found[2] == errors
         assert_as_stock(found[0], expected, 0 if mode == "exact" else 10 * TOLERANCE)
         assert_as_stock(found[1], gradients, max(100 * TOLERANCE, 1e-6))

@@ -1,7 +1,8 @@
-"""Autograd's private names: versions, views, forward mode and the levels of ``torch.func``."""
+"""Autograd's private names: versions, views, saved tensors, forward mode and the levels of ``torch.func``."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 under_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
 
 advance_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
+
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
 set_tangents = forward_ad._set_fwd_grad_enabled
 
@@ -37,6 +40,27 @@ def may_be_in_forward_mode() -> bool:
 
 def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
+
+
+def node_number(node: Any) -> int:
+    """A thread numbers its nodes in the order in which it makes them."""
+    return node._sequence_nr()
+
+
+def saved_by(node: Any) -> Iterator[tuple[Any, Tensor]]:
+    """Each ``SavedTensor`` of a node that holds a tensor, with that tensor. No hook is run to unpack it."""
+    for name in _names_of_saved(node.__class__):
+        slots: Any = ()
+        with contextlib.suppress(RuntimeError):  # A backward pass has freed them.
+            slots = getattr(node, name)
+        for slot in slots if isinstance(slots, tuple) else (slots,):
+            if slot is not None and isinstance(data := slot.data, Tensor):
+                yield slot, data
+
+
+@functools.lru_cache(1024)
+def _names_of_saved(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def tangents_are_on() -> bool:

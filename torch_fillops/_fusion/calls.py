@@ -16,6 +16,7 @@ from .._compat.modules import has_forward_hooks, has_other_hooks, is_compiled
 from .._compat.subclasses import (
     has_function_modes,
     is_innermost,
+    is_of_checkpoint,
     is_of_second_run,
     saving_hook,
     without_dispatch_modes,
@@ -174,6 +175,8 @@ def _in_checkpoint(call: Call, hook: object) -> Any:
         scope.bridges = settings.lends_in_checkpoint or not is_of_second_run(hook)
         scope.on_lending = lambda: setattr(settings, "lends_in_checkpoint", True)
         result = _within(scope, call)
+        if is_of_second_run(hook) or not is_of_checkpoint(hook):  # Under a hook, autograd reports no later write.
+            scope.protect((call.args, call.kwargs, result))
         settings.idle_in_checkpoint.setdefault(size, scope.is_waiting)
         if isinstance(outer, Trial) and isinstance(scope, Trial):
             outer.add(scope)

@@ -20,8 +20,9 @@ from .._compat.subclasses import (
     without_function_protocol,
 )
 from .bridge import bridged
+from .saved import Saved
 from .stock import Form, is_dense
-from .values.base import Memory, Value, arranged, copied, same_layout
+from .values.base import Value, arranged, copied, same_layout
 
 
 class Owner(Protocol):
@@ -177,13 +178,13 @@ def overwrite(target: Deferred, result: Deferred) -> None:
     target.state = result.state
 
 
-def fill(tensor: Deferred) -> None:
+def fill(tensor: Deferred, saved: Saved | None) -> None:
     """Give the tensor and its aliases memory of their own, with stock's strides. C++ can then read them."""
     state = tensor.state
     if state.aliases is None:
-        twins = [(tensor, _shown(state.value, state.form))]
+        twins = [(tensor, _shown(state.value, state.form, saved))]
     else:
-        base = _shown(state.aliases.value, state.aliases.form)
+        base = _shown(state.aliases.value, state.aliases.form, saved)
         twins = [
             (each, base.as_strided(*each.state.form[:2], each.state.form.offset)) for each in state.aliases.alive()
         ]
@@ -191,6 +192,8 @@ def fill(tensor: Deferred) -> None:
         each.state.plain, each.state.owner, each.state.aliases = plain, None, None
         del each.state.value
         lend_storage(each, plain)  # From torch 2.14 on this asks for the device, so the tensor must count as filled.
+        if saved:
+            saved.add((each, plain))
 
 
 def make_plain(tensor: Deferred) -> None:
@@ -202,15 +205,17 @@ def make_plain(tensor: Deferred) -> None:
     plain.state, state.plain = state, tensor  # type: ignore[attr-defined]
 
 
-def _shown(value: Value, form: Form) -> Tensor:
+def _shown(value: Value, form: Form, saved: Saved | None) -> Tensor:
     """The value's elements in memory that no other tensor of the model has."""
     tensor = value.read(form.strides)
     if value.memory.is_shown:
         return copied(tensor, form.strides)
     fits = len(tensor.untyped_storage()) == value.nbytes and same_layout(form.shape, tensor.stride(), form.strides)
-    if tensor.requires_grad and not is_view(tensor):  # It stays in the graph, on the way to what has read it already.
-        tensor.data = (arranged if fits else copied)(tensor.detach(), form.strides)
-        value.keep(tensor.view_as(tensor), value.memory if fits else Memory())
+    if saved and tensor.requires_grad and not is_view(tensor):  # It stays on the way to what has read it already.
+        saved.move(tensor, (arranged if fits else copied)(tensor.detach(), form.strides))
+        value.keep(
+            tensor.view_as(tensor), value.memory
+        )  # Its earlier views follow its history, so they count as shown.
     elif fits:
         tensor = tensor.as_strided(form.shape, form.strides)
         tensor = tensor if tensor.requires_grad else tensor.detach()

@@ -34,8 +34,8 @@ _GIVE_MEMORY = {
     "__dlpack__",
     "__cuda_array_interface__",
 }
-_ASSIGN = {f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905
-_ASSIGN |= {"__setitem__", "__set__", "__setstate__", "module_load"}
+_AUGMENT = {f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905
+_REBIND = {"__set__", "__setstate__", "module_load"}
 _UPDATE_OTHERS = ("batch_norm", "instance_norm", "embedding", "fake_quant", "_foreach_", "_fused_", "_amp_")
 
 
@@ -50,9 +50,11 @@ def writes_of(func: Callable[..., Any]) -> Writes:
     is_known = module in _TORCHS_OWN or str(module).startswith("torch._C")
     if not is_known or module == "torch.nn.init" or any(part in name for part in _UPDATE_OTHERS):
         return Writes.ANY
-    if name in _GIVE_MEMORY or name in _ASSIGN or (name.endswith("_") and not name.endswith("__")):
-        return Writes.FIRST
-    return Writes.NOTHING
+    return Writes.FIRST if name in _GIVE_MEMORY or name in _REBIND or _is_in_place(name) else Writes.NOTHING
+
+
+def _is_in_place(name: str) -> bool:
+    return name in _AUGMENT or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
 def written_by(writes: Writes, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -60,6 +62,12 @@ def written_by(writes: Writes, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if writes is Writes.ANY or (writes is Writes.FIRST and not args):
         return args, kwargs
     return kwargs.get("out"), args[:1] if writes is Writes.FIRST or kwargs.get("inplace") else None
+
+
+def surely_written(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The arguments whose elements an in-place operator or an ``out`` replaces, in any nesting."""
+    is_in_place = kwargs.get("inplace") or _is_in_place(getattr(func, "__name__", "").partition(".")[0])
+    return kwargs.get("out"), args[:1] if is_in_place else None
 
 
 def trains(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

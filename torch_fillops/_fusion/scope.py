@@ -22,11 +22,22 @@ from . import sizes
 from .bridge import hand_over
 from .context import Context
 from .deferred import Deferred, add_alias, deferred, fill, make_plain, overwrite, with_aliases
-from .effects import Writes, is_patch, is_private_attribute, tensors_in, trains, unpatched, writes_of, written_by
+from .effects import (
+    Writes,
+    is_patch,
+    is_private_attribute,
+    surely_written,
+    tensors_in,
+    trains,
+    unpatched,
+    writes_of,
+    written_by,
+)
 from .replay import replayed
 from .rules import RULES
 from .rules.fills import assign
 from .rules.table import Described, Rule, Work
+from .saved import Saved
 from .stock import Unsure
 from .values.base import Value
 
@@ -64,6 +75,8 @@ class Scope(TorchFunctionMode):
         self.is_waiting = least_bytes > sizes.LEAST_BYTES
         self._tensors: list[weakref.ref[Deferred]] = []
         self._compacts: list[weakref.ref[Value]] = []
+        self._saved: Saved | None = None
+        """None until a rule is applied while gradients are recorded."""
         self._has_convolved = False
         self._unread: Callable[[], Tensor | None] = _nothing
         """The tensor that a loop is filling by index, until there is a new value that could read it."""
@@ -91,10 +104,15 @@ class Scope(TorchFunctionMode):
             for tensor in tensors_in((args, kwargs)):
                 self.release(tensor)
         may_write = writes is not _NOTHING or (kwargs and ("out" in kwargs or kwargs.get("inplace")))
-        if may_write and self._tensors and (func is not _SET_ITEM or args[0] is not self._unread()):
+        if may_write and (self._tensors or self._saved) and (func is not _SET_ITEM or args[0] is not self._unread()):
             self._before_write(None if writes is Writes.EVERYTHING else written_by(writes, args, kwargs))
+            if self._saved:
+                self.protect(surely_written(func, args, kwargs))
             self._unread = weakref.ref(args[0]) if func is _SET_ITEM else _nothing
-        return (unpatched(sys._getframe()) if is_patched else func)(*args, **kwargs)
+        result = (unpatched(sys._getframe()) if is_patched else func)(*args, **kwargs)
+        if self._saved:
+            self._saved.add(result)
+        return result
 
     def _classify(self, func: Callable[..., Any]) -> _Handling:
         rule = RULES.get(func) if self.exact is not None else None
@@ -115,6 +133,8 @@ class Scope(TorchFunctionMode):
             return self.decline("a checkpoint, a transform or a mode is at work")
         if self.is_waiting:
             self.is_waiting, self.least_bytes = False, sizes.LEAST_BYTES
+        if context.records and not self._saved:
+            self._saved = Saved()
         if self._has_convolved and self._compacts:
             self._compact()
         if self.replays:
@@ -124,6 +144,8 @@ class Scope(TorchFunctionMode):
         self._has_convolved = rule.work is _CONVOLUTION
         if type(result) is Described:
             return self._defer(result)
+        if self._saved:
+            self._saved.add(result)
         return tuple(map(self._defer, result)) if type(result) is list else result
 
     def _by_rule(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -178,6 +200,8 @@ class Scope(TorchFunctionMode):
         """Compute all that would read these tensors. None stands for all tensors."""
         with without_function_protocol():
             storages = None if written is None else set(map(storage_id, tensors_in(written)))
+            if storages and self._saved:
+                storages = self._saved.with_moved(storages)
 
             def reads(value: Value) -> bool:
                 shown = (leaf.tensor for leaf in value.leaves() if leaf.memory.is_shown)
@@ -191,6 +215,13 @@ class Scope(TorchFunctionMode):
                 if reads(state.value) or (state.aliases and reads(state.aliases.value)):
                     self.fill(tensor)
 
+    def protect(self, written: Any) -> None:
+        """Let no node of this scope keep the memory of these tensors."""
+        if self._saved and (tensors := [*tensors_in(written)]):
+            with without_function_protocol():
+                values = (tensor.state.value for tensor in self._alive() if tensor.state.owner)
+                self._saved.protect(tensors, [leaf.tensor for value in values for leaf in value.leaves()])  # type: ignore[misc]
+
     def fill(self, tensor: Deferred, stays: bool = True) -> None:
         """Compute a tensor, from any thread and in any context. Unless it ``stays`` deferred, it is then made plain."""
         with self._lock:
@@ -203,7 +234,7 @@ class Scope(TorchFunctionMode):
                 for alias in with_aliases(tensor):
                     hand_over(alias.state.history)
             with without_function_protocol() if self.context.is_current() else self.context.restored():
-                fill(tensor)
+                fill(tensor, self._saved)
 
     def release(self, tensor: Tensor) -> None:
         """Make a tensor and its aliases plain. Inside an ``autograd.Function`` they must stay as they came."""

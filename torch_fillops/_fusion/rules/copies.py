@@ -43,7 +43,9 @@ _INTERPOLATE = F.interpolate
 def _clone(site: Site, func: Any, input: Any, *, memory_format: Any = None) -> Described:
     value, form = operand(site, input)
     if (gather := pending(value, Gather)) and not gather.covers_source:
-        value = Compact(value.shape, value.dtype, (unpadded(value),))
+        value = unpadded(value)
+        if not (torch.is_grad_enabled() and value.requires_grad()):  # Autograd keeps the whole in any case.
+            value = Compact(value.shape, value.dtype, (value,))
     return Described(value, result_form(torch.clone, form.shape, form, memory_format=memory_format))
 
 

@@ -106,6 +106,8 @@ def operand(site: Site, tensor: Any) -> tuple[Value, Form]:
     form = Form(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
     if form.dtype not in NORM_DTYPES or form.device != site.device or 0 in form.shape:
         raise Unsure("an operand is empty, on another device, or not of 16 to 64 floating-point bits")
+    if len(form.shape) > 2 and torch.is_grad_enabled() and not tensor.requires_grad:
+        tensor = tensor.view_as(tensor)  # A checkpoint would save the model's own object, which must keep its memory.
     return Given(tensor), form
 
 

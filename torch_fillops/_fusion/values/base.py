@@ -200,7 +200,7 @@ def copy_into(out: Tensor, tensor: Tensor) -> Tensor:
 
 def copied(tensor: Tensor, strides: Strides) -> Tensor:
     """A new tensor with these dense strides."""
-    if not (torch.is_grad_enabled() and tensor.requires_grad):
+    if not (torch.is_grad_enabled() and tensor.requires_grad) or tensor.nbytes < sizes.LEAST_COPY_BYTES:
         return copy_into(empty(tensor, tensor.shape, strides, tensor.dtype), tensor)
     count_pass("copy")
     order = sorted(range(tensor.dim()), key=lambda dim: (-strides[dim], tensor.shape[dim] == 1))
