@@ -257,3 +257,9 @@ def test_exact_takes_only_rules_that_compute_nothing():
     assert exact == {"pad", "cat", "concat", "concatenate", "full", "ones", "zeros"}
     report = fo.explain(program(lambda x: F.pad(torch.cat([-x, x], 2), (1, 1)), exact=True), doubles(1, 2, 2, 3, 3))
     assert report.fused == {"pad": 1}
+
+
+@pytest.mark.parametrize("act", [F.relu6, F.elu, F.silu])
+@pytest.mark.parametrize("view", [lambda h: h[::2].permute(2, 0, 1, 3), lambda h: h[:1].transpose(0, 1)])
+def test_an_activation_gives_a_dim_of_size_1_the_stride_that_torch_gives_it(view, act):
+    check(lambda x, weight: act(view(F.conv2d(x, weight))), doubles(2, 3, 3, 5), doubles(4, 3, 1, 1))

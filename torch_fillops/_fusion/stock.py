@@ -56,11 +56,6 @@ def suggests_row_major(form: Form) -> bool:
     return suggested_order(form.shape, form.strides) == row_major(len(form.shape))
 
 
-RELU6 = torch.ops.aten.relu6.default
-_KEEP_STRIDES = (torch.clone, Tensor.to, RELU6)
-"""These may keep any strides of a dense input, even odd ones of its unit dims."""
-
-
 def result_form(probe: Callable[..., Tensor], shape: Shape, *args: Hashable, **options: Hashable) -> Form:
     """The form of a result of this shape. ``probe`` is called with a small tensor in place of each form."""
     device = next(arg.device.type for arg in args if type(arg) is Form)
@@ -75,8 +70,9 @@ def _result_form(probe: Callable[..., Tensor], shape: Shape, args: Any, options:
     miniatures = tuple(_miniature(arg) if type(arg) is Form else arg for arg in args)
     if (small := _probed(probe, miniatures, options, autocast)) is None or len(small.shape) != len(shape):
         return None
-    if probe in _KEEP_STRIDES and small[:2] == miniatures[0][:2] and is_dense(*args[0][:2]):
-        return args[0]._replace(dtype=small.dtype, offset=0)
+    first = args[0]
+    if type(first) is Form and first.shape == shape and small[:2] == miniatures[0][:2] and is_dense(*first[:2]):
+        return first._replace(dtype=small.dtype, offset=0)  # It keeps even odd strides of unit dims.
     order = sorted(range(len(shape)), key=lambda dim: (small.strides[dim], small.shape[dim] > 1, -dim))
     return Form(torch.Size(shape), dense_strides(shape, order), small.dtype, small.device)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..stock import RELU6, Unsure, result_form
+from ..stock import Unsure, result_form
 from ..values.chains import activated
 from ..values.gathers import reshaped
 from .table import Described, Site, image, image_bytes, is_number, operand, rule, spellings, target_of, written
@@ -28,7 +28,8 @@ def _activation(*names: str) -> Callable[[Callable[..., Choice]], None]:
                 raise Unsure("its argument is no plain number")
             target = target_of(input) if in_place or func.__name__.endswith("_") else None
             value, form = image(site, input)
-            form = form if target is not None else result_form(RELU6 if act == "relu6" else torch.neg, form.shape, form)
+            probe = torch.ops.aten.relu6.default if act == "relu6" else torch.neg  # They differ for dims of size 1.
+            form = form if target is not None else result_form(probe, form.shape, form)
             return written(Described(activated(value, act, number, form.dtype), form), target)
 
     return register
