@@ -167,6 +167,7 @@ _SANA: dict[str, Any] = {
     **dict.fromkeys(("encoder_block_types", "decoder_block_types"), ("ResBlock",) * 3 + ("EfficientViTBlock",) * 3),
     "upsample_block_type": "interpolate",
 }
+_WAN, _COGVIDEOX = _diffusers("AutoencoderKLWan"), _diffusers("AutoencoderKLCogVideoX")
 _HUNYUAN_15 = _diffusers("AutoencoderKLHunyuanVideo15")
 _TEMPORAL = _diffusers("AutoencoderKLTemporalDecoder", **_WIDTHS)
 _UNET = _diffusers("UNet2DConditionModel", cross_attention_dim=768)
@@ -190,7 +191,7 @@ CASES = {
     "resnet": _case("ResNet-50", _RESNET, (256, 3, 224, 224), (192, 256), _call, ""),
     "unet": _case("Stable Diffusion 1.5's U-Net", _UNET, (8, 4, 64, 64), (48, 80), _denoise, ""),
     "kl_encode": _case("AutoencoderKL, encoding", _KL, (1, 3, 1024, 1024), (768, 1344), _encode),
-    "wan_encode": _case("Wan, encoding", _diffusers("AutoencoderKLWan"), (1, 3, 9, 480, 832), (384, 512), _encode),
+    "wan_encode": _case("Wan, encoding", _WAN, (1, 3, 9, 480, 832), (384, 512), _encode),
     "kl_tiles": _case("AutoencoderKL, in tiles", _KL, (1, 4, 192, 192), (144, 240), _decode_tiles),
     "oobleck": _case("Oobleck, an audio codec", _diffusers("AutoencoderOobleck"), (1, 64, 1024), (768,)),
     "convnext": _case("ConvNeXt-T", _timm("convnext_tiny"), (128, 3, 224, 224), (192, 256), _call),
@@ -203,6 +204,10 @@ CASES = {
     "kl_training": _case("AutoencoderKL, training", _KL, (2, 3, 512, 512), (384, 640), _reconstruction_step),
     "kl_checkpointed": _case(
         "AutoencoderKL, training with checkpoints", _KL, (2, 3, 512, 512), (384, 640), _checkpointed_step
+    ),
+    "wan_training": _case("Wan, training", _WAN, (1, 3, 5, 256, 256), (192, 320), _reconstruction_step),
+    "cogvideox_training": _case(
+        "CogVideoX, training", _COGVIDEOX, (1, 3, 9, 256, 256), (192, 320), _reconstruction_step
     ),
     "unet3d_training": _case("3-d U-Net, training", UNet3d, (2, 1, 128, 128, 128), (96, 160), _segmentation_step),
 }

@@ -86,11 +86,13 @@ def convolve(run, x):
 @step(4)
 def normalise(run, x):
     size, last, pick = x.shape[1], x.movedim(1, -1), run.pick
-    # On a CPU, torch's instance norm of one sample misreads a gradient that has its channels last.
+    # With channels last on a CPU, torch's backward pass is wrong for an instance norm of one sample, and crashes for a
+    # group norm whose input needs no gradient.
     batch = torch.cat([x, x]) if run.requires_grad and len(x) == 1 else x
+    safe = x.contiguous() if run.requires_grad and not x.requires_grad else x
     return pick(
         [
-            lambda: F.group_norm(x, pick([1, 2, size]), run.new(size), run.maybe(size), 0.1),
+            lambda: F.group_norm(safe, pick([1, 2, size]), run.new(size), run.maybe(size), 0.1),
             lambda: F.instance_norm(batch, weight=run.maybe(size), bias=run.maybe(size), eps=0.1),
             lambda: F.batch_norm(x, *(run.new(size, positive=True) for _ in "mv"), run.maybe(size), run.maybe(size)),
             lambda: F.batch_norm(x, None, None, run.new(size), run.new(size), training=True, eps=0.1),
