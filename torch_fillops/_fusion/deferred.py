@@ -213,9 +213,7 @@ def _shown(value: Value, form: Form, saved: Saved | None) -> Tensor:
     fits = len(tensor.untyped_storage()) == value.nbytes and same_layout(form.shape, tensor.stride(), form.strides)
     if saved and tensor.requires_grad and not is_view(tensor):  # It stays on the way to what has read it already.
         saved.move(tensor, (arranged if fits else copied)(tensor.detach(), form.strides))
-        value.keep(
-            tensor.view_as(tensor), value.memory
-        )  # Its earlier views follow its history, so they count as shown.
+        value.keep(tensor.view_as(tensor), value.memory)  # A write would also change the history of its older views.
     elif fits:
         tensor = tensor.as_strided(form.shape, form.strides)
         tensor = tensor if tensor.requires_grad else tensor.detach()

@@ -15,6 +15,9 @@ from torch.nn import Parameter
 from .._compat.autograd import next_node_number, node_number, saved_by
 from .._compat.subclasses import storage_id
 
+_Name = tuple[int, type]
+"""Of a node. Its number alone may also be that of another thread's, as in a checkpoint's second run on a GPU."""
+
 
 class Saved:
     """The part of autograd's graph that is newer than this object. It keeps no node and no tensor alive."""
@@ -26,7 +29,7 @@ class Saved:
         """The tensors that the model has been given since the last search."""
         self._older: list[weakref.ref[Tensor]] = []
         self._first = next_node_number()
-        self._visited: set[int] = set()
+        self._visited: set[_Name] = set()
         self._storages: set[int] = set()
         """Those of all that the visited nodes have saved."""
         self._moved: dict[int, int] = {}
@@ -67,15 +70,17 @@ class Saved:
                 data.data = _copy_of(data)
 
     def _search(
-        self, results: "list[weakref.ref[Tensor]]", pending: list[Tensor], visited: set[int]
+        self, results: "list[weakref.ref[Tensor]]", pending: list[Tensor], visited: set[_Name]
     ) -> Iterator[tuple[Any, Tensor]]:
         nodes = [tensor.grad_fn for tensor in (*pending, *(result() for result in results)) if tensor is not None]
+        own = range(self._first, next_node_number())
         while nodes:
-            if (node := nodes.pop()) is None or (number := node_number(node)) < self._first or number in visited:
+            if (node := nodes.pop()) is None or (name := (node_number(node), type(node))) in visited:
                 continue
-            visited.add(number)
-            nodes += [earlier for earlier, _ in node.next_functions]
-            yield from saved_by(node)
+            if name[0] in own:
+                visited.add(name)
+                nodes += [earlier for earlier, _ in node.next_functions]
+                yield from saved_by(node)
 
 
 def _copy_of(tensor: Tensor) -> Tensor:
