@@ -10,14 +10,15 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_fillops as fo
 
-from ..helpers import python_calls
+from ..helpers import DEVICE, python_calls
 from .models import assert_as_stock, doubles, program
 
 pytestmark = pytest.mark.kernels
 
 
 def inputs(requires_grad=True):
-    x = doubles(2, 8, 4, 4).contiguous(memory_format=torch.channels_last)
+    """In the layout that a convolution takes as it is. On a GPU, that of fp64 is contiguous."""
+    x = doubles(2, 8, 4, 4).to(memory_format=torch.contiguous_format if DEVICE == "cuda" else torch.channels_last)
     return x.requires_grad_(requires_grad), doubles(8, 8, 1, 1, requires_grad=True)
 
 

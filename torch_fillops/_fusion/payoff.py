@@ -23,8 +23,8 @@ _CALL_S, _MODULE_S = 4e-6, 12e-6
 """For any call of torch's that the scope sees, and for each module."""
 _LAUNCH_S, _RULE_S, _RECORDED_RULE_S, _CONVOLUTION_S = 22e-6, 24e-6, 120e-6, 90e-6
 """What a launch, a rule and a convolution add to a call. A rule takes longer where gradients are recorded."""
-_WITH_BACKWARD = 3
-"""Stock's training step takes four to five times the forward estimate on the device. Ours adds half on the host."""
+_WITH_BACKWARD = 2
+"""A backward pass adds more to the device's time than to the host's. On a fast host, 3 would still gain."""
 _STOCK_PASSES = 4
 """Reading a tensor, writing another, and doing so at half the speed of memory."""
 _SLOWER = {"group_norm": 3, "instance_norm": 3, "interpolate": 3, "pad": 2}
