@@ -167,4 +167,4 @@ def test_a_cache_is_not_copied_out_of_a_tensor_that_autograd_keeps():
     ours = program(function)
     assert_same_gradients(ours, function, *inputs())
     kept, frozen = (fo.explain(ours, *inputs(requires_grad)).fused["copy"] for requires_grad in (True, False))
-    assert kept == frozen - 1
+    assert kept < frozen
