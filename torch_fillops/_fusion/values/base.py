@@ -96,9 +96,7 @@ class Value:
         return self
 
     def requires_grad(self) -> bool:
-        if self.tensor is not None:
-            return self.tensor.requires_grad
-        return any(map(Value.requires_grad, filter(None, self.inputs)))
+        return any(leaf.tensor.requires_grad for leaf in self.leaves())  # type: ignore[union-attr]
 
     def leaves(self) -> Iterator["Value"]:
         """The computed values that it would read."""
