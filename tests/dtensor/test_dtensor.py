@@ -505,3 +505,18 @@ def test_zero_grad_and_optimize_under_fsdp(early):
         assert len(launches) == (fo.backend(x) != "torch")
         assert all(parameter.grad is grad for parameter, grad in zip(model.parameters(), grads, strict=True))
         assert not any(whole(grad).any() for grad in grads)
+
+
+@pytest.mark.parametrize("option", ["find_unused_parameters", "static_graph", "gradient_as_bucket_view"])
+@on_both_ranks
+def test_optimize_under_ddp(option):
+    layers = [torch.nn.Conv2d(2, 4, 3), torch.nn.GroupNorm(2, 4), torch.nn.SiLU(), torch.nn.Conv2d(4, 2, 1)]
+    stock, x = torch.nn.Sequential(*layers).double(), torch.randn(2, 2, 5, 5).double()
+    fo.optimize(model := torch.nn.parallel.DistributedDataParallel(copy.deepcopy(stock), **{option: True}))
+    stock(x).square().mean().backward()
+    for _ in range(3):
+        model.zero_grad()
+        with recorded_launches() as fused:
+            model(x.chunk(2)[dist.get_rank()]).square().mean().backward()
+        assert bool(fused) == (fo.backend(x) != "torch")
+        torch.testing.assert_close(*([parameter.grad for parameter in each.parameters()] for each in (model, stock)))
