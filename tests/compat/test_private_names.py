@@ -4,6 +4,7 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 from torch_fillops._compat.dispatcher import only_backend_left
+from torch_fillops._compat.modules import members_of
 from torch_fillops._compat.tensors import layout_guard
 
 from ..helpers import randn
@@ -26,3 +27,11 @@ def test_a_layout_guard_tells_apart_all_that_a_table_depends_on():
     assert same(x.clone())
     assert twice(x, x)
     assert not any(same(other) or twice(x, other) for other in others)
+
+
+def test_the_members_of_a_module_are_torchs():
+    shared = torch.nn.ReLU()
+    model = torch.nn.Sequential(shared, torch.nn.Sequential(torch.nn.Linear(1, 1), shared))
+    model[1][0].owner = model
+    model.register_module("unset", None)
+    assert set(members_of(model)) == set(model.modules())

@@ -147,6 +147,15 @@ def test_a_write_to_memory_that_nothing_has_saved_copies_nothing():
         assert len(copies) == is_saved
 
 
+def test_an_out_of_none_is_no_write():
+    def function(x, weight):
+        return F.conv2d(x, weight).relu() * F.normalize(weight[0].flatten(), dim=0, out=None).sum()
+
+    with python_calls("_before_write") as calls:
+        assert_as_stock(program(function)(*(args := inputs())), function(*args))
+    assert not calls
+
+
 def test_a_branch_that_is_dropped_is_freed_at_once():
     def function(x, weight):
         result = F.conv2d(h := x.sin(), weight).exp()

@@ -37,6 +37,16 @@ def parameters_of(module: torch.nn.Module) -> list[Tensor | None]:
     return parameters
 
 
+def members_of(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """``module.modules()`` in a fraction of the time, but unordered and with repeats."""
+    members, parents = [module], set()  # Modules may refer to each other in a ring.
+    for member in members:
+        if (children := member.__dict__["_modules"]) and id(member) not in parents:
+            parents.add(id(member))
+            members += [child for child in children.values() if child is not None]
+    return members
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     """By ``Module.compile``, or by ``torch.compile`` of the module or of its ``forward``."""
     return module._compiled_call_impl is not None or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._compat.autograd import is_in_backward
 from .._compat.compiler import before_compiling
 from .._compat.dispatcher import is_intercepted
-from .._compat.modules import has_forward_hooks, has_other_hooks, is_compiled
+from .._compat.modules import has_forward_hooks, has_other_hooks, is_compiled, members_of
 from .._compat.subclasses import (
     has_function_modes,
     is_innermost,
@@ -126,7 +126,7 @@ def _outermost(call: Call) -> Any:
     if _is_watched():
         return _within(_STOCK, call, "a transform, a tracer or a mode is at work")
     # A hook may keep a tensor, to ask for its gradient later.
-    if (records and has_forward_hooks(call.args[0].modules())) or _has_compiled_parts(call):
+    if (records and has_forward_hooks(members_of(call.args[0]))) or _has_compiled_parts(call):
         return call.plainly()
     is_trial = size < known.gains_from and not always
     result = _within(scope := _new_scope(Trial if is_trial else Scope, settings, first), call)
@@ -164,7 +164,7 @@ def _in_checkpoint(call: Call, hook: object) -> Any:
         if first is None or settings.exact is None or is_small:
             return _within(_STOCK, call, "it is in a checkpoint, and too small to gain")
         if not is_in_backward():
-            members = [*module.modules()]
+            members = members_of(module)
             is_hooked = has_forward_hooks(members) or (thread.observer is None and has_other_hooks(members))
             settings.fused_in_checkpoint = not (is_hooked or _is_watched() or _has_compiled_parts(call))
         if not settings.fused_in_checkpoint:

@@ -19,7 +19,7 @@ from .._compat.subclasses import (
     tree_map_only,
     without_function_protocol,
 )
-from .bridge import bridged
+from .bridge import Origin, bridged
 from .saved import Saved
 from .stock import Form, is_dense
 from .values.base import Value, arranged, copied, same_layout
@@ -68,15 +68,14 @@ class State:
     value: Value
     plain: Tensor
 
-    def __init__(self, value: Value, form: Form, owner: Owner) -> None:
-        self.value, self.form = value, form
+    def __init__(self, value: Value, form: Form, owner: Owner, requires_grad: bool) -> None:
+        self.value, self.form, self.requires_grad = value, form, requires_grad
         self.owner: Owner | None = owner
         """None once the tensor is filled. It then has a ``plain`` twin in place of a value."""
         self.aliases: Aliases | None = None
         """None while no other tensor shares its memory, and it has the layout of a new one."""
         self.history: object = None
         """The ``grad_fn`` that we know it to have."""
-        self.requires_grad = False
 
 
 def _described(read: Callable[[Form], Any]) -> Any:
@@ -145,18 +144,14 @@ def twin_of(tensor: Deferred) -> Tensor:
     return state.plain
 
 
-def deferred(value: Value, form: Form, owner: Owner, records: bool) -> Deferred:
+def deferred(value: Value, form: Form, owner: Owner, origin: Origin | None) -> Deferred:
     tensor: Any
-    state, (shape, strides, dtype, device, _) = State(value, form, owner), form
-    if not records:
+    state, (shape, strides, dtype, device, _) = State(value, form, owner, origin is not None), form
+    if origin is None or not owner.bridges:
         tensor = hollow(Deferred, shape, strides, dtype, device)
-    elif owner.bridges:
-        _thread.device = device
-        tensor, state.history = bridged(value, functools.partial(hollow, Deferred, shape, strides, dtype, device))
-        state.requires_grad = state.history is not None
     else:
-        with without_function_protocol():
-            tensor, state.requires_grad = hollow(Deferred, shape, strides, dtype, device), value.requires_grad()
+        _thread.device = device
+        tensor, state.history = bridged(functools.partial(hollow, Deferred, shape, strides, dtype, device), origin)
     tensor.state = state
     return tensor
 

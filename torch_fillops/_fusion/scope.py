@@ -19,7 +19,7 @@ from .._compat.compiler import hide_from_dynamo
 from .._compat.subclasses import ends_second_run, storage_id, without_function_protocol, without_saving_hook
 from .._core.cache import Table
 from . import sizes
-from .bridge import hand_over
+from .bridge import hand_over, origin_of
 from .context import Context
 from .deferred import Deferred, add_alias, deferred, fill, make_plain, overwrite, with_aliases
 from .effects import (
@@ -54,6 +54,12 @@ _NOTHING, _ANY, _CONVOLUTION, _SET_ITEM = Writes.NOTHING, Writes.ANY, Work.CONVO
 
 def _nothing() -> None:
     """A weak reference to no tensor, or a callback that does nothing."""
+
+
+def _with_origins(result: Any) -> Any:
+    if type(result) is Described:
+        return result._replace(origin=origin_of(result.value))
+    return [*map(_with_origins, result)] if type(result) is list else result
 
 
 class Scope(TorchFunctionMode):
@@ -103,7 +109,7 @@ class Scope(TorchFunctionMode):
                     return None
             for tensor in tensors_in((args, kwargs)):
                 self.release(tensor)
-        may_write = writes is not _NOTHING or (kwargs and ("out" in kwargs or kwargs.get("inplace")))
+        may_write = writes is not _NOTHING or (kwargs and (kwargs.get("out") is not None or kwargs.get("inplace")))
         if may_write and (self._tensors or self._saved) and (func is not _SET_ITEM or args[0] is not self._unread()):
             self._before_write(None if writes is Writes.EVERYTHING else written_by(writes, args, kwargs))
             if self._saved:
@@ -150,13 +156,14 @@ class Scope(TorchFunctionMode):
 
     def _by_rule(self, func: Any, args: Any, kwargs: Any) -> Any:
         try:
-            return RULES[func].apply(self, func, *args, **kwargs)
+            result = RULES[func].apply(self, func, *args, **kwargs)
         except Unsure as reason:
             return self.decline(reason.args[0])
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise
             return self.decline("no rule takes these arguments")
+        return _with_origins(result) if self.context.records else result
 
     def decline(self, reason: str) -> Any:
         return NotImplemented
@@ -166,14 +173,14 @@ class Scope(TorchFunctionMode):
         return self.context.device
 
     def _defer(self, described: Described) -> Tensor:
-        value, form, base, target = described
+        value, form, base, target, origin = described
         self._unread = _nothing
         if value.holds_more:
             self._compacts.append(weakref.ref(value))
         if target is not None and not self.context.records:
             target.state.value = value
             return target
-        tensor = deferred(value, form, self, self.context.records)
+        tensor = deferred(value, form, self, origin)
         if target is not None:
             overwrite(target, tensor)
             return target

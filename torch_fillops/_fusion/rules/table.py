@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._core.gate import PLAIN_TYPES, is_ordinary
 from ..._core.routes import Arguments as Arguments
 from ..._norms.reshape import NORM_DTYPES
+from ..bridge import Origin
 from ..deferred import Deferred
 from ..stock import Form, Unsure
 from ..values.base import Computed, Given, Value
@@ -55,6 +56,8 @@ class Described(NamedTuple):
     """The tensor of which stock's result is a view."""
     target: Deferred | None = None
     """The tensor to which an in-place operator writes it."""
+    origin: Origin | None = None
+    """What its gradient would go to. The scope adds this."""
 
 
 class Site(Protocol):
