@@ -69,6 +69,49 @@ def test_a_write_after_a_fused_step_leaves_its_gradients_right(source, reader, a
     assert_same_gradients(AROUND[around](program(function)), function, *inputs())
 
 
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+class Blind(Reverse):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.ones(x.shape, dtype=x.dtype, device=x.device)
+
+
+TAKERS = {
+    "reader": Reverse.apply,
+    "blind": Blind.apply,
+    "script": torch.jit.CompilationUnit("def negated(x):\n    return -x\n").negated,
+    "closure": lambda x: checkpoint(lambda: Reverse.apply(x).sin(), use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("around", AROUND)
+@pytest.mark.parametrize("taker", TAKERS)
+@pytest.mark.parametrize("order", ["write take", "take write", "read write take", "take write take"])
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_write_leaves_the_history_that_an_autograd_function_takes_right(source, order, taker, around):
+    def function(x, weight):
+        h, results = SOURCES[source](x, weight), []
+        pending = F.silu(F.conv2d(x.cos(), weight, weight[0].flatten()) + h)
+        for event in order.split():
+            if event == "write":
+                h[0].mul_(3)
+            else:
+                results.append(TAKERS[taker](pending) if event == "take" else F.conv2d(pending, weight))
+        del pending
+        return (sum(results) * h).sin().sum()
+
+    assert_same_gradients(AROUND[around](program(function)), function, *inputs())
+
+
 @pytest.mark.parametrize(
     "write",
     [

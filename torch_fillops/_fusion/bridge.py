@@ -60,11 +60,16 @@ def bridged(make: Callable[[], Tensor], origin: Origin) -> tuple[Tensor, Any]:
         return (tensor := _bridge(make, *origin)), tensor.grad_fn
 
 
-def hand_over(node: Any) -> None:
-    """A consumer has taken this node, which must then keep no more than it saves as torch's own nodes do."""
-    if (held := getattr(node, "held", None)) is not None:
-        with without_function_protocol(), torch.enable_grad():
-            node.held, node.saver = None, _save(*_unchanged(held))  # On torch 2.11, its node dies with it.
+def hand_over(node: Any) -> Tensor | None:
+    """A consumer has taken this node, which must then keep no more than it saves as torch's own nodes do.
+
+    It gives a tensor whose node has saved the leaves, if this node had only held them.
+    """
+    if (held := getattr(node, "held", None)) is None:
+        return None
+    with without_function_protocol(), torch.enable_grad():
+        node.held, node.saver = None, _save(*_unchanged(held))  # On torch 2.11, its node dies with it.
+    return node.saver
 
 
 def _unchanged(held: list[tuple[Tensor, int]]) -> list[Tensor]:

@@ -64,12 +64,14 @@ def _leave(group: "weakref.ref[Aliases]", member: "weakref.ref[Deferred]") -> No
 
 
 class State:
-    __slots__ = ("aliases", "form", "history", "owner", "plain", "requires_grad", "value")
+    __slots__ = ("aliases", "form", "history", "origin", "owner", "plain", "value")
     value: Value
     plain: Tensor
 
-    def __init__(self, value: Value, form: Form, owner: Owner, requires_grad: bool) -> None:
-        self.value, self.form, self.requires_grad = value, form, requires_grad
+    def __init__(self, value: Value, form: Form, owner: Owner, origin: Origin | None) -> None:
+        self.value, self.form = value, form
+        self.origin = origin
+        """What its node would compute it from, even after its value has been computed. None if it needs no gradient."""
         self.owner: Owner | None = owner
         """None once the tensor is filled. It then has a ``plain`` twin in place of a value."""
         self.aliases: Aliases | None = None
@@ -146,7 +148,7 @@ def twin_of(tensor: Deferred) -> Tensor:
 
 def deferred(value: Value, form: Form, owner: Owner, origin: Origin | None) -> Deferred:
     tensor: Any
-    state, (shape, strides, dtype, device, _) = State(value, form, owner, origin is not None), form
+    state, (shape, strides, dtype, device, _) = State(value, form, owner, origin), form
     if origin is None or not owner.bridges:
         tensor = hollow(Deferred, shape, strides, dtype, device)
     else:
@@ -185,7 +187,7 @@ def fill(tensor: Deferred, saved: Saved | None) -> None:
         ]
     for each, plain in twins:
         each.state.plain, each.state.owner, each.state.aliases = plain, None, None
-        del each.state.value
+        del each.state.value, each.state.origin
         lend_storage(each, plain)  # From torch 2.14 on this asks for the device, so the tensor must count as filled.
         if saved:
             saved.add((each, plain))

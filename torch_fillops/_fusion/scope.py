@@ -16,7 +16,13 @@ from torch.overrides import TorchFunctionMode
 
 from .._compat.autograd import tangents_are_on
 from .._compat.compiler import hide_from_dynamo
-from .._compat.subclasses import ends_second_run, storage_id, without_function_protocol, without_saving_hook
+from .._compat.subclasses import (
+    ends_second_run,
+    saving_hook,
+    storage_id,
+    without_function_protocol,
+    without_saving_hook,
+)
 from .._core.cache import Table
 from . import sizes
 from .bridge import hand_over, origin_of
@@ -210,12 +216,17 @@ class Scope(TorchFunctionMode):
             if storages and self._saved:
                 storages = self._saved.with_moved(storages)
 
+            def is_written(tensor: Any) -> bool:
+                return storages is None or storage_id(tensor) in storages
+
             def reads(value: Value) -> bool:
-                shown = (leaf.tensor for leaf in value.leaves() if leaf.memory.is_shown)
-                return any(storages is None or storage_id(tensor) in storages for tensor in shown)  # type: ignore[arg-type]
+                return any(is_written(leaf.tensor) for leaf in value.leaves() if leaf.memory.is_shown)
 
             for tensor in self._alive():
-                if (state := tensor.state).owner is None:
+                if type(tensor) is not Deferred or (state := tensor.state).owner is None:  # As an alias of another.
+                    continue
+                if state.origin and any(map(is_written, state.origin[1:])):  # Its node would read the new elements.
+                    self.release(tensor)
                     continue
                 if reads(state.value) and state.aliases is None and self.context.is_current():
                     state.value.read()
@@ -235,13 +246,17 @@ class Scope(TorchFunctionMode):
             if tensor.state.owner is None:
                 return
             if stays:
-                self.on_lending()
+                self._lend(tensor)
             self.was_disturbed |= self.context.has_moved
-            if tangents_are_on() is not self._had_tangents:
-                for alias in with_aliases(tensor):
-                    hand_over(alias.state.history)
             with without_function_protocol() if self.context.is_current() else self.context.restored():
                 fill(tensor, self._saved)
+
+    def _lend(self, tensor: Deferred) -> None:
+        """A consumer may have taken its node. That is hidden from an inner checkpoint, which would miss it later."""
+        self.on_lending()
+        if self._saved:
+            with contextlib.nullcontext() if saving_hook() is self.context.own_hook else without_saving_hook():
+                self._saved.add(tuple(hand_over(alias.state.history) for alias in with_aliases(tensor)))
 
     def release(self, tensor: Tensor) -> None:
         """Make a tensor and its aliases plain. Inside an ``autograd.Function`` they must stay as they came."""

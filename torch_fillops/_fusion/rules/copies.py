@@ -108,7 +108,7 @@ def _repeat(site: Site, func: Any, input: Any, *repeats: Any) -> Described | Ten
     counts = repeats[0] if len(repeats) == 1 and isinstance(repeats[0], (list, tuple)) else repeats
     if len(counts) != len(form.shape):
         raise Unsure("it adds dims")
-    if min(as_ints(counts, len(counts)), default=1) == 0 and not input.state.requires_grad:
+    if min(as_ints(counts, len(counts)), default=1) == 0 and input.state.origin is None:
         return torch.empty([*map(int.__mul__, form.shape, counts)], dtype=form.dtype, device=form.device)
     value = repeated(value, (1,) * len(counts), _counts(counts, len(counts)))
     return Described(value, form.contiguous(value.shape))

@@ -35,7 +35,7 @@ def _matrix(site: Site, func: Any, *args: Any, dtype: Any = None, device: Any = 
 def assign(state: State, index: Any, number: Any) -> bool:
     """Defer ``matrix[row, columns] = number``, if it is that. It has no replay, since every row would need its own."""
     row, columns = index if type(index) is tuple and len(index) == 2 else (index, _ALL)
-    if type(row) is not int or type(columns) is not slice or state.aliases or state.requires_grad:
+    if type(row) is not int or type(columns) is not slice or state.aliases or state.origin:
         return False
     value = state.value
     if len(value.shape) != 2 or not 0 <= row < value.shape[0]:

@@ -97,7 +97,7 @@ def _described_only(site: Site, func: Any, input: Any, *args: Any, **kwargs: Any
 @rule([Tensor.requires_grad.__get__], Work.NONE, is_exact=True)  # type: ignore[attr-defined]
 def _requires_grad(site: Site, func: Any, input: Deferred) -> bool:
     _first(site, input)
-    return input.state.requires_grad
+    return input.state.origin is not None
 
 
 @rule(spellings("detach"), Work.NONE)
