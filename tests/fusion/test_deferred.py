@@ -47,11 +47,12 @@ def block(x, weight, bias):
     return h
 
 
-def check_gradients(function, **options):
+def check_gradients(function, in_checkpoint=False, **options):
     inputs, found = operands(requires_grad=True), []
     for model in (function, *[program(function)] * 3):
         with recorded_launches() as launches:
-            found.append(torch.autograd.grad(model(*inputs).sin().sum(), inputs, **options))
+            result = checkpoint(model, *inputs, use_reentrant=False) if in_checkpoint else model(*inputs)
+            found.append(torch.autograd.grad(result.sin().sum(), inputs, **options))
         torch.testing.assert_close(found[-1], found[0])
     return launches, inputs, found
 
@@ -192,6 +193,21 @@ def test_any_reader_finds_the_elements(read):
         assert found == expected
     else:
         assert_as_stock(found, expected)
+
+
+@pytest.mark.parametrize("read", ["script", "unseen"])
+@pytest.mark.parametrize("in_checkpoint", [False, True])
+def test_a_reader_below_autograd_leaves_the_tensor_its_history(read, in_checkpoint):
+    def function(x, weight, bias):
+        h = block(x, weight, bias)
+        return READS[read](h).sum() * F.conv2d(h, weight).sin()  # As around a scripted activation with a residual.
+
+    assert check_gradients(function, in_checkpoint=in_checkpoint)[0]
+
+
+def test_torchscript_may_be_the_last_reader_in_a_checkpoint():
+    negated = torch.jit.CompilationUnit("def f(x):\n return -x\n").f
+    assert check_gradients(lambda *inputs: negated(block(*inputs)), in_checkpoint=True)[0]
 
 
 class Cube(torch.autograd.Function):
@@ -551,6 +567,39 @@ def test_hooks_and_retained_gradients_of_a_deferred_tensor():
     kept = []
     assert check_gradients(function)[0]
     torch.testing.assert_close(kept[-1].grad, kept[0].grad)
+
+
+@pytest.mark.parametrize("is_computed", [False, True])
+@pytest.mark.parametrize(
+    "copy_of", [torch.clone, lambda h: h / 1.0, lambda h: torch.cat([h]), lambda h: F.pad(h, (0, 0, 1, 1))]
+)
+@pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda h: h.register_hook(lambda grad: 2 * grad)])
+def test_the_gradient_of_a_copy_is_not_that_of_its_source(watch, copy_of, is_computed):
+    def function(x, weight, bias):
+        h = block(x, weight, bias)
+        before = F.conv2d(h, weight).sum() if is_computed else 1
+        watch(copied := copy_of(h)), kept.append(copied)
+        return (copied.cos().sum() + before) * F.conv2d(h, weight) / 100
+
+    kept = []
+    assert check_gradients(function)[0]
+    if kept[0].retains_grad:
+        torch.testing.assert_close(kept[-1].grad, kept[0].grad)
+
+
+@pytest.mark.parametrize("has_view", [False, True])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_a_result_is_no_view_so_its_hook_outlasts_a_write(order, has_view):
+    def function(*inputs):
+        h = block(*inputs).permute(order).clone(memory_format=torch.contiguous_format)
+        return h, h[0] if has_view else None
+
+    inputs, found = operands(requires_grad=True), []
+    for model in (function, program(function)):
+        (h := model(*inputs)[0]).register_hook(lambda grad: 2 * grad)
+        found.append(torch.autograd.grad(h.relu_().sin().sum(), inputs))
+        assert not h.detach_().requires_grad
+    torch.testing.assert_close(*found)
 
 
 def test_a_source_is_freed_as_soon_as_its_chain_has_run():

@@ -1,5 +1,7 @@
 """Random programs give what they give in stock torch: elements, strides, aliases, errors and gradients."""
 
+import concurrent.futures
+import contextlib
 import math
 import random
 
@@ -17,6 +19,7 @@ pytestmark = pytest.mark.kernels
 
 _MOST_ELEMENTS = 4000
 STEPS = []
+OTHER_THREAD = concurrent.futures.ThreadPoolExecutor(1)
 
 
 def step(weight):
@@ -26,10 +29,10 @@ def step(weight):
 class Run:
     """One run of a program. Its choices come from a seed and from shapes alone, so every run makes the same ones."""
 
-    def __init__(self, seed, dtype, requires_grad, overwrites):
-        self.overwrites = overwrites
+    def __init__(self, seed, dtype, mode, overwrites, wrap):
+        self.mode, self.overwrites, self.wrap = mode, overwrites, wrap
         self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
-        self.pick, self.dtype, self.requires_grad = self.random.choice, dtype, requires_grad
+        self.pick, self.dtype, self.requires_grad = self.random.choice, dtype, mode not in ("inference", "exact")
         self.pool, self.kept, self.leaves, self.errors = [], [], [], []
 
     def new(self, *shape, positive=False):
@@ -41,7 +44,8 @@ class Run:
         return tensor
 
     def maybe(self, *shape):
-        return self.new(*shape) if self.random.random() < 0.75 else None
+        """For a norm that has a bias and no weight, torch's second gradient raises or is wrong."""
+        return self.new(*shape) if self.random.random() < 0.75 or self.mode == "penalty" else None
 
     def like(self, x):
         """Another tensor of the program with this shape, or one that broadcasts to it."""
@@ -226,6 +230,93 @@ def write_after_reading(run, x):
     return result
 
 
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x / 4
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0] / 2
+
+
+class StraightThrough(torch.autograd.Function):
+    """It never reads the tensor that gets its gradient."""
+
+    @staticmethod
+    def forward(ctx, x, shown):
+        return shown.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+class Halved(torch.autograd.Function):
+    """In place."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.div_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / 2
+
+
+negated = torch.jit.CompilationUnit("def negated(x):\n    return -x\n").negated
+
+
+def in_extension(function, x):
+    """As C++ calls an operator."""
+    with torch._C.DisableTorchFunction():
+        return function(x)
+
+
+@step(3)
+def read_unseen(run, x):
+    """No mode sees these calls. The first five take a tensor's history before it is computed."""
+    return run.pick(
+        [
+            lambda: Square.apply(x),
+            lambda: StraightThrough.apply(x, run.new(*x.shape)),
+            lambda: Halved.apply(x if run.overwrites and x.is_contiguous() and not x.is_leaf else x * 2),
+            lambda: negated(x),
+            lambda: in_extension(run.pick([torch.cos, torch.neg, lambda x: x * x]), x),
+            lambda: OTHER_THREAD.submit(torch.neg, x).result(),
+            lambda: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x)).clone(),
+        ]
+    )()
+
+
+@step(2)
+def change_context(run, x):
+    other, weight = run.like(x), run.new(x.shape[1])
+
+    def block(x):
+        return Square.apply(F.silu(x * weight.view(-1, *[1] * (x.dim() - 2)) + other))
+
+    if run.overwrites or run.pick([True, False]):  # A checkpoint would run its block on what was written since.
+        with torch.no_grad():
+            return block(x)
+    inner = run.pick([block, run.wrap(block)])
+    return checkpoint(*run.pick([(inner, x), (lambda: inner(x),)]), use_reentrant=False)
+
+
+@step(1)
+def scale_gradient(run, x):
+    """A hook is registered before the tensor is used. Some of torch's results are views, which lose it in a write."""
+    steps = [activate, combine, pad, lambda run, x: x.clone()]
+    steps += [convolve, normalise, join, enlarge, view] * (not run.overwrites)
+    if (result := run.pick(steps)(run, x)) is None:
+        return None
+    if result.requires_grad and result is not x:
+        result.register_hook(lambda grad: None if grad is None else grad / 2)
+    return result
+
+
 @step(1)
 def keep(run, x):
     """As a hook or a cache does."""
@@ -244,22 +335,26 @@ def outcome(wrap, seed, shape, count, mode, overwrites):
         return each.go(convolve_first(each, x), count)
 
     def started():
-        run = Run(seed, torch.float64, mode in ("gradients", "checkpoint"), overwrites)
+        run = Run(seed, torch.float64, mode, overwrites, wrap)
         return run, run.new(*shape)
 
     (run, x), model = started(), wrap(function)
-    with torch.set_grad_enabled(run.requires_grad):
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+    with torch.set_grad_enabled(run.requires_grad), hooks if mode == "hook" else contextlib.nullcontext():
         results = checkpoint(model, x, use_reentrant=False) if mode == "checkpoint" else model(x)
     leaves, gradients = [leaf for leaf in run.leaves if leaf.requires_grad], []
     if losses := [result.sin().sum() for result in results if result.requires_grad]:
+        gradients = torch.autograd.grad(sum(losses), leaves, create_graph=mode == "penalty", materialize_grads=True)
+    if losses := [gradient.sin().sum() for gradient in gradients if gradient.grad_fn]:
         gradients = torch.autograd.grad(sum(losses), leaves, materialize_grads=True)
     return results + run.leaves, [gradient.contiguous().flatten() for gradient in gradients], run.errors
 
 
-def may_overwrite(seed, shape, count):
+def may_overwrite(seed, shape, count, mode):
     """While gradients are recorded, stock refuses many writes that we need not."""
+    mode = mode if mode == "penalty" else "gradients"
     try:
-        runs = [outcome(lambda function: function, seed, shape, count, "gradients", each) for each in (True, False)]
+        runs = [outcome(lambda function: function, seed, shape, count, mode, each) for each in (True, False)]
     except RuntimeError:
         return False
     return runs[0][2] == runs[1][2]
@@ -270,7 +365,7 @@ def convolve_first(run, x):
     return getattr(F, f"conv{x.dim() - 2}d")(x, weight, run.new(4))
 
 
-@pytest.mark.parametrize("mode", ["inference", "gradients", "checkpoint", "exact"])
+@pytest.mark.parametrize("mode", ["inference", "gradients", "penalty", "checkpoint", "hook", "exact"])
 @settings(max_examples=settings().max_examples)
 @given(
     seed=st.integers(0, 2**32),
@@ -279,7 +374,7 @@ def convolve_first(run, x):
     least_copy=st.sampled_from([0, 2**20]),
 )
 def test_a_random_program_gives_what_stock_gives(mode, seed, shape, count, least_copy):
-    choices = seed, shape, count, mode, mode in ("inference", "exact") or may_overwrite(seed, shape, count)
+    choices = seed, shape, count, mode, mode in ("inference", "exact") or may_overwrite(seed, shape, count, mode)
     expected, gradients, errors = outcome(lambda function: function, *choices)
     with with_sizes(LEAST_COPY_BYTES=least_copy):  # By the rules, while they are recorded, and from their replays.
         outcomes = [outcome(lambda f: program(f, exact=mode == "exact"), *choices) for _ in range(3)]
@@ -288,3 +383,6 @@ def test_a_random_program_gives_what_stock_gives(mode, seed, shape, count, least
         assert_as_stock(found[0], expected, 0 if mode == "exact" else 10 * TOLERANCE)
         assert_as_stock(found[1], gradients, max(100 * TOLERANCE, 1e-6))
         assert aliases_of(found[0]) == aliases_of(expected)
+        for ours, stock in zip(found[0], expected, strict=True):
+            assert ours.requires_grad == stock.requires_grad
+            assert stock._is_view() or not (ours._is_view() and ours.requires_grad)

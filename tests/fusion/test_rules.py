@@ -179,6 +179,14 @@ def test_a_batch_norm_before_a_sum_keeps_its_eps(eps):
     assert report.fused["batch_norm"] == 1
 
 
+def test_a_batch_norm_in_training_keeps_channels_last_whatever_the_stride_of_a_single_sample():
+    def function(x):
+        h = F.relu(F.group_norm(x, 2))
+        return F.batch_norm(torch.stack([h, h], 2), None, None, training=True)
+
+    check(function, channels_last(doubles(1, 4, 4, 4)))
+
+
 def test_a_bias_that_two_steps_read_is_never_added_by_itself():
     report = between_convolutions(lambda h, x: F.conv2d(F.group_norm(h, 2), x[:1, :, :1, :1].expand(4, -1, -1, -1)) + h)
     assert report.fused == {"group_norm": 1, "epilogue": 1}

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import torch_fillops as fo
+from torch_fillops._compat.subclasses import storage_id
+from torch_fillops._fusion.saved import Saved
 
 from ..helpers import DEVICE, python_calls
 from .models import assert_as_stock, doubles, program
@@ -188,6 +190,14 @@ def test_a_write_to_memory_that_nothing_has_saved_copies_nothing():
         with python_calls("_copy_of") as copies:
             program(function)(*inputs())
         assert len(copies) == is_saved
+
+
+def test_no_new_tensor_is_taken_for_the_old_memory_of_one_that_has_moved():
+    saved, tensors = Saved(), [doubles(2) for _ in range(50)]
+    for tensor in tensors:
+        saved.move(tensor, tensor.clone())
+    others = [doubles(2) for _ in range(50)]
+    assert saved.with_moved(set(map(storage_id, tensors))).isdisjoint(map(storage_id, others))
 
 
 def test_an_out_of_none_is_no_write():

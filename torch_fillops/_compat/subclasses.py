@@ -108,8 +108,9 @@ def without_saving_hook() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def unintercepted() -> Iterator[None]:
-    """Run operators as if no mode and no transform had been entered."""
-    with without_function_protocol(), _disable_current_modes(), _C._DisableFuncTorch():
+    """Run operators as if no mode, no transform and no operator had been entered."""
+    tracks_views = _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False)
+    with tracks_views, without_function_protocol(), _disable_current_modes(), _C._DisableFuncTorch():
         yield
 
 

@@ -4,7 +4,7 @@ An ``autograd.Function`` does so. For any other consumer this node is dropped, a
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,7 +18,9 @@ from .values.base import Computed, Value
 class Outline:
     """The structure of a value as it is now. It holds no tensor, so a replay keeps it as a constant."""
 
-    __slots__ = ("_kind", "_parts", "_twin")
+    __slots__ = ("_kind", "_parts", "_twin", "is_borrowed")
+    is_borrowed: bool
+    """Whether the value was an operand's already, as that of a clone is. Only a whole value's outline says."""
 
     def __init__(self, value: Value, leaves: list[Tensor]) -> None:
         """The tensors that the value would read are added to ``leaves``."""
@@ -46,10 +48,11 @@ Origin = tuple[Any, ...]
 """A value's ``Outline``, and then its leaves."""
 
 
-def origin_of(value: Value) -> Origin | None:
-    """None if the value needs no gradient."""
+def origin_of(value: Value, operands: Iterable[Value]) -> Origin | None:
+    """For the result of an operator. None if it needs no gradient."""
     leaves: list[Tensor] = []
     outline = Outline(value, leaves)
+    outline.is_borrowed = any(part is value for operand in operands for part in operand.parts())
     with without_function_protocol():
         return (outline, *leaves) if any_requires_grad(*leaves) else None
 

@@ -53,7 +53,7 @@ class Context:
                 stack.callback(_wait_for, self._own_stream)
                 stack.enter_context(torch.cuda.stream(self._own_stream))
             stack.enter_context(unintercepted())
-            stack.enter_context(torch.inference_mode(self._inference))
+            stack.enter_context(torch.inference_mode(self._inference))  # This also comes back from below autograd.
             stack.enter_context(torch.set_grad_enabled(self.records))
             stack.enter_context(torch.autocast(self.device.type, self._autocast, self._autocast is not None))
             stack.enter_context(without_saving_hook())  # The two runs of a checkpoint may come here at different times.

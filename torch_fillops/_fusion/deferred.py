@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from .._compat.autograd import plain_apply
 from .._compat.subclasses import (
     DEVICE_QUERY,
     exchange,
@@ -22,7 +23,9 @@ from .._compat.subclasses import (
 from .bridge import Origin, bridged
 from .saved import Saved
 from .stock import Form, is_dense
-from .values.base import Value, arranged, copied, same_layout
+from .values.base import Value, arranged, copied, pending, same_layout
+from .values.gathers import Compact
+from .values.joins import Padded
 
 
 class Owner(Protocol):
@@ -142,7 +145,7 @@ def twin_of(tensor: Deferred) -> Tensor:
     with without_function_protocol():
         if tensor.grad_fn is not state.history:
             with torch.enable_grad():
-                state.history, state.plain = tensor.grad_fn, torch.ops.aten.alias(tensor)
+                state.history, state.plain = tensor.grad_fn, _as_no_view(torch.ops.aten.alias(tensor))
     return state.plain
 
 
@@ -175,16 +178,23 @@ def overwrite(target: Deferred, result: Deferred) -> None:
     target.state = result.state
 
 
+def set_apart(tensor: Deferred) -> None:
+    """Give it a node of its own before its gradient is watched. A clone, or a pad, may share one with its source."""
+    if (state := tensor.state).owner is None or state.origin is None or state.aliases is not None:
+        return
+    if state.origin[0].is_borrowed or pending(state.value, Padded):
+        state.value = Compact(state.value.shape, state.value.dtype, (state.value,))
+
+
 def fill(tensor: Deferred, saved: Saved | None) -> None:
     """Give the tensor and its aliases memory of their own, with stock's strides. C++ can then read them."""
     state = tensor.state
     if state.aliases is None:
-        twins = [(tensor, _shown(state.value, state.form, saved))]
+        twins = [(tensor, _as_no_view(_shown(state.value, state.form, saved)))]
     else:
-        base = _shown(state.aliases.value, state.aliases.form, saved)
-        twins = [
-            (each, base.as_strided(*each.state.form[:2], each.state.form.offset)) for each in state.aliases.alive()
-        ]
+        base, members = _as_no_view(_shown(state.aliases.value, state.aliases.form, saved)), state.aliases.alive()
+        twins = [(members.pop(0), base)] if members[0].state.form == state.aliases.form else []
+        twins += [(each, base.as_strided(*each.state.form[:2], each.state.form.offset)) for each in members]
     for each, plain in twins:
         each.state.plain, each.state.owner, each.state.aliases = plain, None, None
         del each.state.value, each.state.origin
@@ -213,8 +223,30 @@ def _shown(value: Value, form: Form, saved: Saved | None) -> Tensor:
         value.keep(tensor.view_as(tensor), value.memory)  # A write would also change the history of its older views.
     elif fits:
         tensor = tensor.as_strided(form.shape, form.strides)
-        tensor = tensor if tensor.requires_grad else tensor.detach()
     else:
         return copied(tensor, form.strides)
     value.memory.is_shown = True
     return tensor
+
+
+def _as_no_view(tensor: Tensor) -> Tensor:
+    """A view would lose its hooks when it is written, and refuse ``detach_``."""
+    if not is_view(tensor):
+        return tensor
+    return _detached(tensor) if tensor.requires_grad else tensor.detach()
+
+
+class _Detached(torch.autograd.Function):
+    """Its result shares the memory and the version of its input, and passes its gradient on."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        return grad
+
+
+_detached = plain_apply(_Detached)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Parameter
 
 from .._compat.autograd import next_node_number, node_number, saved_by
@@ -22,7 +23,7 @@ _Name = tuple[int, type]
 class Saved:
     """The part of autograd's graph that is newer than this object. It keeps no node and no tensor alive."""
 
-    __slots__ = ("_first", "_moved", "_newer", "_older", "_storages", "_visited")
+    __slots__ = ("_first", "_moved", "_newer", "_older", "_pins", "_storages", "_visited")
 
     def __init__(self) -> None:
         self._newer: list[weakref.ref[Tensor]] = []
@@ -34,6 +35,8 @@ class Saved:
         """Those of all that the visited nodes have saved."""
         self._moved: dict[int, int] = {}
         """For a tensor that was given a new storage, its old one. Views of that still count the tensor's versions."""
+        self._pins: list[StorageWeakRef] = []
+        """They keep those storages' ids from being reused. A checkpoint's two runs would then decide differently."""
 
     def add(self, result: object) -> None:
         """Take note of what an operator has returned."""
@@ -44,6 +47,7 @@ class Saved:
 
     def move(self, tensor: Tensor, data: Tensor) -> None:
         """``tensor.data = data``."""
+        self._pins += (StorageWeakRef(each.untyped_storage()) for each in (tensor, data))
         old, tensor.data = storage_id(tensor), data
         self._moved[new := storage_id(data)] = old
         if old in self._storages:

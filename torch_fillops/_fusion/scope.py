@@ -27,7 +27,7 @@ from .._core.cache import Table
 from . import sizes
 from .bridge import hand_over, origin_of
 from .context import Context
-from .deferred import Deferred, add_alias, deferred, fill, make_plain, overwrite, with_aliases
+from .deferred import Deferred, add_alias, deferred, fill, make_plain, overwrite, set_apart, with_aliases
 from .effects import (
     Writes,
     is_patch,
@@ -56,16 +56,18 @@ _Handling = tuple[Rule | None, Writes, bool]
 _HANDLINGS = {exact: Table[_Handling]() for exact in (False, True, None)}
 _numbers = itertools.count()
 _NOTHING, _ANY, _CONVOLUTION, _SET_ITEM = Writes.NOTHING, Writes.ANY, Work.CONVOLUTION, Tensor.__setitem__
+_HOOK, _RETAIN = Tensor.register_hook, Tensor.retain_grad
 
 
 def _nothing() -> None:
     """A weak reference to no tensor, or a callback that does nothing."""
 
 
-def _with_origins(result: Any) -> Any:
+def _with_origins(result: Any, arguments: Any) -> Any:
     if type(result) is Described:
-        return result._replace(origin=origin_of(result.value))
-    return [*map(_with_origins, result)] if type(result) is list else result
+        operands = (tensor.state.value for tensor in tensors_in(arguments) if type(tensor) is Deferred)
+        return result._replace(origin=origin_of(result.value, operands))
+    return [_with_origins(each, arguments) for each in result] if type(result) is list else result
 
 
 class Scope(TorchFunctionMode):
@@ -89,7 +91,7 @@ class Scope(TorchFunctionMode):
         self._compacts: list[weakref.ref[Value]] = []
         self._saved: Saved | None = None
         """None until a rule is applied while gradients are recorded."""
-        self._has_convolved = False
+        self._has_convolved = self._has_lent = False
         self._unread: Callable[[], Tensor | None] = _nothing
         """The tensor that a loop is filling by index, until there is a new value that could read it."""
         self._had_tangents = tangents_are_on()
@@ -103,6 +105,8 @@ class Scope(TorchFunctionMode):
             return func(*args, **kwargs)
         rule, writes, is_patched = self._handlings.get(func) or self._classify(func)
         has_deferred = Deferred in types
+        if self._has_lent and has_deferred and rule is not None:
+            has_deferred = self._take_back([*tensors_in((args, kwargs))])
         if rule is not None and (has_deferred or (rule.starts and args and rule.starts(args) >= self.least_bytes)):
             if writes is _ANY and trains(args, kwargs):
                 self._before_write((args[1:], kwargs))
@@ -113,6 +117,8 @@ class Scope(TorchFunctionMode):
             if func is _SET_ITEM and type(args[0]) is Deferred and (state := args[0].state).owner is self:  # noqa: SIM102
                 if assign(state, *args[1:]):
                     return None
+            if func is _HOOK or func is _RETAIN:
+                set_apart(args[0])
             for tensor in tensors_in((args, kwargs)):
                 self.release(tensor)
         may_write = writes is not _NOTHING or (kwargs and (kwargs.get("out") is not None or kwargs.get("inplace")))
@@ -169,7 +175,7 @@ class Scope(TorchFunctionMode):
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise
             return self.decline("no rule takes these arguments")
-        return _with_origins(result) if self.context.records else result
+        return _with_origins(result, (args, kwargs)) if self.context.records else result
 
     def decline(self, reason: str) -> Any:
         return NotImplemented
@@ -248,15 +254,26 @@ class Scope(TorchFunctionMode):
             if stays:
                 self._lend(tensor)
             self.was_disturbed |= self.context.has_moved
-            with without_function_protocol() if self.context.is_current() else self.context.restored():
+            # C++ may call from below autograd, and TorchScript does not let the end of a checkpoint's run through.
+            is_direct = self.context.is_current() and not (stays and self.context.records)
+            with without_function_protocol() if is_direct else self.context.restored():
                 fill(tensor, self._saved)
 
     def _lend(self, tensor: Deferred) -> None:
-        """A consumer may have taken its node. That is hidden from an inner checkpoint, which would miss it later."""
+        """A consumer may have taken its node. Only an ``autograd.Function`` saves that through our own checkpoint."""
+        self._has_lent = True
         self.on_lending()
         if self._saved:
-            with contextlib.nullcontext() if saving_hook() is self.context.own_hook else without_saving_hook():
+            is_seen = tangents_are_on() is not self._had_tangents and saving_hook() is self.context.own_hook
+            with contextlib.nullcontext() if is_seen else without_saving_hook():
                 self._saved.add(tuple(hand_over(alias.state.history) for alias in with_aliases(tensor)))
+
+    def _take_back(self, operands: list[Tensor]) -> bool:
+        """Whether any is deferred, once those that were lent are plain. A checkpoint's second run makes them so."""
+        for tensor in operands:
+            if type(tensor) is Deferred and tensor.state.owner is None:
+                self.release(tensor)
+        return Deferred in map(type, operands)
 
     def release(self, tensor: Tensor) -> None:
         """Make a tensor and its aliases plain. Inside an ``autograd.Function`` they must stay as they came."""

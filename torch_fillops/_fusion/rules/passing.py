@@ -12,7 +12,7 @@ from ..convolutions.layouts import linear
 from ..deferred import Deferred
 from ..effects import tensors_in
 from ..stock import Unsure, is_dense, suggests_row_major
-from ..values.base import Computed
+from ..values.base import Computed, same_layout
 from .table import Described, Site, Work, computed, operand, rule, spellings
 
 
@@ -26,7 +26,8 @@ def _first(site: Site, input: Any, *others: Any) -> Any:
 def in_any_layout(site: Site, func: Any, input: Any, *args: Any, **kwargs: Any) -> Described | Tensor:
     """For a function that gives a new tensor, which is contiguous if its input is."""
     value, form = _first(site, input, args, kwargs)
-    if not suggests_row_major(form) or kwargs.get("return_indices") or "out" in kwargs:
+    is_permuted = is_dense(*form[:2]) and not same_layout(form.shape, form.strides, form.contiguous(form.shape).strides)
+    if is_permuted or not suggests_row_major(form) or kwargs.get("return_indices") or "out" in kwargs:
         raise Unsure("the layout of its result is not known")
     result = func(value.read(), *args, **kwargs)
     return computed(result, form._replace(dtype=result.dtype).contiguous(result.shape))

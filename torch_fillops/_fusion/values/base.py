@@ -98,13 +98,16 @@ class Value:
     def requires_grad(self) -> bool:
         return any(leaf.tensor.requires_grad for leaf in self.leaves())  # type: ignore[union-attr]
 
-    def leaves(self) -> Iterator["Value"]:
-        """The computed values that it would read."""
-        if self.tensor is not None:
-            yield self
+    def parts(self) -> Iterator["Value"]:
+        """Itself, and all that it would compute or read."""
+        yield self
         for value in self.inputs:
             if value is not None:
-                yield from value.leaves()
+                yield from value.parts()
+
+    def leaves(self) -> Iterator["Value"]:
+        """The computed values that it would read."""
+        return (value for value in self.parts() if value.tensor is not None)
 
 
 class Computed(Value):
