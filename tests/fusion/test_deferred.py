@@ -41,6 +41,15 @@ def operands(**options):
     return doubles(2, 4, 4, 4, **options), doubles(4, 4, 3, 3, **options), doubles(4, **options)
 
 
+def in_preferred_layout(**options):
+    """A convolution's result then needs no copy. On a GPU, that layout is contiguous for fp64."""
+    x, weight, _ = operands(**options)
+    return x if DEVICE == "cuda" else x.contiguous(memory_format=torch.channels_last), weight
+
+
+tripled = torch.jit.CompilationUnit("def f(x):\n return x.mul_(3)\n").f
+
+
 def block(x, weight, bias):
     """Its result is pending, reads ``x`` and ``bias``, and would be stored channels-last."""
     h = F.silu(F.group_norm(F.conv2d(x, weight, bias, padding=1), 2) + x)
@@ -193,6 +202,37 @@ def test_any_reader_finds_the_elements(read):
         assert found == expected
     else:
         assert_as_stock(found, expected)
+
+
+@pytest.mark.parametrize("read", ["capsule", "kernel", "script", "unseen"])
+@pytest.mark.parametrize("keeps_whole", [False, True])
+def test_a_reader_of_a_slice_begins_at_its_offset(read, keeps_whole):
+    def function(*inputs):
+        parts = block(*inputs).chunk(2)[0 if keeps_whole else 1 :]
+        return READS[read](parts[-1]).clone()
+
+    with torch.no_grad():
+        check(function, *operands())
+
+
+@pytest.mark.parametrize("reader", [torch.clone, lambda h: F.group_norm(h, 2), lambda h: F.pad(h, (1, 1))])
+def test_a_write_by_torchscript_to_a_deferred_tensor_comes_after_the_read(reader):
+    def function(x, weight):
+        earlier = reader(h := F.conv2d(x, weight, padding=1))
+        tripled(h)
+        return earlier, h
+
+    with torch.no_grad():
+        check(function, *in_preferred_layout())
+
+
+def test_a_write_by_torchscript_to_what_a_fused_step_has_saved_is_reported():
+    def function(x, weight):
+        result = F.conv2d(F.pad(h := F.conv2d(x, weight), (1, 1, 1, 1)), weight)
+        return result * tripled(h)
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        program(function)(*in_preferred_layout(requires_grad=True)).sum().backward()
 
 
 @pytest.mark.parametrize("read", ["script", "unseen"])

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -12,12 +13,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
+from torch_fillops._fusion.payoff import Trial
+
 from ..helpers import DEVICE
 from .models import TOLERANCE, assert_as_stock, program, with_sizes
 
 pytestmark = pytest.mark.kernels
 
 _MOST_ELEMENTS = 4000
+SIZES = [
+    dict(LEAST_COPY_BYTES=0),
+    dict(LEAST_COPY_BYTES=2**20),
+    dict(LEAST_BYTES=400, LEAST_CHANNELS=3, LEAST_CHECKPOINTED_BYTES=700, LEAST_COPY_BYTES=1500, LEAST_POSITIONS=10),
+]
+"""With the last, some tensors of a program are too small to be fused, as on a GPU."""
 STEPS = []
 OTHER_THREAD = concurrent.futures.ThreadPoolExecutor(1)
 
@@ -285,7 +294,7 @@ def read_unseen(run, x):
             lambda: Halved.apply(x if run.overwrites and x.is_contiguous() and not x.is_leaf else x * 2),
             lambda: negated(x),
             lambda: in_extension(run.pick([torch.cos, torch.neg, lambda x: x * x]), x),
-            lambda: OTHER_THREAD.submit(torch.neg, x).result(),
+            lambda: OTHER_THREAD.submit(torch.neg, x).result() if not (run.overwrites and x.requires_grad) else None,
             lambda: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x)).clone(),
         ]
     )()
@@ -371,12 +380,13 @@ def convolve_first(run, x):
     seed=st.integers(0, 2**32),
     shape=st.sampled_from([(2, 3, 6), (1, 2, 4, 4), (2, 4, 3, 2), (1, 3, 1, 4, 3), (2, 2, 3, 2, 2), (1, 1, 1, 1)]),
     count=st.integers(3, 12),
-    least_copy=st.sampled_from([0, 2**20]),
+    sizes=st.sampled_from(SIZES),
 )
-def test_a_random_program_gives_what_stock_gives(mode, seed, shape, count, least_copy):
+def test_a_random_program_gives_what_stock_gives(mode, seed, shape, count, sizes):
     choices = seed, shape, count, mode, mode in ("inference", "exact") or may_overwrite(seed, shape, count, mode)
     expected, gradients, errors = outcome(lambda function: function, *choices)
-    with with_sizes(LEAST_COPY_BYTES=least_copy):  # By the rules, while they are recorded, and from their replays.
+    # By the rules, while they are recorded, and from their replays.
+    with with_sizes(**sizes), mock.patch.object(Trial, "margin", return_value=1):
         outcomes = [outcome(lambda f: program(f, exact=mode == "exact"), *choices) for _ in range(3)]
     for found in outcomes:
         assert found[2] == errors

@@ -54,6 +54,9 @@ def exchange(first: Tensor, second: Tensor) -> None:
 def lend_storage(borrower: Tensor, lender: Tensor) -> None:
     """Give a ``hollow`` tensor the memory and the layout of another."""
     torch._functionalize_unsafe_set(borrower, lender)
+    if offset := lender.storage_offset():  # That leaves the offset as it was.
+        with _C._DisableTorchDispatch(), _C._AutoDispatchBelowADInplaceOrView():
+            torch.as_strided_(borrower, lender.shape, lender.stride(), offset)
 
 
 def storage_id(tensor: Tensor) -> int:

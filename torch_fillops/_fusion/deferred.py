@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .._compat.autograd import plain_apply
+from .._compat.autograd import advance_versions, plain_apply
 from .._compat.subclasses import (
     DEVICE_QUERY,
     exchange,
@@ -21,6 +21,7 @@ from .._compat.subclasses import (
     without_function_protocol,
 )
 from .bridge import Origin, bridged
+from .effects import surely_written, tensors_in
 from .saved import Saved
 from .stock import Form, is_dense
 from .values.base import Value, arranged, copied, pending, same_layout
@@ -126,7 +127,11 @@ class Deferred(Tensor):
             return _thread.device
         args, kwargs = tree_map_only(Deferred, lambda tensor: _filled(tensor).plain, (args, kwargs or {}))
         with without_function_protocol():
-            return args[0].device if func is DEVICE_QUERY else func(*args, **kwargs)
+            if func is DEVICE_QUERY:
+                return args[0].device
+            # Autograd has counted a write for the deferred tensor, but a fused step may have saved its twin.
+            advance_versions([*tensors_in(surely_written(func, args, kwargs))])
+            return func(*args, **kwargs)
 
 
 _thread = threading.local()

@@ -1,9 +1,8 @@
-"""The mode that is active while an optimized model runs. It applies the rules, and keeps their results valid."""
+"""The mode that is active while an optimized model runs. It applies the rules, and looks out for writes."""
 
 import contextlib
 import itertools
 import sys
-import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,20 +13,16 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from .._compat.autograd import tangents_are_on
 from .._compat.compiler import hide_from_dynamo
 from .._compat.subclasses import (
     ends_second_run,
-    saving_hook,
-    storage_id,
-    without_function_protocol,
     without_saving_hook,
 )
 from .._core.cache import Table
 from . import sizes
-from .bridge import hand_over, origin_of
+from .bridge import origin_of
 from .context import Context
-from .deferred import Deferred, add_alias, deferred, fill, make_plain, overwrite, set_apart, with_aliases
+from .deferred import Deferred, add_alias, deferred, overwrite, set_apart
 from .effects import (
     Writes,
     is_patch,
@@ -39,6 +34,7 @@ from .effects import (
     writes_of,
     written_by,
 )
+from .keeper import Keeper
 from .replay import replayed
 from .rules import RULES
 from .rules.fills import assign
@@ -60,7 +56,7 @@ _HOOK, _RETAIN = Tensor.register_hook, Tensor.retain_grad
 
 
 def _nothing() -> None:
-    """A weak reference to no tensor, or a callback that does nothing."""
+    """A weak reference to no tensor."""
 
 
 def _with_origins(result: Any, arguments: Any) -> Any:
@@ -70,33 +66,22 @@ def _with_origins(result: Any, arguments: Any) -> Any:
     return [_with_origins(each, arguments) for each in result] if type(result) is list else result
 
 
-class Scope(TorchFunctionMode):
+class Scope(Keeper, TorchFunctionMode):
     """One call of an optimized model, in one thread. When it ends, every deferred tensor has become a plain one."""
 
     replays = True
 
     def __init__(self, context: Context, exact: Exactness, least_bytes: int) -> None:
-        super().__init__()
-        self.context, self.exact, self._handlings = context, exact, _HANDLINGS[exact]
+        super().__init__(context)
+        self.exact, self._handlings = exact, _HANDLINGS[exact]
         self.number = next(_numbers)
-        self.was_disturbed = False
-        """Whether the model used a second stream or a compiler, either of which makes deferring slow."""
-        self.bridges = True
-        self.on_lending: Callable[[], None] = _nothing
-        """Called when a tensor is computed and stays deferred, so that a consumer may have taken its history."""
         self.least_bytes = least_bytes
         """The size at which a rule takes plain tensors. It falls once the scope has begun to defer."""
         self.is_waiting = least_bytes > sizes.LEAST_BYTES
-        self._tensors: list[weakref.ref[Deferred]] = []
         self._compacts: list[weakref.ref[Value]] = []
-        self._saved: Saved | None = None
-        """None until a rule is applied while gradients are recorded."""
-        self._has_convolved = self._has_lent = False
+        self._has_convolved = False
         self._unread: Callable[[], Tensor | None] = _nothing
         """The tensor that a loop is filling by index, until there is a new value that could read it."""
-        self._had_tangents = tangents_are_on()
-        """The ``forward`` of an ``autograd.Function`` turns them off."""
-        self._lock = threading.RLock()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs is None:
@@ -209,88 +194,6 @@ class Scope(TorchFunctionMode):
         while self._compacts:
             if (value := self._compacts.pop()()) is not None:
                 value.read()
-
-    def _alive(self) -> list[Deferred]:
-        alive = [tensor for reference in self._tensors if type(tensor := reference()) is Deferred]
-        self._tensors = list(map(weakref.ref, alive))
-        return alive
-
-    def _before_write(self, written: Any) -> None:
-        """Compute all that would read these tensors. None stands for all tensors."""
-        with without_function_protocol():
-            storages = None if written is None else set(map(storage_id, tensors_in(written)))
-            if storages and self._saved:
-                storages = self._saved.with_moved(storages)
-
-            def is_written(tensor: Any) -> bool:
-                return storages is None or storage_id(tensor) in storages
-
-            def reads(value: Value) -> bool:
-                return any(is_written(leaf.tensor) for leaf in value.leaves() if leaf.memory.is_shown)
-
-            for tensor in self._alive():
-                if type(tensor) is not Deferred or (state := tensor.state).owner is None:  # As an alias of another.
-                    continue
-                if state.origin and any(map(is_written, state.origin[1:])):  # Its node would read the new elements.
-                    self.release(tensor)
-                    continue
-                if reads(state.value) and state.aliases is None and self.context.is_current():
-                    state.value.read()
-                if reads(state.value) or (state.aliases and reads(state.aliases.value)):
-                    self.fill(tensor)
-
-    def protect(self, written: Any) -> None:
-        """Let no node of this scope keep the memory of these tensors."""
-        if self._saved and (tensors := [*tensors_in(written)]):
-            with without_function_protocol():
-                values = (tensor.state.value for tensor in self._alive() if tensor.state.owner)
-                self._saved.protect(tensors, [leaf.tensor for value in values for leaf in value.leaves()])  # type: ignore[misc]
-
-    def fill(self, tensor: Deferred, stays: bool = True) -> None:
-        """Compute a tensor, from any thread and in any context. Unless it ``stays`` deferred, it is then made plain."""
-        with self._lock:
-            if tensor.state.owner is None:
-                return
-            if stays:
-                self._lend(tensor)
-            self.was_disturbed |= self.context.has_moved
-            # C++ may call from below autograd, and TorchScript does not let the end of a checkpoint's run through.
-            is_direct = self.context.is_current() and not (stays and self.context.records)
-            with without_function_protocol() if is_direct else self.context.restored():
-                fill(tensor, self._saved)
-
-    def _lend(self, tensor: Deferred) -> None:
-        """A consumer may have taken its node. Only an ``autograd.Function`` saves that through our own checkpoint."""
-        self._has_lent = True
-        self.on_lending()
-        if self._saved:
-            is_seen = tangents_are_on() is not self._had_tangents and saving_hook() is self.context.own_hook
-            with contextlib.nullcontext() if is_seen else without_saving_hook():
-                self._saved.add(tuple(hand_over(alias.state.history) for alias in with_aliases(tensor)))
-
-    def _take_back(self, operands: list[Tensor]) -> bool:
-        """Whether any is deferred, once those that were lent are plain. A checkpoint's second run makes them so."""
-        for tensor in operands:
-            if type(tensor) is Deferred and tensor.state.owner is None:
-                self.release(tensor)
-        return Deferred in map(type, operands)
-
-    def release(self, tensor: Tensor) -> None:
-        """Make a tensor and its aliases plain. Inside an ``autograd.Function`` they must stay as they came."""
-        if type(tensor) is not Deferred:
-            return
-        state = tensor.state
-        is_own = state.owner is self or any(tensor is own() for own in self._tensors)
-        aliases, stays = with_aliases(tensor), not is_own or tangents_are_on() is not self._had_tangents
-        if state.owner is not None:
-            state.owner.fill(tensor, stays)
-        if not stays:
-            for alias in aliases:
-                make_plain(alias)
-
-    def settle_all(self) -> None:
-        for tensor in self._alive():
-            self.release(tensor)
 
     @contextlib.contextmanager
     def switched(self, exact: Exactness) -> Iterator[None]:
