@@ -323,6 +323,7 @@ def test_a_default_device_and_a_profiler_do_not_stop_fusing():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 @pytest.mark.parametrize("tool", ["trace", "script"])
 def test_torchscript(tool):
     (stock, ours), x = pair(small_block()), doubles(2, 4, 4, 4)
@@ -332,14 +333,14 @@ def test_torchscript(tool):
 
 def test_the_report():
     layers = dict(blocks=nn.ModuleList([small_block(), small_block()]), tokens=nn.Sequential(nn.Linear(2, 2)))
-    model = nn.Sequential(nn.ModuleDict(layers), torch.jit.script(nn.ReLU()))
+    model = nn.Sequential(nn.ModuleDict(layers), torch.jit.ScriptModule())
     report = fo.optimize(types.SimpleNamespace(vae=model, others=[nn.TransformerEncoderLayer(4, 2)], steps=3))
     assert list(report.changed) == ["vae", "vae.0.blocks.0", "vae.0.blocks.1"]
     assert str(report).splitlines()[:5] == [
         "Changed 3 modules:",
         "  Sequential (vae and 2 more): fuses the steps between its convolutions, where a call gains from it",
         "Left 2 modules:",
-        "  RecursiveScriptModule (vae.1): it is TorchScript",
+        "  ScriptModule (vae.1): it is TorchScript",
         "  TransformerEncoderLayer (others.0): it has no convolution, so there is nothing to gain",
     ]
     assert ("no kernel runs" in str(report)) == (BACKEND != "interpreter")
