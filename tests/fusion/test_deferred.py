@@ -216,13 +216,14 @@ def test_a_reader_of_a_slice_begins_at_its_offset(read, keeps_whole):
 
 
 @pytest.mark.parametrize("reader", [torch.clone, lambda h: F.group_norm(h, 2), lambda h: F.pad(h, (1, 1))])
-def test_a_write_by_torchscript_to_a_deferred_tensor_comes_after_the_read(reader):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_by_torchscript_to_a_deferred_tensor_comes_after_the_read(reader, mode):
     def function(x, weight):
         earlier = reader(h := F.conv2d(x, weight, padding=1))
         tripled(h)
         return earlier, h
 
-    with torch.no_grad():
+    with mode():
         check(function, *in_preferred_layout())
 
 

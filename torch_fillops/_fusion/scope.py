@@ -14,10 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from .._compat.compiler import hide_from_dynamo
-from .._compat.subclasses import (
-    ends_second_run,
-    without_saving_hook,
-)
+from .._compat.subclasses import ends_second_run, without_saving_hook
 from .._core.cache import Table
 from . import sizes
 from .bridge import origin_of
