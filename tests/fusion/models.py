@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import functools
 from unittest import mock
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import torch_fillops as fo
 from torch_fillops._core.cache import clear_caches
@@ -64,6 +66,23 @@ def optimized(model, **options):
 def doubles(*shape, **options):
     """In float64, nothing but a mistake makes a difference."""
     return torch.randn(shape, device=DEVICE, dtype=torch.float64, **options)
+
+
+def in_preferred_layout(images):
+    """The layout that a convolution takes as it is. On a GPU, that of fp64 is contiguous."""
+    return images.to(memory_format=torch.contiguous_format if DEVICE == "cuda" else torch.channels_last)
+
+
+def in_checkpoint(function):
+    return functools.partial(checkpoint, function, use_reentrant=False)
+
+
+def under_a_hook(function):
+    def run(*args):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+            return function(*args)
+
+    return run
 
 
 def assert_as_stock(actual, expected, tolerance=TOLERANCE):

@@ -23,7 +23,8 @@ from torch_fillops._core.cache import clear_caches
 from torch_fillops._fusion.convolutions import layouts
 
 from ..helpers import BACKEND, DEVICE, python_calls, recorded_launches, watched
-from .models import Program, assert_as_stock, check, doubles, program
+from .consumers import Doubled, Reverse, in_extension, negated, tripled
+from .models import Program, assert_as_stock, check, doubles, in_preferred_layout, program
 
 pytestmark = pytest.mark.kernels
 
@@ -39,15 +40,6 @@ if BACKEND != "torch":
 
 def operands(**options):
     return doubles(2, 4, 4, 4, **options), doubles(4, 4, 3, 3, **options), doubles(4, **options)
-
-
-def in_preferred_layout(**options):
-    """A convolution's result then needs no copy. On a GPU, that layout is contiguous for fp64."""
-    x, weight, _ = operands(**options)
-    return x if DEVICE == "cuda" else x.contiguous(memory_format=torch.channels_last), weight
-
-
-tripled = torch.jit.CompilationUnit("def f(x):\n return x.mul_(3)\n").f
 
 
 def block(x, weight, bias):
@@ -184,13 +176,8 @@ READS = {
     "grad": lambda t: torch.func.grad(lambda x: x.sin().sum())(t),
     "ours": lambda t: fo.group_norm(t, 2),
     "parameter": lambda t: torch.nn.Parameter(t).data,
-    "unseen": lambda t: unseen_sum(t),
+    "unseen": lambda t: in_extension(lambda x: x.sum(1), t),
 }
-
-
-def unseen_sum(tensor):
-    with torch._C.DisableTorchFunction():
-        return tensor.sum(1)
 
 
 @pytest.mark.parametrize("read", READS)
@@ -224,7 +211,7 @@ def test_a_write_by_torchscript_to_a_deferred_tensor_comes_after_the_read(reader
         return earlier, h
 
     with mode():
-        check(function, *in_preferred_layout())
+        check(function, in_preferred_layout(doubles(2, 4, 4, 4)), doubles(4, 4, 3, 3))
 
 
 def test_a_write_by_torchscript_to_what_a_fused_step_has_saved_is_reported():
@@ -232,8 +219,9 @@ def test_a_write_by_torchscript_to_what_a_fused_step_has_saved_is_reported():
         result = F.conv2d(F.pad(h := F.conv2d(x, weight), (1, 1, 1, 1)), weight)
         return result * tripled(h)
 
+    x, weight, _ = operands(requires_grad=True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        program(function)(*in_preferred_layout(requires_grad=True)).sum().backward()
+        program(function)(in_preferred_layout(x), weight).sum().backward()
 
 
 @pytest.mark.parametrize("read", ["script", "unseen"])
@@ -247,7 +235,6 @@ def test_a_reader_below_autograd_leaves_the_tensor_its_history(read, in_checkpoi
 
 
 def test_torchscript_may_be_the_last_reader_in_a_checkpoint():
-    negated = torch.jit.CompilationUnit("def f(x):\n return -x\n").f
     assert check_gradients(lambda *inputs: negated(block(*inputs)), in_checkpoint=True)[0]
 
 
@@ -262,32 +249,11 @@ class Cube(torch.autograd.Function):
         return 3 * ctx.saved_tensors[0] ** 2 * grad
 
 
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
-
-
 class Same(Reverse):
     @staticmethod
     def forward(ctx, x):
         x.sum()
         return x
-
-
-class Doubled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.mark_dirty(x)
-        return x.mul_(2)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad
 
 
 class Padded(torch.autograd.Function):

@@ -1,7 +1,6 @@
 """Random programs give what they give in stock torch: elements, strides, aliases, errors and gradients."""
 
 import concurrent.futures
-import contextlib
 import math
 import random
 from unittest import mock
@@ -16,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from torch_fillops._fusion.payoff import Trial
 
 from ..helpers import DEVICE
-from .models import TOLERANCE, assert_as_stock, program, with_sizes
+from .consumers import Doubled, in_extension, negated
+from .models import TOLERANCE, assert_as_stock, in_checkpoint, program, under_a_hook, with_sizes
 
 pytestmark = pytest.mark.kernels
 
@@ -262,28 +262,6 @@ class StraightThrough(torch.autograd.Function):
         return grad, None
 
 
-class Halved(torch.autograd.Function):
-    """In place."""
-
-    @staticmethod
-    def forward(ctx, x):
-        ctx.mark_dirty(x)
-        return x.div_(2)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad / 2
-
-
-negated = torch.jit.CompilationUnit("def negated(x):\n    return -x\n").negated
-
-
-def in_extension(function, x):
-    """As C++ calls an operator."""
-    with torch._C.DisableTorchFunction():
-        return function(x)
-
-
 @step(3)
 def read_unseen(run, x):
     """No mode sees these calls. The first five take a tensor's history before it is computed."""
@@ -291,7 +269,7 @@ def read_unseen(run, x):
         [
             lambda: Square.apply(x),
             lambda: StraightThrough.apply(x, run.new(*x.shape)),
-            lambda: Halved.apply(x if run.overwrites and x.is_contiguous() and not x.is_leaf else x * 2),
+            lambda: Doubled.apply(x if run.overwrites and x.is_contiguous() and not x.is_leaf else x * 2),
             lambda: negated(x),
             lambda: in_extension(run.pick([torch.cos, torch.neg, lambda x: x * x]), x),
             lambda: OTHER_THREAD.submit(torch.neg, x).result() if not (run.overwrites and x.requires_grad) else None,
@@ -348,9 +326,8 @@ def outcome(wrap, seed, shape, count, mode, overwrites):
         return run, run.new(*shape)
 
     (run, x), model = started(), wrap(function)
-    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
-    with torch.set_grad_enabled(run.requires_grad), hooks if mode == "hook" else contextlib.nullcontext():
-        results = checkpoint(model, x, use_reentrant=False) if mode == "checkpoint" else model(x)
+    with torch.set_grad_enabled(run.requires_grad):
+        results = {"checkpoint": in_checkpoint(model), "hook": under_a_hook(model)}.get(mode, model)(x)
     leaves, gradients = [leaf for leaf in run.leaves if leaf.requires_grad], []
     if losses := [result.sin().sum() for result in results if result.requires_grad]:
         gradients = torch.autograd.grad(sum(losses), leaves, create_graph=mode == "penalty", materialize_grads=True)

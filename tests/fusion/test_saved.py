@@ -12,15 +12,15 @@ import torch_fillops as fo
 from torch_fillops._compat.subclasses import storage_id
 from torch_fillops._fusion.saved import Saved
 
-from ..helpers import DEVICE, python_calls
-from .models import assert_as_stock, doubles, program
+from ..helpers import python_calls
+from .consumers import Reverse, negated
+from .models import assert_as_stock, doubles, in_checkpoint, in_preferred_layout, program, under_a_hook
 
 pytestmark = pytest.mark.kernels
 
 
 def inputs(requires_grad=True):
-    """In the layout that a convolution takes as it is. On a GPU, that of fp64 is contiguous."""
-    x = doubles(2, 8, 4, 4).to(memory_format=torch.contiguous_format if DEVICE == "cuda" else torch.channels_last)
+    x = in_preferred_layout(doubles(2, 8, 4, 4))
     return x.requires_grad_(requires_grad), doubles(8, 8, 1, 1, requires_grad=True)
 
 
@@ -32,18 +32,6 @@ def gradients(function, *args):
 def assert_same_gradients(ours, stock, *args):
     for _ in range(3):  # By the rules, while they are recorded, and from their replays.
         assert_as_stock(gradients(ours, *args), gradients(stock, *args))
-
-
-def in_checkpoint(function):
-    return functools.partial(checkpoint, function, use_reentrant=False)
-
-
-def under_a_hook(function):
-    def run(*args):
-        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
-            return function(*args)
-
-    return run
 
 
 AROUND = {"alone": lambda function: function, "checkpoint": in_checkpoint, "hook": under_a_hook}
@@ -71,16 +59,6 @@ def test_a_write_after_a_fused_step_leaves_its_gradients_right(source, reader, a
     assert_same_gradients(AROUND[around](program(function)), function, *inputs())
 
 
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
-
-
 class Blind(Reverse):
     @staticmethod
     def forward(ctx, x):
@@ -90,7 +68,7 @@ class Blind(Reverse):
 TAKERS = {
     "reader": Reverse.apply,
     "blind": Blind.apply,
-    "script": torch.jit.CompilationUnit("def negated(x):\n    return -x\n").negated,
+    "script": negated,
     "closure": lambda x: checkpoint(lambda: Reverse.apply(x).sin(), use_reentrant=False),
 }
 

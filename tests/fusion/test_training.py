@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from ..helpers import DEVICE, recorded_launches
-from .models import TOLERANCE, doubles, optimized
+from .models import TOLERANCE, doubles, in_checkpoint, optimized
 
 pytestmark = pytest.mark.kernels
 
@@ -120,7 +120,7 @@ def saved_on_the_cpu(model, x):
 
 
 def penalty_through_a_checkpoint(model, x):
-    gradient_penalty(functools.partial(checkpoint, model, use_reentrant=False), x)
+    gradient_penalty(in_checkpoint(model), x)
 
 
 def selective_checkpoint(model, x):

@@ -19,7 +19,10 @@ REPLICATE = "_replicate_for_data_parallel"
 
 
 def parameters_of(module: torch.nn.Module) -> list[Tensor | None]:
-    """``module.parameters()`` in a fraction of the time, but unordered, with repeats, and None for an unset one."""
+    """``module.parameters()`` in a fraction of the time, but unordered, with repeats, and None for an unset one.
+
+    It has a walk of its own, since a second pass over ``members_of`` would take almost half as long again.
+    """
     kind, base = type(module), torch.nn.Module
     if kind.parameters is not base.parameters or kind.named_parameters is not base.named_parameters:
         return list(module.parameters())

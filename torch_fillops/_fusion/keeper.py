@@ -46,10 +46,15 @@ class Keeper:
         """Compute all that would read these tensors. None stands for all tensors."""
         with without_function_protocol():
             is_written = self._shares_memory(written)
-            for tensor in self._alive() if self._saved else ():
-                state = tensor.state if type(tensor) is Deferred else None  # It may be an alias of an earlier one.
-                if state and state.owner and state.origin and any(map(is_written, state.origin[1:])):
-                    self.release(tensor)  # Its node would read the new elements.
+
+            def has_stale_node(tensor: Deferred) -> bool:
+                """Whether its node would read the new elements."""
+                state = tensor.state
+                return bool(state.owner and state.origin and any(map(is_written, state.origin[1:])))
+
+            if self._saved:
+                for tensor in [*filter(has_stale_node, self._alive())]:  # Releasing one makes its aliases plain too.
+                    self.release(tensor)
             self._compute_readers(is_written)
 
     def _shares_memory(self, tensors: Any) -> Callable[[Any], bool]:
