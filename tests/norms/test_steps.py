@@ -272,6 +272,19 @@ def test_steps_that_are_absent_change_no_bits():
     assert_kernels(kernels_in(seen), ["norm_forward"] * 2)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_running_variance_of_one_breaks_no_tie(dtype, create_graph):
+    x, residual = (randn(2, 8, 9, 9).to(dtype) for _ in range(2))
+    residual[0] = -x[0]
+    mean, var = x.new_zeros(8), x.new_ones(8)
+    with runs("norm_forward"):
+        result = fo.batch_norm(x.requires_grad_(), mean, var, residual=residual, act="relu")
+    expected = (torch.nn.functional.batch_norm(x, mean, var) + residual).relu()
+    assert torch.equal(result, expected)
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x, create_graph=create_graph)[0] for y in (result, expected)))
+
+
 def test_the_result_is_rounded_once():
     x, bias = tensor([[256.0]], torch.bfloat16), tensor([1.0], torch.bfloat16)
     assert fo.epilogue(x, input_bias=bias, residual=-x).item() == 1

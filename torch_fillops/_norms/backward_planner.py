@@ -19,7 +19,7 @@ from ..kernels.norm.backward_records import Flow, Slot
 from ..kernels.norm.records import Statistics, Tile
 from .activations import ACTIVATIONS
 from .backward_plan import BackwardPlan
-from .call import TABLE_ROWS, Norm, Operands, check_call, gradient_order, operand_in
+from .call import TABLE_ROWS, Norm, Operands, check_call, gradient_order, operand_in, spread_of
 from .flows import Pass, around_input, loaded_by, read_by, summing
 from .launches import arithmetic_of, in_groups, tiled
 from .layouts import Key, float_bits, layouts_in, reaches_of, table_rows
@@ -77,8 +77,8 @@ def plan_backward(key: Key, norm: Norm, prefix_size: int, wanted: tuple[Slot, ..
     if in_channels:
         return _in_channels(call)
     flow, vectors = call.flow(), table_rows(checked, input) if own else of_operands[Slot.MEAN :]
-    is_variance, run = operands.mean is not None and norm.eps is not None, views.run_of(flow.steps.input, matrices)
-    return _in_tiles(call, flow, views.statistics_of(vectors, is_variance, matrices, bits, run))
+    run = views.run_of(flow.steps.input, matrices)
+    return _in_tiles(call, flow, views.statistics_of(vectors, spread_of(operands, norm), matrices, bits, run))
 
 
 def _gradient_of(operand: TensorLayout, input: TensorLayout) -> TensorLayout:

@@ -16,6 +16,7 @@ from ..geometry.norm import Matrices, parse_matrices
 from ..geometry.norm_views import TensorLayout
 from ..geometry.pad import Border, Prefix, joined_shape, padded_shape, parse_borders
 from ..kernels.norm.backward_records import Slot
+from ..kernels.norm.records import Spread
 from .activations import ACTIVATIONS, check_activation
 from .reshape import NORM_DTYPES
 
@@ -118,6 +119,19 @@ class CheckedNorm(NamedTuple):
     strides: tuple[int, ...]
     sums: torch.dtype
     """The dtype of the arithmetic."""
+
+
+def spread_of(operands: Operands[Operand], norm: Norm) -> Spread:
+    """A batch norm that was never trained has a variance of 1, and so scales by 0.999995.
+
+    A sum of two 16-bit numbers is often a tie. That factor would break all ties in one direction, where separate
+    operators round it away before the sum. So it is left out, if it is far below the result's rounding.
+    """
+    if operands.mean is None or norm.eps is None:
+        return Spread.INV_STD
+    has_sum = any(term is not None for term in (operands.input_bias, operands.shift, operands.residual))
+    is_hidden = norm.dtype.itemsize == 2 and norm.eps <= torch.finfo(norm.dtype).eps / 32
+    return Spread.VARIANCE_OR_ONE if has_sum and is_hidden else Spread.VARIANCE
 
 
 def check_input(input: Described) -> None:

@@ -15,8 +15,20 @@ from ..geometry.integers import channels_last, guard_or_false, suggested_order
 from ..geometry.norm import NO_NORM, Matrices
 from ..geometry.norm_steps import shape_at_rank
 from ..kernels.norm.backward_records import Slot
+from ..kernels.norm.records import Spread
 from .activations import ACTIVATIONS, Arg
-from .call import BackwardCall, CheckedNorm, Norm, Operands, Running, check_call, gradient_order, operand_in, slots_in
+from .call import (
+    BackwardCall,
+    CheckedNorm,
+    Norm,
+    Operands,
+    Running,
+    check_call,
+    gradient_order,
+    operand_in,
+    slots_in,
+    spread_of,
+)
 
 
 def moments(input: Tensor, matrices: Matrices, dtype: torch.dtype, center: bool = True) -> tuple[Tensor, ...]:
@@ -132,7 +144,12 @@ def _normalise(
         return centred, centred * inv_std, inv_std, [mean, inv_std, -rest * inv_std, variance]
     shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
     centred, spread = x - operands.mean.to(dtype).reshape(shape), operands.spread.to(dtype).reshape(shape)
-    inv_std = spread if norm.eps is None else (spread + norm.eps).rsqrt()
+    if norm.eps is None:
+        inv_std = spread
+    elif spread_of(operands, norm) is Spread.VARIANCE_OR_ONE:
+        inv_std = torch.where(spread == 1, spread, spread + norm.eps).rsqrt()
+    else:
+        inv_std = (spread + norm.eps).rsqrt()
     scaled, offset = centred * inv_std, operands.offset
     return centred, scaled if offset is None else scaled + offset.to(dtype).reshape(shape), inv_std, []
 

@@ -20,7 +20,7 @@ from ..geometry.norm_views import TensorLayout
 from ..geometry.pad import Border
 from ..kernels.common.records import ceil_div
 from ..kernels.norm import records
-from .call import TABLE_ROWS, Norm, Operands, Running, check_call, check_running
+from .call import TABLE_ROWS, Norm, Operands, Running, check_call, check_running, spread_of
 from .fallback import norm_fallback, update_running
 from .launches import Arithmetic, arithmetic_of, one_pass_launch, tiled
 from .layouts import (
@@ -201,7 +201,7 @@ def _plan(key: Key, norm: Norm) -> Plan | None:
     if norm.kind in CHANNEL_KINDS and 1 not in moved and shape[1] <= tiles.MOST_CHANNELS and operands.mean is None:
         return plan._replace(channels=_channels_launch(result, steps.as_positions(matrices, sources), center))
     if operands.mean or norm.kind == NO_NORM:
-        return plan._replace(write=_write_launch(result, matrices, given, bool(operands.mean) and norm.eps is not None))
+        return plan._replace(write=_write_launch(result, matrices, given, spread_of(operands, norm)))
 
     view, merge = views.view_of(input, matrices, bits), None
     outputs = outputs_of(matrices, dtype, running_mean=running_mean, running_var=running_var)
@@ -236,7 +236,7 @@ def _write_launch(
     result: _Result,
     matrices: Matrices,
     vectors: Sequence[TensorLayout | None],
-    is_variance: bool = False,
+    spread: records.Spread = records.Spread.INV_STD,
     merge: records.Merge | None = None,
     waits: bool = False,
 ) -> "Launch":
@@ -260,7 +260,7 @@ def _write_launch(
     grid, programs = tiles.write_grid(epilogue.result, tile, *sizes, bits)
     origins = views.origins_of(matrices, result.borders, result.prefix.shape[2] if result.prefix else None, bits)
     run = 1 if 1 in result.moved else views.run_of(epilogue.result, matrices)
-    statistics = views.statistics_of(vectors, is_variance, matrices, bits, run)
+    statistics = views.statistics_of(vectors, spread, matrices, bits, run)
     layout = records.Apply(grid, shown, epilogue, origins, statistics, merge)
     constants = dict(TERMS=16 if merge else 0, WAITS=waits, **result.arithmetic._asdict())
     return tiled(norm_forward_kernel, programs, layout, bits, tile, **constants)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..kernels.common.records import DTYPE_CODES, VECTOR_BYTES, Axis, Constant, Rule, Step
-from ..kernels.norm.records import Epilogue, Groups, Origins, Statistics, Vector, View
+from ..kernels.norm.records import Epilogue, Groups, Origins, Spread, Statistics, Vector, View
 from .dims import Dim, grain, merge
 from .integers import alignment, dot, fast_divmod, index_bits, reach
 from .modes import CIRCULAR, CONSTANT, UNPADDED
@@ -146,15 +146,14 @@ def vector_of(tensor: TensorLayout | None, run: int = 1) -> Vector:
 
 
 def statistics_of(
-    vectors: Sequence[TensorLayout | None], is_variance: bool, matrices: Matrices, bits: int, run: int = 1
+    vectors: Sequence[TensorLayout | None], kind: Spread, matrices: Matrices, bits: int, run: int = 1
 ) -> Statistics:
     """``vectors`` are the mean, the spread and the offset. ``run`` counts channels."""
     group, member = Step(fast_divmod(matrices.groups, bits), 1), Step(fast_divmod(matrices.width, bits), 0)
     mean, spread, offset = (vector_of(vector, run if matrices.width == 1 else 1) for vector in vectors)
     group_of = (group, member) if matrices.strided else (member, group)
-    return Statistics(
-        mean, spread, offset, 0 if matrices.shared else matrices.groups, group_of, Constant(int(is_variance))
-    )
+    flags = Constant(int(kind is not Spread.INV_STD)), Constant(int(kind is Spread.VARIANCE_OR_ONE))
+    return Statistics(mean, spread, offset, 0 if matrices.shared else matrices.groups, group_of, *flags)
 
 
 def run_of(view: View, matrices: Matrices) -> int:

@@ -10,6 +10,7 @@ Triton 3.6 also compiles a helper once for all arguments that have the same numb
 group the numbers. So two records of a layout that group theirs differently must differ in a constant.
 """
 
+import enum
 from typing import Any, NamedTuple
 
 from ..common.records import Axis, Constant, FastDivmod, Step
@@ -82,6 +83,15 @@ class Vector(NamedTuple):
     stride: Any
 
 
+class Spread(enum.IntEnum):
+    """What the spread of some statistics is."""
+
+    INV_STD = 0
+    VARIANCE = 1
+    VARIANCE_OR_ONE = 2
+    """A variance, which takes no ``eps`` where it is exactly 1."""
+
+
 class Statistics(NamedTuple):
     """How to read what makes ``(x - mean) * inv_std + offset``. The offset undoes the rounding of the mean."""
 
@@ -93,6 +103,7 @@ class Statistics(NamedTuple):
     group_of: tuple[Step, ...]
     """From a column to its group."""
     is_variance: Constant
+    spares_ones: Constant
 
 
 class Outputs(NamedTuple):

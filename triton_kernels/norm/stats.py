@@ -161,7 +161,8 @@ def load_statistics(
     mean = load_vector(at.mean, statistics.mean, statistic, 0, DTYPE)
     spread = load_vector(at.spread, statistics.spread, statistic, 1, DTYPE)
     if statistics.is_variance:
-        spread = inverse_root(tl.where(columns[1], spread + from_bits(eps, DTYPE), 1.0), False)
+        takes_eps = columns[1] & (spread != 1) if statistics.spares_ones else columns[1]
+        spread = inverse_root(tl.where(takes_eps, spread + from_bits(eps, DTYPE), 1.0), False)
     if statistics.offset.dtype_code == 0:
         return mean, spread
     else:

@@ -125,8 +125,6 @@ class Chain(Value):
             out = empty(x, shape, strides, self.dtype)
         if added is None and norm in ("rms", "layer") and not torch.is_grad_enabled():
             added = _zeros(x)  # It costs nothing, and the norms with and without a bias then share their kernel.
-        if var is not None and any((self.inputs.input_bias, self.inputs.shift, self.inputs.residual)):
-            var, eps = _without_drift(var, eps, self.dtype)
         if factor != 1:
             weight = _vector(x, factor) if weight is None else _precise(weight) * factor
         steps = dict(input_bias=added, scale=scale, shift=shift, residual=residual, act=act, **padding)
@@ -153,17 +151,6 @@ def _like_the_others(value: Value, tensor: Tensor, wish: Strides) -> Tensor:
     """Fusing begins at a contiguous tensor of the model's. One more pass of it saves compiling up to three kernels."""
     is_first = value.memory.is_shown and wish[1] == 1 < tensor.stride(1) and tensor.nbytes < 4 * sizes.LEAST_COPY_BYTES
     return arranged(tensor, channels_last_strides(tensor.shape)) if is_first else tensor
-
-
-def _without_drift(var: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, float]:
-    """A running variance and an ``eps`` with which a batch norm that was never trained scales by exactly 1.
-
-    A sum of two 16-bit numbers is often a tie. A factor of 0.999995 would break all ties in one direction, where stock
-    rounds that factor away before the sum. So ``var + eps`` loses ``var * eps``, if that is far below the rounding.
-    """
-    if dtype.itemsize > 2 or eps > torch.finfo(dtype).eps / 32:
-        return var, eps
-    return torch.rsub(_precise(var), eps, alpha=eps - 1), 0.0
 
 
 def _precise(tensor: Tensor) -> Tensor:
