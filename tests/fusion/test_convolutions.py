@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 import torch_fillops as fo
-from torch_fillops._fusion.convolutions import layouts
+from torch_fillops._fusion.convolutions import depthwise, layouts
 
 from ..helpers import BACKEND, DEVICE
 from .models import assert_as_stock, check, doubles, program
@@ -29,7 +29,7 @@ def convolutions_of(function, *inputs):
 
     class Spy(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
-            if func in (torch.convolution, F.linear, torch.bmm, layouts.convolve_into):
+            if func in (torch.convolution, F.linear, torch.bmm, layouts.convolve_into, depthwise.convolve_depthwise):
                 seen.append(args[:2])
             return func(*args, **(kwargs or {}))
 

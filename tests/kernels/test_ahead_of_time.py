@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from torch_fillops._fill import fill as fills
+from torch_fillops._fusion.convolutions import depthwise as depthwises
 from torch_fillops._norms import backward_planner, forward
 from torch_fillops._norms import reshape as reshapes
 from torch_fillops._norms.call import Norm, Operands
@@ -116,6 +117,10 @@ def norm_backward(x, kind, act=None, widths=(), mode="constant", **steps):
     return backward_planner.plan_backward(described(*operands, grad, None), options, 0, tuple(wanted))
 
 
+def running(x):
+    return Operands(x, residual=x, mean=meta(x.shape[1]), spread=meta(x.shape[1]))
+
+
 def lines(x, *names):
     """Operands that differ between the samples."""
     return dict.fromkeys(names, meta(*x.shape[:2]))
@@ -125,11 +130,17 @@ def modulated(plan, x, small, *options, **steps):
     return plan(x, *options, scale=small, shift=small, **steps)
 
 
+def depthwise(shape, taps, stride, dtype=torch.bfloat16):
+    result, rank = (*shape[:2], *(size // stride for size in shape[2:])), len(shape) - 2
+    return depthwises._launch(shape, (shape[1], 1, *[taps] * rank), result, (stride,) * rank, (1,) * rank, dtype)
+
+
 def last(*shape):
     return meta(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
 
 
 IMAGES, VIDEO, SOUNDS = last(2, 64, 512, 512), last(2, 64, 4, 128, 128), meta(2, 64, 160001)
+EVAL = Norm("batch", None, False, 1e-5, "relu", (), "constant", torch.bfloat16)
 
 # The launch, and whether its stores and its loads must be 128 bits wide.
 VARIANTS = {
@@ -244,6 +255,13 @@ VARIANTS = {
         True,
     ),
     "epilogue, snake": (lambda: norm(SOUNDS, "none", "snake", (3, 3), "reflect", act_arg=meta(64)).write, True, False),
+    "norm forward, running statistics": (
+        lambda: forward._plan(described(*running(IMAGES), None, None, None), EVAL).write,
+        True,
+        True,
+    ),
+    "depthwise": (lambda: depthwise((2, 72, 14, 14), 5, 2), False, False),
+    "depthwise, 1-d, 64-bit": (lambda: depthwise((4, 8, 2**26), 7, 1, torch.float32), False, False),
     "gradient sums": (lambda: norm_backward(meta(2, 64, 512, 512), "group", "silu").first, False, True),
     "gradient sums, windows": (
         lambda: modulated(norm_backward, VIDEO, last(2, 64, 2, 8, 8), "group", "gelu_tanh", (1, 1), "reflect").first,
@@ -407,4 +425,4 @@ def test_the_variants_cover_every_kernel():
 
 
 def test_each_kernel_names_its_operator_in_a_profile():
-    assert all(re.fullmatch(r"(fill|pad|norm|channel_norm)(_\w+)?_kernel", name) for name in every_kernel())
+    assert all(re.fullmatch(r"(fill|pad|norm|channel_norm|convolve)(_\w+)?_kernel", name) for name in every_kernel())

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 import torch_fillops as fo
 from torch_fillops._core.backend import launcher
+from torch_fillops._fusion.convolutions.depthwise import depthwise
 
 from ..helpers import DEVICE, python_calls, randn, recorded_launches
 from ..sources import every_kernel, patched
@@ -74,6 +75,8 @@ def everything():
         results += [y := norm(x), *torch.autograd.grad(y.square().sum(), x)]
     y = fo.pad(x, (12, 12), "replicate")
     results += [*torch.autograd.grad(y, x, y), fo.pad(x.detach(), (), out=x.new_empty(2, 11, 600)[:, 1:])]
+    signals = x.detach().mT
+    results.append(depthwise(signals, x.new_ones(600, 1, 3), signals.shape, (1,), (1,)))
     return results + fo.fill_many_([torch.ones(3, device=DEVICE)])
 
 

@@ -16,6 +16,7 @@ from .. import sizes
 from ..values.base import Computed, Shape, Value, arranged, channels_last_strides, copy_into, count_pass, same_layout
 from ..values.chains import with_bias, without_bias
 from .cliffs import is_cliff
+from .depthwise import depthwise
 from .record import Convolution
 
 
@@ -26,6 +27,8 @@ def run(conv: Convolution, bias: Value | None) -> Value:
     if _is_product(conv):
         return _product(conv, bias)
     x = value.read_as(channels_last_strides(value.shape))
+    if conv.groups == value.shape[1] == conv.shape[1] > 1 and not torch.is_grad_enabled():
+        return with_bias(Computed(depthwise(x, conv.weight, conv.shape, conv.stride, conv.padding)), bias)
     preferred, other = functools.partial(_with_channels_last, x, conv), functools.partial(_contiguous, x, conv)
     return with_bias(Computed(other() if is_cliff(conv, preferred, other) else preferred()), bias)
 

@@ -1,0 +1,1 @@
+"""The one kind of convolution that memory limits: the depthwise one."""
