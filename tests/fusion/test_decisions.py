@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_fillops as fo
 from torch_fillops._fusion import payoff
-from torch_fillops._fusion.convolutions import layouts
+from torch_fillops._fusion.convolutions import cliffs, layouts
 
 from ..helpers import BACKEND, DEVICE, assert_same_bits, deterministic, python_calls, randn, recorded_launches, runs
 from .models import GPU_SIZES, assert_as_stock, doubles, optimized, program, with_sizes
@@ -123,17 +123,34 @@ def test_a_block_before_the_first_large_tensor_runs_without_the_mode():
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_slow", [False, True])
 def test_a_shape_that_is_far_slower_with_channels_last_runs_contiguous(is_slow, monkeypatch):
-    calls, original = [], layouts._with_channels_last
+    def timings(run):
+        assert min(original(run)) > 0
+        return (0.2, 0.2) if is_slow and run.func is layouts._with_channels_last else (1e-5, 1e-5)
 
-    def slowed(*args):
-        calls.append(torch.cuda._sleep(50_000_000 * is_slow))
-        return original(*args)
-
-    monkeypatch.setattr(layouts, "_with_channels_last", slowed)
+    original = cliffs._two_timings
+    monkeypatch.setattr(cliffs, "_two_timings", timings)
     stock, x = nn.Conv2d(8, 8, 3).to(DEVICE).half(), randn(2, 8, 16, 16).half()
-    with with_sizes(LEAST_BYTES=1), torch.no_grad():
+    with with_sizes(LEAST_BYTES=1), torch.no_grad(), python_calls("_contiguous") as calls:
         assert_as_stock(optimized(stock)(x), stock(x), 1e-2)
-    assert len(calls) == (2 if is_slow else 3)
+    assert len(calls) == 3 * is_slow
+
+
+@pytest.mark.parametrize(
+    ("preferred", "other", "is_slower"),
+    [
+        pytest.param([(30, 0.1)], [], False, id="a plan is built"),
+        pytest.param([(30, 9), (4, 0.1)], [], False, id="another process runs"),
+        pytest.param([(30, 500), (0.1, 0.1)], [], False, id="the host collects garbage"),
+        pytest.param([(4, 4)] * 4, [(3, 3)] * 4, False, id="both are slow"),
+        pytest.param([(9, 9)] * 4, [(30, 8), (1, 1)], True, id="the other one stalls"),
+        pytest.param([(250, 240)], [(30, 1)], True, id="a long one is not repeated"),
+    ],
+)
+def test_a_stall_does_not_choose_a_layout(preferred, other, is_slower, monkeypatch):
+    monkeypatch.setattr(cliffs, "_two_timings", lambda run: [ms / 1e3 for ms in next(run)])
+    preferred, other = iter(preferred), iter(other)
+    assert cliffs._is_far_slower(preferred, other, 0.5e-3) == is_slower
+    assert [*preferred, *other] == []
 
 
 @pytest.mark.kernels
