@@ -24,7 +24,7 @@ from torch_fillops._fusion.convolutions import layouts
 
 from ..helpers import BACKEND, DEVICE, python_calls, recorded_launches, watched
 from .consumers import Doubled, Reverse, in_extension, negated, tripled
-from .models import Program, assert_as_stock, check, doubles, in_preferred_layout, program
+from .models import Program, assert_as_stock, check, doubles, in_checkpoint, in_preferred_layout, program
 
 pytestmark = pytest.mark.kernels
 
@@ -48,11 +48,11 @@ def block(x, weight, bias):
     return h
 
 
-def check_gradients(function, in_checkpoint=False, **options):
+def check_gradients(function, is_checkpointed=False, **options):
     inputs, found = operands(requires_grad=True), []
     for model in (function, *[program(function)] * 3):
         with recorded_launches() as launches:
-            result = checkpoint(model, *inputs, use_reentrant=False) if in_checkpoint else model(*inputs)
+            result = (in_checkpoint(model) if is_checkpointed else model)(*inputs)
             found.append(torch.autograd.grad(result.sin().sum(), inputs, **options))
         torch.testing.assert_close(found[-1], found[0])
     return launches, inputs, found
@@ -225,17 +225,17 @@ def test_a_write_by_torchscript_to_what_a_fused_step_has_saved_is_reported():
 
 
 @pytest.mark.parametrize("read", ["script", "unseen"])
-@pytest.mark.parametrize("in_checkpoint", [False, True])
-def test_a_reader_below_autograd_leaves_the_tensor_its_history(read, in_checkpoint):
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_reader_below_autograd_leaves_the_tensor_its_history(read, is_checkpointed):
     def function(x, weight, bias):
         h = block(x, weight, bias)
         return READS[read](h).sum() * F.conv2d(h, weight).sin()  # As around a scripted activation with a residual.
 
-    assert check_gradients(function, in_checkpoint=in_checkpoint)[0]
+    assert check_gradients(function, is_checkpointed=is_checkpointed)[0]
 
 
 def test_torchscript_may_be_the_last_reader_in_a_checkpoint():
-    assert check_gradients(lambda *inputs: negated(block(*inputs)), in_checkpoint=True)[0]
+    assert check_gradients(lambda *inputs: negated(block(*inputs)), is_checkpointed=True)[0]
 
 
 class Cube(torch.autograd.Function):

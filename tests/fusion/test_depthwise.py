@@ -12,12 +12,11 @@ from torch_fillops._fusion.convolutions.depthwise import depthwise
 from torch_fillops.errors import ArgumentError
 
 from ..helpers import DEVICE, channels_last, randn, runs
+from ..norms.reference import FLOATS
 from ..sources import patched
 from .models import check, doubles, program
 
 pytestmark = pytest.mark.kernels
-
-DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 def integers(*shape, dtype=torch.float16):
@@ -46,7 +45,7 @@ def dims(draw):
     st.lists(dims(), min_size=1, max_size=2),
     st.integers(1, 3),
     st.sampled_from([1, 2, 5, 9]),
-    st.sampled_from(DTYPES),
+    st.sampled_from(FLOATS),
     st.integers(0, 1),
 )
 def test_the_kernel_matches_float64(dims, batch, vectors, dtype, offset):
@@ -60,7 +59,7 @@ def test_the_kernel_matches_float64(dims, batch, vectors, dtype, offset):
     assert torch.equal(result.double(), expected)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_a_sum_is_rounded_once(dtype):
     x, weight = channels_last(randn(2, 16, 9, 9).to(dtype)), randn(16, 1, 7, 7).to(dtype)
     result, summed = depthwise(x, weight, x.shape, (1, 1), (3, 3)), torch.promote_types(dtype, torch.float32)

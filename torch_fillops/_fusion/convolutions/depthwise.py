@@ -10,10 +10,10 @@ from ..._compat.tensors import empty_on
 from ..._core.backend import HAS_TRITON
 from ..._core.cache import cached
 from ..._core.storage import check_storage
-from ...geometry.integers import fast_divmod, index_bits
+from ...geometry.integers import dense_strides, fast_divmod, index_bits
 from ...kernels.common.records import VECTOR_BYTES, ceil_div
 from ...kernels.convolution.records import COLUMN_BYTES, RUN, Depthwise
-from ..values.base import Shape, channels_last_strides, count_pass
+from ..values.base import Shape, channels_last_strides, count_pass, empty
 
 if HAS_TRITON:
     from ...kernels.common.launch import Launch
@@ -23,7 +23,8 @@ if HAS_TRITON:
 def depthwise(x: Tensor, weight: Tensor, shape: Shape, stride: Shape, padding: Shape) -> Tensor:
     """The result of this ``shape``. ``x`` has 3 or 4 dims, and is dense with channels last, in whole vectors."""
     count_pass("depthwise convolution")
-    filters = weight.new_empty_strided(weight.shape, _filter_strides(weight.shape), dtype=x.dtype).copy_(weight)
+    strides = dense_strides(weight.shape, (0, *range(weight.dim() - 1, 0, -1)))  # The filters' channels are in dim 0.
+    filters = empty(weight, weight.shape, strides, x.dtype).copy_(weight)
     return convolve_depthwise(x, filters, shape, stride, padding)
 
 
@@ -37,10 +38,6 @@ def convolve_depthwise(x: Tensor, filters: Tensor, shape: Shape, stride: Shape, 
     launch = _launch(x.shape, filters.shape, shape, stride, padding, x.dtype)
     launch[device](result.data_ptr(), x.data_ptr(), filters.data_ptr())
     return result
-
-
-def _filter_strides(shape: Shape) -> Shape:
-    return 1, 1, *(shape[0] * math.prod(shape[dim + 1 :]) for dim in range(2, len(shape)))
 
 
 @cached()
