@@ -1,1 +1,1 @@
-"""The one kind of convolution that memory limits: the depthwise one."""
+"""The kernel for depthwise convolutions."""
