@@ -22,6 +22,8 @@ class ModelCase(NamedTuple):
     """Of the result and the input. With it, a call is a forward and a backward pass."""
     autocasts: bool = False
     """Whether the weights and the input stay in fp32."""
+    is_captured: bool = False
+    """Whether each contender is timed as the replay of a CUDA graph."""
 
     def call(self, model: Any, x: Tensor) -> Tensor:
         if self.loss is None:
@@ -242,5 +244,10 @@ TRAINING_CASES = {
     "kl_checkpointed": _TRAINED["kl"]._replace(title="AutoencoderKL, checkpoints", run=_reconstruct_in_checkpoints),
     "kl_frozen": _frozen("AutoencoderKL", _KL, (1, 4, 128, 128), (96, 168)),
     "wan_frozen": _frozen("Wan", _WAN, (1, 16, 3, 32, 56), (40, 40)),
+    **{
+        f"{name}_graph": case._replace(title=f"{case.title}, CUDA graph", compiled_part=None, is_captured=True)
+        for name, case in _TRAINED.items()
+        if name in ("resnet", "generator")
+    },
 }
 CASES = INFERENCE_CASES | TRAINING_CASES

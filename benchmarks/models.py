@@ -7,7 +7,7 @@ import functools
 import importlib.metadata
 import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,12 +55,8 @@ def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
         seconds["second_resolution"] = timing.seconds(lambda: case.call(models["ours"], other))
         seconds["stock_second_resolution"] = timing.seconds(lambda: case.call(stock, other))
         results = {name: _outcome(case, model, x) for name, model in models.items()}
-        times: dict[str, list[float]] = {name: [] for name in models}
-        rounds = int(0.5 / timing.seconds(lambda: case.call(stock, x)))  # Short calls are noisier.
-        for name in [*models] * min(max(rounds, _LEAST_ROUNDS), _MOST_ROUNDS):
-            times[name].append(timing.seconds(lambda: case.call(models[name], x)))  # noqa: B023
+        milliseconds, busy = _times(case, models, x)
         peaks = {name: timing.peak_bytes(lambda: case.call(model, x)) for name, model in models.items()}  # noqa: B023
-        busy = timing.busy_seconds(lambda: case.call(models["ours"], x))
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             reference = _outcome(case._replace(autocasts=False), copy.deepcopy(stock).float(), x.detach().float())
         models.clear()
@@ -69,8 +65,8 @@ def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
     return {
         "title": case.title,
         "shape": case.shape,
-        "ms": {name: round(1e3 * statistics.median(found), 2) for name, found in times.items()},
-        "busy_ms": round(1e3 * busy, 2),
+        "ms": milliseconds,
+        "busy_ms": busy,
         "is_charted": case.compiled_part is not None and case.loss is None,
         "first_call_s": {name: round(taken, 2) for name, taken in seconds.items()},
         "peak_bytes": peaks,
@@ -99,6 +95,25 @@ def main(argv: Sequence[str] | None = None) -> None:
         results["models"][row.pop("name")] = row
         print(f"{row['title']:30} ms: {row['ms']}, first call in s: {row['first_call_s']}", flush=True)
         options.output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def _times(case: ModelCase, models: Mapping[str, torch.nn.Module], x: Tensor) -> tuple[dict[str, float], float]:
+    """Each contender's call, and how long ours keeps the GPU busy, in milliseconds."""
+    calls: dict[str, Callable[[], Any]] = {name: functools.partial(case.call, each, x) for name, each in models.items()}
+    if case.is_captured:
+        calls = {name: _captured(call) for name, call in calls.items()}
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    rounds = int(0.5 / timing.seconds(calls["stock"]))  # Short calls are noisier.
+    for name in [*calls] * min(max(rounds, _LEAST_ROUNDS), _MOST_ROUNDS):
+        times[name].append(timing.seconds(calls[name]))
+    medians = {name: round(1e3 * statistics.median(found), 2) for name, found in times.items()}
+    return medians, round(1e3 * timing.busy_seconds(calls["ours"]), 2)
+
+
+def _captured(call: Callable[[], Any]) -> Callable[[], None]:
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    return graph.replay
 
 
 def _outcome(case: ModelCase, model: torch.nn.Module, x: Tensor) -> list[Tensor]:
