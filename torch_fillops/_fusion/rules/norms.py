@@ -1,5 +1,6 @@
 """The norms that torch has by name."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,6 +25,11 @@ def _eps(eps: Any) -> float:
     return float(eps)
 
 
+def _vectors(site: Site, size: int, *tensors: Any) -> Iterator[tuple[Any, ...]]:
+    """The values of these optional operands, and then their forms."""
+    return zip(*(vector(site, tensor, size) for tensor in tensors), strict=True)
+
+
 @rule([F.group_norm, torch.group_norm], starts=input_bytes)
 def _group_norm(
     site: Site,
@@ -39,8 +45,8 @@ def _group_norm(
     channels = form.shape[1]
     if type(num_groups) is not int or num_groups < 1 or channels % num_groups or form.shape.numel() == num_groups:
         raise Unsure("its groups do not divide its channels")
-    (weights, of_weights), (biases, of_biases) = vector(site, weight, channels), vector(site, bias, channels)
-    form = result_form(torch.group_norm, form.shape, form, 1, of_weights, of_biases)
+    (weights, biases), forms = _vectors(site, channels, weight, bias)
+    form = result_form(torch.group_norm, form.shape, form, 1, *forms)
     options = Options("group", num_groups, _eps(eps))
     return Described(normed(value, options, form.dtype, weight=weights, bias=biases), form)
 
@@ -48,7 +54,7 @@ def _group_norm(
 def _tracked(site: Site, input: Any, vectors: tuple[Any, ...], kind: str, eps: Any, probe: Any) -> Described:
     """``vectors`` are the running mean and variance, the weight and the bias."""
     value, form = image(site, input)
-    (mean, var, weight, bias), forms = zip(*(vector(site, each, form.shape[1]) for each in vectors), strict=True)
+    (mean, var, weight, bias), forms = _vectors(site, form.shape[1], *vectors)
     if any(each is not None and each.requires_grad for each in vectors[:2]):
         raise Unsure("its running statistics require a gradient")
     form = result_form(probe, form.shape, form, *forms, kind == "instance")
@@ -95,7 +101,7 @@ def _batch_norm(
     if not training:
         return _tracked(site, input, vectors, "batch", eps, _BATCH_NORM)
     value, form = image(site, input)
-    (mean, var, weight, bias), forms = zip(*(vector(site, each, form.shape[1]) for each in vectors), strict=True)
+    (mean, var, weight, bias), forms = _vectors(site, form.shape[1], *vectors)
     if not is_number(momentum) or (mean is None) is not (var is None) or not all(map(_is_updatable, vectors[:2])):
         raise Unsure("its running statistics or its momentum are unusual")
     form = result_form(_BATCH_NORM, form.shape, form, *forms, True)
@@ -127,10 +133,10 @@ def _last_dim(site: Site, input: Any, shape: Any, weight: Any, bias: Any, option
     last = len(form.shape) - 1
     if not isinstance(shape, (list, tuple)) or tuple(shape) != form.shape[-1:]:
         raise Unsure("it normalises more than one dim")
-    (weights, of_weights), (biases, of_biases) = (vector(site, each, form.shape[-1]) for each in (weight, bias))
+    (weights, biases), forms = _vectors(site, form.shape[-1], weight, bias)
     function: Any = torch.layer_norm if options.norm == "layer" else torch.rms_norm
     count = 2 if options.norm == "layer" else 1
-    form = result_form(function, form.shape, form, (min(form.shape[-1], 2),), *(of_weights, of_biases)[:count])
+    form = result_form(function, form.shape, form, (min(form.shape[-1], 2),), *forms[:count])
     if last == 2 and not pending(moved(value, last, 1), Chain):
         vectors = map(read_optional, (weights, biases)[:count])
         return computed(function(value.read(), shape, *vectors, options.eps), form)
