@@ -23,7 +23,7 @@ class ModelCase(NamedTuple):
     autocasts: bool = False
     """Whether the weights and the input stay in fp32."""
     is_captured: bool = False
-    """Whether each contender is timed as the replay of a CUDA graph."""
+    """Whether each contender is timed as the replay of a CUDA graph. Ours then have ``always=True``."""
 
     def call(self, model: Any, x: Tensor) -> Tensor:
         if self.loss is None:
@@ -247,7 +247,7 @@ TRAINING_CASES = {
     **{
         f"{name}_graph": case._replace(title=f"{case.title}, CUDA graph", compiled_part=None, is_captured=True)
         for name, case in _TRAINED.items()
-        if name in ("resnet", "generator")
+        if name in ("wan", "resnet", "generator")
     },
 }
 CASES = INFERENCE_CASES | TRAINING_CASES

@@ -37,10 +37,11 @@ def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
         stock = torch.nn.Module.to(case.build(), "cuda", dtype)
         x, other = torch.randn(case.shape).to(dtype), torch.randn(case.other_shape).to(dtype)
     models = {"stock": stock, "ours": copy.deepcopy(stock), "exact": copy.deepcopy(stock)}
-    seconds = {"ours": timing.seconds(lambda: (fo.optimize(models["ours"]), case.call(models["ours"], x)))}
+    optimize = functools.partial(fo.optimize, always=case.is_captured)
+    seconds = {"ours": timing.seconds(lambda: (optimize(models["ours"]), case.call(models["ours"], x)))}
     torch.cuda.empty_cache()
     case.call(stock, x)
-    fo.optimize(models["exact"], exact=True)
+    optimize(models["exact"], exact=True)
     torch.cuda.empty_cache()  # Short of memory, cuDNN would pick a slow plan and keep it.
     case.call(models["exact"], x)
     torch.cuda.empty_cache()

@@ -1,6 +1,8 @@
 """When a call is left to torch, and what ``explain`` says of it."""
 
+import copy
 import functools
+import pickle
 
 import pytest
 import torch
@@ -53,6 +55,28 @@ def test_a_model_fuses_from_the_size_at_which_the_device_would_limit_it(monkeypa
         assert [is_fused(ours, x) for x in (small, small, large, large, small)] == [True, False, True, True, False]
         with deterministic():
             assert is_fused(ours, small)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("copied", [lambda model: model, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_always_skips_the_trial_in_the_model_and_in_its_blocks(copied):
+    stock, x = small_model(), doubles(1, 4, 4, 4)
+    ours = copy.deepcopy(stock)
+    assert set(fo.optimize(ours, always=True).changed.values()) == {
+        "fuses the steps between its convolutions, where its tensors are large"
+    }
+    ours = copied(ours)
+    with with_sizes(**dict.fromkeys(GPU_SIZES, 0) | {"LEAST_BYTES": 1}):
+        assert all(is_fused(model, x) for model in (ours, ours[0]) * 2)
+        for _ in range(2):
+            with recorded_launches() as launches:
+                gradients = [torch.autograd.grad(model(x).sum(), [*model.parameters()]) for model in (ours, stock)]
+            assert launches
+            torch.testing.assert_close(*gradients)
+        with with_sizes(**GPU_SIZES):
+            assert not is_fused(ours, x)
+        fo.optimize(ours)
+        assert [is_fused(ours, x) for _ in range(2)] == [True, False]
 
 
 @pytest.mark.kernels

@@ -463,9 +463,10 @@ def test_a_saved_model_opens_in_a_new_process(tmp_path):
     assert run_python("-c", program, tmp_path / "model.pt").strip() == "True"
 
 
-def test_the_name_in_released_pickles_stays():
-    released = b"ctorch_fillops._models.classes\nnew_module\n(ctorch.nn.modules.padding\nReflectionPad1d\nI00\ntR."
-    assert type(pickle.load(io.BytesIO(released))) is nn.ReflectionPad1d
+@pytest.mark.parametrize(("module", "flags"), [("_models.classes", 1), ("_fusion.entries", 1), ("_fusion.entries", 2)])
+def test_the_calls_in_released_pickles_stay(module, flags):
+    start = f"ctorch_fillops.{module}\nnew_module\n(ctorch.nn.modules.padding\nReflectionPad1d\n"
+    assert type(pickle.load(io.BytesIO(start.encode() + b"I00\n" * flags + b"tR."))) is nn.ReflectionPad1d
 
 
 @pytest.mark.usefixtures("fresh_compiler")

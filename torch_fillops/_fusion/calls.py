@@ -50,9 +50,10 @@ thread = _Thread()
 
 @dataclass(slots=True)
 class Settings:
-    """What an optimized module holds. All but ``exact`` is learnt from its calls, by the name of the method."""
+    """What an optimized module holds. All after ``always`` is learnt from its calls, by the name of the method."""
 
     exact: Exactness
+    always: bool = False
     modules: int = 0
     known: dict[tuple[str, bool], Sizes] = field(default_factory=dict)
     """Also by grad mode."""
@@ -66,6 +67,11 @@ class Settings:
     """Whether any call there had a consumer that takes a tensor's history. If none had, a second run needs none."""
     idle_in_checkpoint: dict[int, bool] = field(default_factory=dict)
     """Whether its first call of each size there made no tensor large enough. That stands, so both runs agree."""
+
+    @property
+    def chosen(self) -> tuple[Exactness, bool]:
+        """What a copy or a pickle keeps."""
+        return self.exact, self.always
 
 
 class Call(NamedTuple):
@@ -118,7 +124,7 @@ def _outermost(call: Call) -> Any:
         return call.plainly()
     records = torch.is_grad_enabled()
     known = settings.known.get((name, records)) or settings.known.setdefault((name, records), Sizes())
-    always = not sizes.LEAST_BYTES or torch.are_deterministic_algorithms_enabled()
+    always = settings.always or not sizes.LEAST_BYTES or torch.are_deterministic_algorithms_enabled()
     if size < known.loses_below and not always:
         if size >= known.is_long_from:
             return call.plainly()

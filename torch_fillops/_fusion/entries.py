@@ -38,7 +38,7 @@ class _Bound:
         self.settings = settings
 
     def __deepcopy__(self, memo: Any) -> "_Bound":
-        return type(self)(copy.deepcopy(self.module(), memo), Settings(self.settings.exact))
+        return type(self)(copy.deepcopy(self.module(), memo), Settings(*self.settings.chosen))
 
 
 class _Call(_Bound):
@@ -79,7 +79,7 @@ class _Reduce(_Bound):
         build, *rest = stock.__reduce_ex__(max(protocol, 2))
         if build is not copyreg.__newobj__ or rest[0] != (kind,):  # type: ignore[attr-defined]
             return build, *rest
-        return new_module, (kind, self.settings.exact), *rest[1:]
+        return new_module, (kind, *self.settings.chosen), *rest[1:]
 
 
 def _bind(module: Module, settings: Settings) -> None:
@@ -87,8 +87,8 @@ def _bind(module: Module, settings: Settings) -> None:
     vars(module)[_REDUCE] = _Reduce(module, settings)
 
 
-def attach(module: Module, exact: Exactness) -> None:
-    _bind(module, Settings(exact))
+def attach(module: Module, exact: Exactness, always: bool = False) -> None:
+    _bind(module, Settings(exact, always))
     kind: Any = type(module)
     if exact is not None and _methods_of(kind) and not is_parametrized(module):
         module.__class__ = _with_methods(kind)
@@ -102,9 +102,9 @@ def detach(module: Module) -> None:
         module.__class__ = stock
 
 
-def new_module(kind: Any, exact: Exactness) -> Module:
+def new_module(kind: Any, exact: Exactness, always: bool = False) -> Module:
     """An empty optimized module. Pickles name this function."""
-    attach(module := object.__new__(kind), exact)
+    attach(module := object.__new__(kind), exact, always)
     return module
 
 

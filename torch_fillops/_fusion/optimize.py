@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -12,10 +13,6 @@ from .._compat.modules import BatchNormBase, InstanceNormBase, is_compiled
 from .._core.backend import uses_kernels
 from .entries import METHODS, PART, attach, detach
 
-_DOES = {
-    False: "fuses the steps between its convolutions, where a call gains from it",
-    True: "fuses its pads and concatenations, where a call gains from it",
-}
 _SPATIAL = (nn.GroupNorm, BatchNormBase, InstanceNormBase, nn.Upsample)
 _WITH_FAST_PATH = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _OF_TOKENS = (nn.Linear, nn.Embedding, nn.MultiheadAttention, nn.RNNBase)
@@ -52,11 +49,21 @@ class Report:
         return "\n".join([*lines, *self.notes])
 
 
-def optimize(model: object, *, exact: bool = False) -> Report:
+class _Choices(NamedTuple):
+    exact: bool
+    always: bool
+
+    def described(self) -> str:
+        steps = "its pads and concatenations" if self.exact else "the steps between its convolutions"
+        return f"fuses {steps}, where {'its tensors are large' if self.always else 'a call gains from it'}"
+
+
+def optimize(model: object, *, exact: bool = False, always: bool = False) -> Report:
     """Make ``model`` fuse the steps between its convolutions, in place. It may also hold modules, as a pipeline does.
 
     The model's own code still runs, and its parameters, state dict and hooks stay as they are. With ``exact``, every
-    result keeps its bits. A second call replaces what the first did.
+    result keeps its bits. With ``always``, it also fuses where the host's time would outweigh the gain, which suits a
+    CUDA graph, or training that is short of memory. A second call replaces what the first did.
 
     >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.InstanceNorm2d(4), torch.nn.ReLU())
     >>> optimize(model).changed
@@ -66,7 +73,7 @@ def optimize(model: object, *, exact: bool = False) -> Report:
     for _, root in roots:
         _clear(root)
     for name, root in roots:
-        _visit(root, name, bool(exact), report, seen, is_root=True)
+        _visit(root, name, _Choices(bool(exact), bool(always)), report, seen, is_root=True)
     firsts = (next(root.parameters(), None) for _, root in roots)
     devices = {first.device for first in firsts if first is not None and not uses_kernels(first)}
     if report.changed and devices:
@@ -118,7 +125,9 @@ def _clear(root: Module) -> None:
             vars(module).pop(PART, None)
 
 
-def _visit(module: Module, name: str, exact: bool, report: Report, seen: set[Module], is_root: bool = False) -> None:
+def _visit(
+    module: Module, name: str, choices: _Choices, report: Report, seen: set[Module], is_root: bool = False
+) -> None:
     """Any block may be called by itself, so each gets an entry. A layer gets one only if it is the whole model."""
     if module in seen:
         return
@@ -142,10 +151,10 @@ def _visit(module: Module, name: str, exact: bool, report: Report, seen: set[Mod
         return
     children = [*module.named_children()]
     if is_root or (children and type(module).forward is not Module.forward and _has_spatial_layers(module)):
-        attach(module, exact)
-        report.changed[name], report.classes[name] = _DOES[exact], type(module).__name__
+        attach(module, *choices)
+        report.changed[name], report.classes[name] = choices.described(), type(module).__name__
     for own_name, child in children:
-        _visit(child, f"{name}.{own_name}" if name else own_name, exact, report, seen)
+        _visit(child, f"{name}.{own_name}" if name else own_name, choices, report, seen)
 
 
 def _has_spatial_layers(module: Module) -> bool:
