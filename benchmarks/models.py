@@ -60,6 +60,8 @@ def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
         peaks = {name: timing.peak_bytes(lambda: case.call(model, x)) for name, model in models.items()}  # noqa: B023
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             reference = _outcome(case._replace(autocasts=False), copy.deepcopy(stock).float(), x.detach().float())
+        # These take many threads, which would slow the host in the next case's turn.
+        errors = {name: float(f"{_error(result[-1], reference[-1]):.4g}") for name, result in results.items()}
         models.clear()
         stock.zero_grad()
         torch.cuda.empty_cache()
@@ -71,7 +73,7 @@ def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
         "is_charted": case.compiled_part is not None and case.loss is None,
         "first_call_s": {name: round(taken, 2) for name, taken in seconds.items()},
         "peak_bytes": peaks,
-        "error": {name: float(f"{_error(result[-1], reference[-1]):.4g}") for name, result in results.items()},
+        "error": errors,
         "exact_is_exact": torch.equal(results["exact"][0], results["stock"][0]),
     }
 

@@ -138,6 +138,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     begin, end = (HOST_BEGIN, HOST_END) if "host" in results else (begin, end)
     begin, end = (TRAINING_BEGIN, TRAINING_END) if results.get("training") else (begin, end)
     text = page.read_text(encoding="utf-8") if page.exists() else f"{begin}\n{end}\n"
+    if (own := f"<!-- {options.results.stem} begin -->") in text:  # As for a second card.
+        begin, end = own, f"<!-- {options.results.stem} end -->"
     if begin not in text or end not in text:
         parser.error(f"{page} must mark the place of the tables with {begin} and {end}")
 

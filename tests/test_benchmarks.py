@@ -140,6 +140,10 @@ def test_the_report_of_models(tmp_path):
     inference, _, training = (tmp_path / "page.md").read_text("utf-8").partition(report.TRAINING_BEGIN)
     assert inference.strip() == text.strip()
     assert "| B | 1x4 | 90.0 | 30.0 |" in training
+    (tmp_path / "page.md").write_text(f"{text}<!-- other begin -->\n<!-- other end -->\n", "utf-8")
+    report.main([str((tmp_path / "results.json").rename(tmp_path / "other.json")), "--page", str(tmp_path / "page.md")])
+    inference, _, other = (tmp_path / "page.md").read_text("utf-8").partition("<!-- other begin -->")
+    assert (inference, "| B | 1x4 |" in other) == (text, True)
 
 
 def test_the_report_of_host_times(tmp_path):
