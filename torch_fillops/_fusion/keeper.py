@@ -12,10 +12,9 @@ from .._compat.autograd import tangents_are_on
 from .._compat.subclasses import saving_hook, storage_id, without_function_protocol, without_saving_hook
 from .bridge import hand_over
 from .context import Context
-from .deferred import Deferred, fill, make_plain, with_aliases
+from .deferred import Deferred, State, fill, make_plain, with_aliases
 from .effects import tensors_in
 from .saved import Saved
-from .values.base import Value
 
 
 class Keeper:
@@ -65,15 +64,16 @@ class Keeper:
         return lambda tensor: storage_id(tensor) in storages
 
     def _compute_readers(self, is_written: Callable[[Any], bool]) -> None:
-        def reads(value: Value) -> bool:
-            return any(is_written(leaf.tensor) for leaf in value.leaves() if leaf.memory.is_shown)
+        def reads(state: State) -> bool:
+            values = (state.value, state.aliases.value) if state.aliases else (state.value,)
+            return any(is_written(leaf.tensor) for value in values for leaf in value.leaves() if leaf.memory.is_shown)
 
         for tensor in self._alive():
-            if (state := tensor.state).owner is None:
+            if (state := tensor.state).owner is None or not reads(state):
                 continue
-            if reads(state.value) and state.aliases is None and self.context.is_current():
+            if state.aliases is None and self.context.is_current():
                 state.value.read()
-            if reads(state.value) or (state.aliases and reads(state.aliases.value)):
+            if reads(state):
                 self.fill(tensor)
 
     def protect(self, written: Any) -> None:
