@@ -25,6 +25,14 @@ class ModelCase(NamedTuple):
     is_captured: bool = False
     """Whether each contender is timed as the replay of a CUDA graph. Ours then have ``always=True``."""
 
+    def prepared(self) -> tuple[nn.Module, Tensor, Tensor]:
+        """The model on the GPU, and an input of each shape. Every process gets the same."""
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            dtype = torch.float32 if self.autocasts else torch.bfloat16
+            model = nn.Module.to(self.build(), "cuda", dtype)
+            return model, torch.randn(self.shape).to(dtype), torch.randn(self.other_shape).to(dtype)
+
     def call(self, model: Any, x: Tensor) -> Tensor:
         if self.loss is None:
             return self.run(model, x)

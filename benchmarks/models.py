@@ -31,11 +31,7 @@ def measure(name: str, compiled: bool, turn: Turn) -> dict[str, Any]:
 
 
 def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        dtype = torch.float32 if case.autocasts else torch.bfloat16
-        stock = torch.nn.Module.to(case.build(), "cuda", dtype)
-        x, other = torch.randn(case.shape).to(dtype), torch.randn(case.other_shape).to(dtype)
+    stock, x, other = case.prepared()
     models = {"stock": stock, "ours": copy.deepcopy(stock), "exact": copy.deepcopy(stock)}
     optimize = functools.partial(fo.optimize, always=case.is_captured)
     seconds = {"ours": timing.seconds(lambda: (optimize(models["ours"]), case.call(models["ours"], x)))}

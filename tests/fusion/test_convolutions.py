@@ -78,7 +78,7 @@ def test_frames_that_meet_a_pad_in_time_match_stock(mode, widths, sizes, has_cac
 
 
 @pytest.mark.parametrize("has_cudnn", [True, False])
-@pytest.mark.parametrize(("widths", "taps"), [((2, 0), [3, 1, 2]), ((1, 1), [3, 2, 2])])
+@pytest.mark.parametrize(("widths", "taps"), [((2, 0), [1, 2, 3]), ((1, 1), [2, 3, 2])])
 def test_frames_at_the_ends_of_a_video_take_fewer_taps(widths, taps, has_cudnn):
     def function(x, weight):
         h = F.pad(x, (0, 0)).relu()

@@ -28,6 +28,7 @@ SIZES = [
     dict(LEAST_RECOMPUTED_BYTES=2**20),
 ]
 """With the third, some tensors of a program are too small to be fused, as on a GPU."""
+SHAPES = [(2, 3, 6), (1, 2, 4, 4), (2, 4, 3, 2), (1, 3, 1, 4, 3), (2, 2, 3, 2, 2), (1, 1, 1, 1)]
 STEPS = []
 OTHER_THREAD = concurrent.futures.ThreadPoolExecutor(1)
 
@@ -38,6 +39,8 @@ def step(weight):
 
 class Run:
     """One run of a program. Its choices come from a seed and from shapes alone, so every run makes the same ones."""
+
+    steps = STEPS
 
     def __init__(self, seed, dtype, mode, overwrites, wrap):
         self.mode, self.overwrites, self.wrap = mode, overwrites, wrap
@@ -71,7 +74,7 @@ class Run:
         for at in range(count):
             place = len(self.pool) - 1 if self.random.random() < 0.8 else self.random.randrange(len(self.pool))
             try:
-                result = self.pick(STEPS)(self, self.pool[place])
+                result = self.pick(self.steps)(self, self.pool[place])
             except (RuntimeError, ValueError, IndexError) as error:
                 self.errors.append((at, type(error)))
                 continue
@@ -359,7 +362,7 @@ def convolve_first(run, x):
 @settings(max_examples=settings().max_examples)
 @given(
     seed=st.integers(0, 2**32),
-    shape=st.sampled_from([(2, 3, 6), (1, 2, 4, 4), (2, 4, 3, 2), (1, 3, 1, 4, 3), (2, 2, 3, 2, 2), (1, 1, 1, 1)]),
+    shape=st.sampled_from(SHAPES),
     count=st.integers(3, 12),
     sizes=st.sampled_from(SIZES),
 )

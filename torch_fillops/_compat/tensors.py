@@ -17,6 +17,10 @@ is_deterministic: Callable[[], bool] = _C._get_deterministic_algorithms
 """``torch.are_deterministic_algorithms_enabled`` without its Python frame."""
 
 
+builtin_pad = _C._nn.pad
+"""What ``F.pad`` calls, and so what Dynamo records."""
+
+
 def negated_view(tensor: Tensor) -> Tensor:
     """The counterpart of ``Tensor.conj`` for the negative bit."""
     return torch._neg_view(tensor)

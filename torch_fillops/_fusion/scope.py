@@ -37,7 +37,7 @@ from .keeper import Keeper
 from .replay import replayed
 from .rules import RULES
 from .rules.fills import assign
-from .rules.table import Described, Rule, Work
+from .rules.table import Described, Rule, Work, applied
 from .saved import Saved
 from .stock import Unsure
 from .values.base import Value
@@ -154,13 +154,9 @@ class Scope(Keeper, TorchFunctionMode):
 
     def _by_rule(self, func: Any, args: Any, kwargs: Any) -> Any:
         try:
-            result = RULES[func].apply(self, func, *args, **kwargs)
+            result = applied(self, func, args, kwargs)
         except Unsure as reason:
             return self.decline(reason.args[0])
-        except TypeError as error:
-            if error.__traceback__ and error.__traceback__.tb_next:
-                raise
-            return self.decline("no rule takes these arguments")
         return _with_origins(result, (args, kwargs)) if self.context.records else result
 
     def decline(self, reason: str) -> Any:

@@ -1,7 +1,7 @@
 """The layout and dtype that the stock model's result would have, which a deferred tensor shows as its own.
 
 They differ between devices and between releases of torch. So they are found by running the operator itself, once, on
-tensors that have the same order of dims but at most two elements along each.
+tensors that have the same order of dims but at most two elements along each. In a graph, Dynamo has found them.
 """
 
 import math
@@ -22,6 +22,7 @@ from ..geometry.integers import (
     row_major,
     suggested_order,
 )
+from .traced import TRACER
 from .values.base import Shape
 from .views import same_layout
 
@@ -59,6 +60,8 @@ def suggests_row_major(form: Form) -> bool:
 
 def result_form(probe: Callable[..., Tensor], shape: Shape, *args: Hashable, **options: Hashable) -> Form:
     """The form of a result of this shape. ``probe`` is called with a small tensor in place of each form."""
+    if tracer := TRACER.get():
+        return tracer.result
     device = next(arg.device.type for arg in args if type(arg) is Form)
     autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
     if (form := _result_form(probe, shape, args, tuple(options.items()), autocast)) is None:
@@ -89,6 +92,14 @@ def _probed(probe: Callable[..., Tensor], args: Any, options: Any, autocast: obj
         return Form(result.shape, result.stride(), result.dtype, result.device) if result.is_floating_point() else None
 
 
+def blank(form: Form) -> Tensor:
+    """A tensor whose elements nothing may read."""
+    if tracer := TRACER.get():
+        return tracer.call(torch.empty_strided, form[:2], {"dtype": form.dtype, "device": form.device})
+    with without_function_protocol():
+        return unbacked(*form[:4])
+
+
 def _allocated(form: Form) -> Tensor:
     return torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device=form.device)
 
@@ -108,9 +119,13 @@ def _miniature(form: Form) -> Form:
     return Form(torch.Size(min(size, 2) for size in shape), tuple(strides), form.dtype, form.device)
 
 
-@cached()
 def convolution_form(input: Form, weight: Form, shape: Shape, options: tuple[Any, ...]) -> Form:
     """For ``torch.convolution(input, weight, None, *options)``, whose choice of a layout also depends on sizes."""
+    return tracer.result if (tracer := TRACER.get()) else _convolution_form(input, weight, shape, options)
+
+
+@cached()
+def _convolution_form(input: Form, weight: Form, shape: Shape, options: tuple[Any, ...]) -> Form:
     if len(shape) == 3:  # torch makes it a 2-d one, of a contiguous input, which may keep odd strides of unit dims.
         if not same_layout(input.shape, input.strides, _contiguous_strides(input.shape)):
             input = input.contiguous(input.shape)

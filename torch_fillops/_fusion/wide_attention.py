@@ -21,37 +21,50 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """For three tensors of one shape, ``[B, positions, width]``. A mode sees this call whole."""
     if has_torch_function_unary(queries):
         return handle_torch_function(attend, (queries,), queries, keys, values)
-    if extra := -keys.shape[1] % 8:  # The fast kernels need aligned rows of scores. The added keys get no weight.
-        keys, values = (F.pad(each, (0, 0, 0, extra)) for each in (keys, values))
-    with torch.autocast("cuda", enabled=False):
-        return _Attend.apply(queries, keys, values)
+    return _Attend.apply(queries, keys, values)
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    @torch.autocast("cuda", enabled=False)
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:  # type: ignore[override]
         ctx.save_for_backward(queries, keys, values)
-        result = torch.empty_like(queries, memory_format=torch.contiguous_format)
+        result, (keys, values) = queries.new_empty(queries.shape), _aligned(keys, values)
         for rows in _chunks(queries):
             torch.bmm(_weights(queries, keys, rows).to(values.dtype), values, out=result[:, rows])
         return result
 
     @staticmethod
     @once_differentiable
-    @torch.autocast("cuda", enabled=False)
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
-        queries, keys, values = ctx.saved_tensors
-        of_queries, scale = torch.empty_like(queries, memory_format=torch.contiguous_format), keys.shape[2] ** -0.5
-        of_keys, of_values = (keys.new_zeros(keys.shape, dtype=torch.float32) for _ in range(2))
-        for rows in _chunks(queries):
-            weights = _weights(queries, keys, rows)
-            _product(weights.to(grad.dtype).mT, grad[:, rows], into=of_values)
-            of_scores = _product(grad[:, rows], values.mT, scale)
-            of_scores = torch.ops.aten._softmax_backward_data(of_scores, weights, -1, torch.float32).to(grad.dtype)
-            torch.bmm(of_scores, keys, out=of_queries[:, rows])
-            _product(of_scores.mT, queries[:, rows], into=of_keys)
-            del weights, of_scores
-        return of_queries, of_keys.to(grad.dtype), of_values.to(grad.dtype)
+        return gradients_of_attention(grad, *ctx.saved_tensors)
+
+
+@torch.autocast("cuda", enabled=False)
+def gradients_of_attention(
+    grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """All three are contiguous."""
+    of_queries, scale, (keys, values) = queries.new_empty(queries.shape), keys.shape[2] ** -0.5, _aligned(keys, values)
+    of_keys, of_values = (keys.new_zeros(keys.shape, dtype=torch.float32) for _ in range(2))
+    for rows in _chunks(queries):
+        weights = _weights(queries, keys, rows)
+        _product(weights.to(grad.dtype).mT, grad[:, rows], into=of_values)
+        of_scores = _product(grad[:, rows], values.mT, scale)
+        of_scores = torch.ops.aten._softmax_backward_data(of_scores, weights, -1, torch.float32).to(grad.dtype)
+        torch.bmm(of_scores, keys, out=of_queries[:, rows])
+        _product(of_scores.mT, queries[:, rows], into=of_keys)
+        del weights, of_scores
+    of_keys, of_values = (
+        queries.new_empty(queries.shape).copy_(each[:, : queries.shape[1]]) for each in (of_keys, of_values)
+    )
+    return of_queries, of_keys, of_values
+
+
+def _aligned(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The fast kernels need aligned rows of scores. The keys that are added get no weight."""
+    widths = 0, 0, 0, -keys.shape[1] % 8
+    return (F.pad(keys, widths), F.pad(values, widths)) if any(widths) else (keys, values)
 
 
 def _chunks(queries: Tensor) -> Iterator[slice]:

@@ -47,9 +47,7 @@ def norm_fallback(operands: Operands[Tensor], norm: Norm, keep: bool) -> tuple[T
     """The result, and the table of statistics if asked to ``keep`` it."""
     input, prefix = operands.input, operands.prefix
     checked = check_call(operands, input.stride(), norm)
-    _, normalised, _, table = _normalise(operands, norm, checked)
-    _, z = _steps(_ungrouped(normalised, checked.matrices), operands)
-    result = ACTIVATIONS[norm.act].forward(z, _act_arg(operands, norm, z)).to(norm.dtype)
+    result, table = before_pad(operands, norm, checked)
     order = suggested_order(input.shape, input.stride())
     if norm.pad or prefix is not None:
         is_last = input.dim() > 3 and order == channels_last(input.dim())
@@ -59,6 +57,17 @@ def norm_fallback(operands: Operands[Tensor], norm: Norm, keep: bool) -> tuple[T
         result = result.clone()
     kept = torch.stack(table).flatten(1).detach() if keep else input.new_empty(0)
     return in_order(result, order), kept
+
+
+def before_pad(operands: Operands[Tensor], norm: Norm, checked: CheckedNorm) -> tuple[Tensor, list[Tensor]]:
+    """The result of all other steps, in any layout, and the rows of the table."""
+    if norm.kind == NO_NORM:
+        normalised, table = _plus(operands.input.to(checked.sums), operands.input_bias), []
+    else:
+        _, grouped, _, table = _normalise(operands, norm, checked)
+        normalised = _ungrouped(grouped, checked.matrices)
+    _, z = _steps(normalised, operands)
+    return ACTIVATIONS[norm.act].forward(z, _act_arg(operands, norm, z)).to(norm.dtype), table
 
 
 def gradients_fallback(call: BackwardCall) -> list[Tensor]:

@@ -34,11 +34,16 @@ def through_operator(call: NormCall) -> Tensor:
         if not running:
             _NORM_INTO(out, *operands, *norm)
             return out
-    result, table = _NORM(*_norm_arguments(operands, norm, keep=running is not None))
+    result, table = normalize(operands, norm, keep=running is not None)
     if running:
         with torch.no_grad():
             update_running(running, table, operands.input)
     return result if out is None else out.copy_(result)
+
+
+def normalize(operands: Operands[Tensor], norm: Norm, keep: bool) -> tuple[Tensor, Tensor]:
+    """``_norm``: the result, and the table of statistics if it is asked to ``keep`` that."""
+    return _NORM(*_norm_arguments(operands, norm, keep))
 
 
 def check_call_with_out(call: NormCall) -> None:
@@ -137,7 +142,7 @@ def _norm_into(call: _IntoCall) -> None:
 
 def _into_by_copies(call: _IntoCall) -> None:
     _check_into(call)
-    call.out.copy_(_NORM(*_norm_arguments(call.operands, call.norm, keep=False))[0])
+    call.out.copy_(normalize(call.operands, call.norm, keep=False)[0])
 
 
 # In this schema `shift` already names the offset, so the scale and the shift of the steps take longer names.

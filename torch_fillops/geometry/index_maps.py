@@ -6,6 +6,7 @@ The source's elements are numbered in row-major order, whatever its layout. So a
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ def composed(outer: IndexMap, inner: IndexMap) -> IndexMap | None:
     Each factor is split where it crosses from one digit of ``inner`` to the next. No sum of indices may carry.
     """
     digits = merged([factor for factors in reversed(inner.dims) for factor in factors])
-    units = list(itertools.accumulate((size for size, _ in digits), int.__mul__, initial=1))
+    units = list(itertools.accumulate((size for size, _ in digits), operator.mul, initial=1))
     highest = [outer.offset // unit % size for unit, (size, _) in zip(units, digits, strict=False)]
     offset = inner.offset + sum(start * stride for start, (_, stride) in zip(highest, digits, strict=True))
     dims = []

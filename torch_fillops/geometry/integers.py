@@ -125,7 +125,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
     strides, stride = [0] * len(shape), 1
     for dim in order:
         strides[dim] = stride
-        stride = stride * (shape[dim] or 1 if type(shape[dim]) in KNOWN_INTEGERS else torch.sym_max(shape[dim], 1))
+        stride = stride * (torch.sym_max(shape[dim], 1) if type(shape[dim]) is torch.SymInt else shape[dim] or 1)
     return tuple(strides)
 
 

@@ -23,9 +23,14 @@ if HAS_TRITON:
 def depthwise(x: Tensor, weight: Tensor, shape: Shape, stride: Shape, padding: Shape) -> Tensor:
     """The result of this ``shape``. ``x`` has 3 or 4 dims, and is dense with channels last, in whole vectors."""
     count_pass("depthwise convolution")
-    strides = dense_strides(weight.shape, (0, *range(weight.dim() - 1, 0, -1)))  # The filters' channels are in dim 0.
-    filters = empty(weight, weight.shape, strides, x.dtype).copy_(weight)
+    filters = empty(weight, weight.shape, filter_strides(weight.shape), x.dtype).copy_(weight)
     return convolve_depthwise(x, filters, shape, stride, padding)
+
+
+@cached()
+def filter_strides(shape: Shape) -> Shape:
+    """The filters' channels are in dim 0."""
+    return dense_strides(shape, (0, *range(len(shape) - 1, 0, -1)))
 
 
 def convolve_depthwise(x: Tensor, filters: Tensor, shape: Shape, stride: Shape, padding: Shape) -> Tensor:

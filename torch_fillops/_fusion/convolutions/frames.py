@@ -4,13 +4,16 @@ A tap that meets a frame of zeros adds nothing, and the taps that meet copies of
 end of the result needs fewer taps than the filters have, and the pad need not be written.
 """
 
-import math
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
 
 from .. import sizes
-from ..values.base import Computed, Value, channels_last_strides, count_pass, empty, pending
+from ..symbolic import expected_count
+from ..traced import Traced
+from ..values.base import Computed, Shape, Value, channels_last_strides, count_pass, empty, pending
 from ..values.joins import Edge, Padded
 from ..views import view_of
 from .layouts import can_run_into, run_into
@@ -54,23 +57,41 @@ def with_ends_apart(conv: Convolution) -> Value | None:
     """One convolution for each frame that meets the pad, and one for all others. Each writes its part of the result."""
     if conv.stride[0] > 1 or (found := _unpadded(conv)) is None or not can_run_into(conv):
         return None
-    (value, (lower, _, mode)), shape, taps = found, conv.shape, conv.kernel[0]
-    frames, plane = value.shape[2], math.prod(shape[3:])
-    edges = [Edge(max(lower - at, 0), max(at - lower + taps - frames, 0), mode) for at in range(shape[2])]
+    (value, (lower, upper, mode)), count, taps = found, conv.shape[2], conv.kernel[0]
+    frames, plane = value.shape[2], expected_count(conv.shape[3:])
+    # Where each part of the result begins. A short video has only ends.
+    starts = [*range(lower + 1), *(count - n for n in range(upper, 0, -1))] if frames >= taps else [*range(count)]
+    edges = [Edge(max(0, lower - at), max(0, at - lower + taps - frames), mode) for at in starts]
     saved = sum(sum(edge[:2]) for edge in edges) * plane * conv.weight.numel() // taps
     if saved < sizes.LEAST_SAVED_PRODUCTS or plane < sizes.LEAST_POSITIONS // 4:
         return None
     count_pass("convolution with its ends apart")
     x = value.read_as(channels_last_strides(value.shape))
+    weights = (_folded(conv.weight, edge) if edge else conv.weight for edge in edges)
+    firsts, steps = [max(0, at - lower) for at in starts], (conv.stride, conv.padding, conv.dilation, conv.groups)
+    if type(x) is Traced:
+        return Computed(handle_torch_function(in_parts, (x,), x, [*weights], starts, firsts, conv.shape, *steps))
+    return Computed(in_parts(x, weights, starts, firsts, conv.shape, *steps))
+
+
+def in_parts(
+    x: Tensor,
+    weights: Iterable[Tensor],
+    starts: Sequence[int],
+    firsts: Sequence[int],
+    shape: Shape,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    groups: int,
+) -> Tensor:
+    """Each of the ``weights`` gives the result's frames from one of the ``starts``, of ``x`` from one of ``firsts``."""
     result = empty(x, shape, channels_last_strides(shape), x.dtype)
-    if frames >= taps:
-        run_into(_frames(result, lower, frames - taps + 1), conv._replace(input=Computed(x)))
-    for at, edge in enumerate(edges):
-        if edge:
-            weight = _folded(conv.weight, edge)
-            part = Computed(_frames(x, max(at - lower, 0), weight.shape[2]))
-            run_into(_frames(result, at, 1), conv._replace(input=part, weight=weight))
-    return Computed(result)
+    for weight, start, end, first in zip(weights, starts, (*starts[1:], shape[2]), firsts, strict=True):
+        part = Computed(_frames(x, first, end - start + weight.shape[2] - 1))
+        conv = Convolution(part, weight, stride, padding, dilation, False, (0, 0, 0), groups)
+        run_into(_frames(result, start, end - start), conv)
+    return result
 
 
 def _frames(video: Tensor, first: int, count: int) -> Tensor:

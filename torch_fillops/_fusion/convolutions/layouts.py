@@ -13,6 +13,8 @@ from ..._compat.subclasses import convolves_in_tf32
 from ..._pad.pad import pad
 from ...geometry.integers import contiguous_strides
 from .. import sizes
+from ..symbolic import expected, expected_count
+from ..traced import Traced, zeros_like_expected
 from ..values.base import Computed, Shape, Value, arranged, channels_last_strides, copy_into, count_pass
 from ..values.chains import with_bias, without_bias
 from ..values.recipes import saving_less
@@ -31,15 +33,26 @@ def run(conv: Convolution, bias: Value | None) -> Value:
     x = value.read_as(channels_last_strides(value.shape))
     if conv.groups == value.shape[1] == conv.shape[1] > 1 and not torch.is_grad_enabled():
         return with_bias(Computed(depthwise(x, conv.weight, conv.shape, conv.stride, conv.padding)), bias)
-    preferred, other = functools.partial(_with_channels_last, x, conv), functools.partial(_contiguous, x, conv)
-    return with_bias(Computed(other() if is_cliff(conv, preferred, other) else preferred()), bias)
+    return with_bias(Computed((_contiguous if _is_slow(x, conv) else _with_channels_last)(x, conv)), bias)
+
+
+def _is_slow(x: Tensor, conv: Convolution) -> bool:
+    """With channels last. While a graph is compiled, it is timed on zeros of the sizes that are expected."""
+    if type(x) is Traced:
+        if not x.is_cuda:
+            return False
+        x, weight = (zeros_like_expected(each) for each in (x, conv.weight))
+        conv = Convolution(
+            Computed(x), weight, *(tuple(map(expected, each)) if type(each) is tuple else each for each in conv[2:])
+        )
+    return is_cliff(conv, functools.partial(_with_channels_last, x, conv), functools.partial(_contiguous, x, conv))
 
 
 def can_run_into(conv: Convolution) -> bool:
     """Whether ``run_into`` could write any frames of its result."""
     if torch.is_grad_enabled() or conv.transposed or conv.input.shape[0] > 1 or not _likes_channels_last(conv):
         return False
-    is_small = max(math.prod(conv.input.shape), math.prod(conv.shape)) < 2**31
+    is_small = max(map(expected_count, (conv.input.shape, conv.shape))) < 2**31
     return is_small and not (conv.weight.is_cuda and torch.version.hip)
 
 
@@ -53,7 +66,7 @@ def run_into(out: Tensor, conv: Convolution) -> None:
         tensors, steps = tuple(map(_only_frame, tensors)), tuple(each[1:] for each in steps)
     preferred = functools.partial(convolve_into, *tensors, *steps, conv.groups)
     other = functools.partial(_contiguous, x, conv)
-    if is_cliff(conv, preferred, other):
+    if max(x.numel(), out.numel()) >= 2**31 or is_cliff(conv, preferred, other):
         copy_into(out, other())
     else:
         preferred()
@@ -139,10 +152,18 @@ def _product(conv: Convolution, bias: Value | None) -> Value:
     back = 0, -1, *range(1, rank - 1)
     if groups == 1:
         return Computed(linear(x, weight, added).permute(back))
-    result = x.new_empty((*x.shape[:-1], len(weight)))
+    return with_bias(Computed(grouped_product(x, weight.unflatten(0, (groups, -1))).permute(back)), bias)
+
+
+def grouped_product(x: Tensor, weight: Tensor) -> Tensor:
+    """For a contiguous ``x``, and a weight of ``[groups, filters, channels]``. A mode sees this call whole."""
+    if has_torch_function_unary(x):
+        return handle_torch_function(grouped_product, (x,), x, weight)
+    groups, filters, _ = weight.shape
+    result = x.new_empty((*x.shape[:-1], groups * filters))
     rows, out = (each.view(-1, groups, each.shape[-1] // groups).transpose(0, 1) for each in (x, result))
-    torch.bmm(rows, weight.unflatten(0, (groups, -1)).transpose(1, 2), out=out)
-    return with_bias(Computed(result.permute(back)), bias)
+    torch.bmm(rows, weight.transpose(1, 2), out=out)
+    return result
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

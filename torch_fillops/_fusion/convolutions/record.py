@@ -53,4 +53,4 @@ class Convolution(NamedTuple):
                 input[2:], weight[2:], stride, padding, dilation, extra, strict=True
             )
         ]
-        return (input[0], filters, *extents) if channels == input[1] and min(extents) > 0 else None
+        return (input[0], filters, *extents) if channels == input[1] and all(extent > 0 for extent in extents) else None

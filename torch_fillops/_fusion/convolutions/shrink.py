@@ -4,11 +4,13 @@ Filters that are derived from the model's are derived at every call, since a wri
 """
 
 import math
+import operator
 
 import torch
 import torch.nn.functional as F
 
 from .. import sizes
+from ..symbolic import expected_count
 from ..values.base import Computed, Value, channels_last_strides, count_pass, pending
 from ..values.chains import with_bias
 from ..values.gathers import repeated, repeats_of, unrepeated, unshuffled
@@ -32,6 +34,11 @@ def convolved(conv: Convolution, bias: Value | None) -> Value:
     return run(conv, bias) if result is None else with_bias(result, bias)
 
 
+def _positions(conv: Convolution) -> int:
+    """The results of each filter."""
+    return expected_count((conv.shape[0], *conv.shape[2:]))
+
+
 def _with_own_padding(conv: Convolution) -> Convolution:
     """A convolution adds zeros at no cost, but only as many on one side of a dim as on the other."""
     pad = pending(conv.input, Padded)
@@ -43,7 +50,7 @@ def _with_own_padding(conv: Convolution) -> Convolution:
     edges = [
         Edge(lower - n, upper - n, mode) for (lower, upper, mode), n in zip(pad.edges, (0, 0, *widths), strict=True)
     ]
-    return conv._replace(input=pad.with_edges(edges), padding=tuple(map(int.__add__, conv.padding, widths)))
+    return conv._replace(input=pad.with_edges(edges), padding=tuple(map(operator.add, conv.padding, widths)))
 
 
 def _of_upsampled(conv: Convolution) -> Convolution | None:
@@ -60,7 +67,7 @@ def _of_upsampled(conv: Convolution) -> Convolution | None:
         if (edge or zeros != 1) and (zeros or edge[:2] != (1, 1) or edge.mode == "reflect"):
             return None
     others = [taps - 1 - zeros for taps, zeros in zip(conv.kernel[:-2], conv.padding, strict=False)]
-    if min(others, default=0) < 0 or math.prod(conv.shape) < sizes.LEAST_POSITIONS * conv.shape[1]:
+    if min(others, default=0) < 0 or _positions(conv) < sizes.LEAST_POSITIONS:
         return None
     count_pass("convolution of upsampled")
     sums = F.avg_pool2d(conv.weight.flatten(1, -3), 2, 1, 1, divisor_override=1)
@@ -75,7 +82,7 @@ def _of_few_channels(conv: Convolution) -> Convolution | None:
     (_, channels, *extents), kernel = conv.input.shape, conv.kernel
     if channels > 4 or conv.stride != (2, 2) or max(conv.dilation) * conv.groups > 1 or min(kernel) < 5:
         return None
-    if conv.input.dtype.itemsize > 2 or math.prod(conv.shape) < 16 * sizes.LEAST_POSITIONS * conv.shape[1]:
+    if conv.input.dtype.itemsize > 2 or _positions(conv) < 16 * sizes.LEAST_POSITIONS:
         return None
     needed = [2 * (size - 1) + taps + taps % 2 for size, taps in zip(conv.shape[2:], kernel, strict=True)]
     edges = [Edge(zeros, n - zeros - size) for n, zeros, size in zip(needed, conv.padding, extents, strict=True)]
@@ -95,9 +102,9 @@ def _in_runs(conv: Convolution) -> Value | None:
     (filters, channels, *kernel), shape = conv.weight.shape, conv.shape
     if filters > 4 or len(kernel) != 2 or min(kernel) < 7 or math.prod(conv.stride + conv.dilation) * conv.groups > 1:
         return None
-    if conv.transposed or channels % 32 or shape[-1] % _RUN or conv.input.dtype.itemsize > 2:
+    if conv.transposed or channels % 32 or conv.input.dtype.itemsize > 2:
         return None
-    if math.prod(shape) < 16 * sizes.LEAST_POSITIONS * filters:
+    if _positions(conv) < 16 * sizes.LEAST_POSITIONS or shape[-1] % _RUN:
         return None
     count_pass("convolution of runs")
     taps = F.pad(conv.weight, (_RUN - 1, _RUN - 1)).unfold(3, kernel[1] + _RUN - 1, 1).flip(3)
@@ -115,14 +122,15 @@ def _has_few_filters(conv: Convolution) -> bool:
         or math.prod(conv.stride + conv.dilation) * conv.groups > 1
     ):
         return False
-    if channels % 8 or conv.input.shape[-1] % 2 or conv.padding[-1] > 1 or conv.input.dtype.itemsize > 2:
+    if channels % 8 or conv.padding[-1] > 1 or conv.input.dtype.itemsize > 2:
         return False
-    if math.prod(conv.shape) < 16 * sizes.LEAST_POSITIONS * filters:
+    if _positions(conv) < 16 * sizes.LEAST_POSITIONS:
         return False
     is_hopper = not weight.is_cuda or (
         not torch.version.hip and torch.cuda.get_device_properties(weight.device).major == 9
     )
-    return is_hopper and (filters <= 48 or filters == channels == 96) and kernel[0] > 1
+    is_few = filters <= 48 or filters == channels == 96
+    return is_hopper and is_few and kernel[0] > 1 and not conv.input.shape[-1] % 2
 
 
 def _in_pairs(conv: Convolution) -> Value:

@@ -84,8 +84,12 @@ class _Call:
         """For an operator whose two tensors may change places. The one with the most steps to share takes the other."""
         shape = self.form.shape
         a, b = self.values
-        main, other = (b, a) if a.shape != shape or (b.shape == shape and _steps(b) > _steps(a)) else (a, b)
-        if main.shape != shape or len(shape) not in IMAGE_RANKS or (other.shape == shape and not _steps(main)):
+
+        def is_whole(value: Value) -> bool:
+            return len(value.shape) == len(shape) and value.shape == shape
+
+        main, other = (b, a) if not is_whole(a) or (is_whole(b) and _steps(b) > _steps(a)) else (a, b)
+        if not is_whole(main) or len(shape) not in IMAGE_RANKS or (is_whole(other) and not _steps(main)):
             return self.formula(None)
         if len(other.shape) < len(shape):
             other = reshaped(other, (1,) * (len(shape) - len(other.shape)) + tuple(other.shape))
@@ -95,8 +99,9 @@ class _Call:
 @cached()
 def _broadcast(shapes: tuple[torch.Size, ...]) -> tuple[int, ...] | None:
     rank = max(map(len, shapes))
-    sizes = [set(each) - {1} or {1} for each in zip(*((1,) * (rank - len(s)) + tuple(s) for s in shapes), strict=True)]
-    return tuple(map(min, sizes)) if all(len(each) == 1 for each in sizes) else None
+    dims = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True)
+    sizes = [[size for size in each if size != 1] or [1] for each in dims]
+    return tuple(each[0] for each in sizes) if all(size == each[0] for each in sizes for size in each) else None
 
 
 def _steps(value: Value) -> int:

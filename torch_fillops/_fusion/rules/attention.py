@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import sizes
 from ..stock import Form
+from ..symbolic import expected
 from ..values.base import count_pass
 from ..wide_attention import attend
 from .passing import in_stock_layout
@@ -44,4 +45,9 @@ def _gains(site: Site, forms: list[Form]) -> bool:
     if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != dtype:
         return False
     _, heads, positions, width = shape
-    return heads == 1 and width > _WIDEST_FLASH_HEAD and width % 8 == 0 and positions >= sizes.LEAST_POSITIONS // 4
+    return (
+        heads == 1
+        and width > _WIDEST_FLASH_HEAD
+        and width % 8 == 0
+        and expected(positions) >= sizes.LEAST_POSITIONS // 4
+    )

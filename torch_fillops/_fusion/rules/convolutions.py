@@ -12,6 +12,7 @@ from ..convolutions.record import Convolution
 from ..convolutions.shrink import convolved
 from ..deferred import Deferred
 from ..stock import Form, Unsure, convolution_form
+from ..traced import TRACER
 from ..values.base import Value
 from ..values.chains import converted
 from ..views import with_gradient_in_its_layout
@@ -87,6 +88,8 @@ def _applied(
     dtype = _dtype(site, value, filters, biases)
     form = convolution_form(form._replace(dtype=dtype, offset=0), of_filters, shape, options)
     conv = Convolution(converted(value, dtype), with_gradient_in_its_layout(filters.read()), *options)
+    if TRACER.get():  # No host waits for it.
+        return Described(convolved(conv, biases), form)
     is_small = form.shape.numel() * dtype.itemsize < sizes.LEAST_BYTES
     if is_small and type(input) is not Deferred:
         raise Unsure("its result is small")

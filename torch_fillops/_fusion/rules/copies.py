@@ -1,6 +1,7 @@
 """Operators whose result is a new tensor of the same elements: copies, casts, repeats, upsampling and shuffles."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..._core.cache import cached
 from ..._norms.reshape import NORM_DTYPES
 from .. import sizes
 from ..stock import Form, Unsure, result_form
+from ..symbolic import INTEGERS, Size, expected
 from ..values.base import pending
 from ..values.chains import converted
 from ..values.gathers import Compact, Gather, permuted, repeated, reshaped, unshuffled
@@ -29,6 +31,7 @@ from .table import (
     image,
     image_bytes,
     input_bytes,
+    is_bare,
     is_number,
     operand,
     rule,
@@ -89,7 +92,7 @@ def _to(site: Site, func: Any, input: Any, *args: Any, dtype: Any = None, device
             device = arg
         else:
             raise Unsure("no rule takes these arguments")
-    if type(input) is Tensor and device is not None:  # Only the dtype and device of the deferred tensor are wanted.
+    if is_bare(input) and device is not None:  # Only the dtype and device of the deferred tensor are wanted.
         return input.to(device, dtype)
     if device is not None and torch.device(device) != site.device:
         raise Unsure("it moves to another device")
@@ -111,7 +114,7 @@ def _repeat(site: Site, func: Any, input: Any, *repeats: Any) -> Described | Ten
     if len(counts) != len(form.shape):
         raise Unsure("it adds dims")
     if min(as_ints(counts, len(counts)), default=1) == 0 and input.state.origin is None:
-        return torch.empty([*map(int.__mul__, form.shape, counts)], dtype=form.dtype, device=form.device)
+        return torch.empty([*map(operator.mul, form.shape, counts)], dtype=form.dtype, device=form.device)
     value = repeated(value, (1,) * len(counts), _counts(counts, len(counts)))
     return Described(value, form.contiguous(value.shape))
 
@@ -135,17 +138,26 @@ def _enlarges(args: Arguments) -> float:
 
 @rule([F.interpolate], starts=_enlarges)
 def _interpolate(
-    site: Site, func: Any, input: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **options: Any
+    site: Site,
+    func: Any,
+    input: Any,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: Any = None,
+    recompute_scale_factor: Any = None,
+    antialias: Any = False,
 ) -> Described | Tensor:
     value, form = image(site, input)
     factors = _whole_factors(form, size, scale_factor)
-    if mode not in ("nearest", "nearest-exact") or not factors or options.get("align_corners") is not None:
+    if mode not in ("nearest", "nearest-exact") or not factors or align_corners is not None:
         if len(form.shape) != 4:
             raise Unsure("it does not repeat each element a whole number of times")
-        return in_any_layout(site, _INTERPOLATE, input, size, scale_factor, mode, **options)
-    if options.get("antialias") or (size is not None and options.get("recompute_scale_factor")):
+        options = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+        return in_any_layout(site, _INTERPOLATE, input, *options)
+    if antialias or (size is not None and recompute_scale_factor):
         raise Unsure("torch refuses these arguments")
-    shape = (*form.shape[:2], *map(int.__mul__, form.shape[2:], factors))
+    shape = (*form.shape[:2], *map(operator.mul, form.shape[2:], factors))
     if type(input) is Tensor and math.prod(shape) * form.dtype.itemsize < sizes.LEAST_BYTES:
         raise Unsure("its result is small")
     form = result_form(_INTERPOLATE, shape, form, None, tuple(min(factor, 2) for factor in factors), mode)
@@ -155,14 +167,18 @@ def _interpolate(
 def _whole_factors(form: Form, size: Any, scale_factor: Any) -> tuple[int, ...] | None:
     sizes, given = form.shape[2:], scale_factor if size is None else size
     given = given if isinstance(given, (list, tuple)) else (given,) * len(sizes)
-    if (size is None) == (scale_factor is None) or len(given) != len(sizes) or not all(map(is_number, given)):
+    if (
+        (size is None) == (scale_factor is None)
+        or len(given) != len(sizes)
+        or (size is None and not all(map(is_number, given)))
+    ):
         return None
-    if size is not None and any(type(each) is not int for each in given):
+    if size is not None and any(type(each) not in INTEGERS for each in given):
         return None
-    factors = given if size is None else [new / old for new, old in zip(given, sizes, strict=True)]
+    factors = given if size is None else [expected(new) / expected(old) for new, old in zip(given, sizes, strict=True)]
     if all(
-        factor >= 1 and factor % 1 == 0 and _repeats(old, int(factor))
-        for factor, old in zip(factors, sizes, strict=True)
+        factor >= 1 and factor % 1 == 0 and (size is None or new == old * int(factor)) and _repeats(old, int(factor))
+        for factor, old, new in zip(factors, sizes, given, strict=True)
     ):
         return tuple(map(int, factors))
     return None
@@ -171,6 +187,9 @@ def _whole_factors(form: Form, size: Any, scale_factor: Any) -> tuple[int, ...] 
 @cached()
 def _repeats(size: int, factor: int) -> bool:
     """Whether torch, which finds each source in fp32, repeats every element equally often."""
+    if type(size) is Size:  # What holds for one size holds for all below it.
+        most = max(2**14, 4 * expected(size))
+        return (size <= most and _repeats(most, factor)) or _repeats(int(size), factor)
     starts = np.arange(size) * factor
     ends = np.stack([starts, starts + 0.5, starts + factor - 1, starts + factor - 0.5]).astype(np.float32)
     return bool((np.floor(ends * np.float32(1 / factor)) == np.arange(size)).all())
@@ -197,7 +216,7 @@ def _pixel_shuffle(site: Site, func: Any, input: Any, upscale_factor: Any) -> De
 @rule(spellings("pixel_unshuffle"), starts=image_bytes)
 def _pixel_unshuffle(site: Site, func: Any, input: Any, downscale_factor: Any) -> Described:
     value, form, factor = _shuffled(site, input, downscale_factor)
-    if math.gcd(*form.shape[2:]) % factor or 1 in form.shape[1:] or factor in form.shape[2:]:
+    if any(size % factor for size in form.shape[2:]) or 1 in form.shape[1:] or factor in form.shape[2:]:
         raise Unsure("its factor does not divide its input into planes")
     value = unshuffled(value, factor)
     return Described(value, result_form(func, value.shape, form, 1))

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._compat.tensors import builtin_pad
 from ..._core.gate import PLAIN_TYPES
 from ..stock import Form, Unsure, result_form
 from ..values.base import Value
@@ -21,6 +22,7 @@ from .table import (
     as_ints,
     image,
     input_bytes,
+    is_bare,
     is_number,
     operand,
     rule,
@@ -30,7 +32,7 @@ from .table import (
 _PAD = F.pad
 
 
-@rule([F.pad], starts=input_bytes, is_exact=True)
+@rule([F.pad, builtin_pad], starts=input_bytes, is_exact=True)
 def _pad(site: Site, func: Any, input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Described:
     source, form = image(site, input)
     rank, widths = len(form.shape), as_ints(pad, len(pad)) if len(pad) else ()
@@ -67,7 +69,7 @@ def _stack_probe(dim: int, *parts: Tensor) -> Tensor:
 
 def _part(site: Site, tensor: Any) -> tuple[Value | None, Form]:
     """An empty part has no value, but it counts for the dtype and the layout."""
-    if type(tensor) is Tensor and tensor.numel() == 0 and not tensor.requires_grad:
+    if is_bare(tensor) and tensor.numel() == 0 and not tensor.requires_grad:
         return None, Form(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
     return operand(site, tensor)
 
@@ -76,7 +78,8 @@ def _parts(site: Site, tensors: Any, dim: int | None) -> tuple[list[Value], list
     """They must have one shape, apart from ``dim``."""
     values, forms = zip(*(_part(site, tensor) for tensor in tensors), strict=True)
     rank = len(forms[0].shape)
-    if len({tuple(None if at == dim else n for at, n in enumerate(form.shape)) for form in forms}) > 1 or rank < 3:
+    first, *others = ([None if at == dim else size for at, size in enumerate(form.shape)] for form in forms)
+    if any(other != first for other in others) or rank < 3:
         raise Unsure("its parts differ in shape, or have under 3 dims")
     if not any(values) or (dim is None and not all(values)):
         raise Unsure("its result is empty")

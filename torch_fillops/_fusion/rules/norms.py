@@ -1,5 +1,6 @@
 """The norms that torch has by name."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from ..values.base import pending, read_optional
 from ..values.chains import Chain, Options, measured, normed
 from ..values.gathers import moved
 from .patterns import channel_normed
-from .table import Described, Site, as_dim, computed, image, image_bytes, input_bytes, is_number, rule, vector
+from .table import Described, Site, as_dim, computed, image, image_bytes, input_bytes, is_bare, is_number, rule, vector
 
 _NORMALIZE_EPS = 1e-12
 """``F.normalize`` holds a length at ``eps`` or more, and ours adds it. They agree only while it is this small."""
@@ -43,7 +44,7 @@ def _group_norm(
 ) -> Described:
     value, form = image(site, input)
     channels = form.shape[1]
-    if type(num_groups) is not int or num_groups < 1 or channels % num_groups or form.shape.numel() == num_groups:
+    if type(num_groups) is not int or num_groups < 1 or channels % num_groups or math.prod(form.shape) == num_groups:
         raise Unsure("its groups do not divide its channels")
     (weights, biases), forms = _vectors(site, channels, weight, bias)
     form = result_form(torch.group_norm, form.shape, form, 1, *forms)
@@ -110,7 +111,7 @@ def _batch_norm(
 
 
 def _is_updatable(running: Any) -> bool:
-    return running is None or (type(running) is Tensor and running.stride() == (1,) and not running.requires_grad)
+    return running is None or (is_bare(running) and running.stride() == (1,) and not running.requires_grad)
 
 
 @rule([torch.batch_norm], starts=input_bytes)

@@ -6,16 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._compat.subclasses import unbacked, without_function_protocol
 from ..._core.gate import PLAIN_TYPES
 from ..convolutions.layouts import linear
 from ..deferred import Deferred
 from ..effects import tensors_in
-from ..stock import Unsure, is_dense, result_form, suggests_row_major
+from ..stock import Unsure, blank, is_dense, result_form, suggests_row_major
 from ..values.base import Computed
 from ..values.recipes import saving_less
 from ..views import same_layout
-from .table import Described, Site, Work, computed, image, operand, rule, spellings
+from .table import Described, Site, Work, computed, image, is_bare, operand, rule, spellings
 
 
 def _first(site: Site, input: Any, *others: Any) -> Any:
@@ -56,7 +55,7 @@ def in_stock_layout(site: Site, func: Any, *args: Any, **kwargs: Any) -> Any:
     """These only read, and give a new tensor. So their operands can stay deferred, and their aliases uncomputed."""
 
     def read(arg: Any) -> Any:
-        if not isinstance(arg, Tensor) or type(arg) in PLAIN_TYPES:
+        if not isinstance(arg, Tensor) or type(arg) in PLAIN_TYPES or is_bare(arg):
             return arg
         value, form = operand(site, arg)
         if not is_dense(form.shape, form.strides):
@@ -101,9 +100,7 @@ _PROPERTIES = ["layout", "is_sparse", "is_nested", "is_quantized", "is_meta", "i
 def _described_only(site: Site, func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
     """These read none of the input's elements."""
     _, form = _first(site, input, args, kwargs)
-    with without_function_protocol():
-        stand_in = unbacked(*form[:4])
-    return func(stand_in, *args, **kwargs)
+    return func(blank(form), *args, **kwargs)
 
 
 @rule([Tensor.requires_grad.__get__], Work.NONE, is_exact=True)  # type: ignore[attr-defined]

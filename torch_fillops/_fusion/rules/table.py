@@ -14,6 +14,8 @@ from ..._norms.reshape import NORM_DTYPES
 from ..bridge import Origin
 from ..deferred import Deferred
 from ..stock import Form, Unsure
+from ..symbolic import INTEGERS
+from ..traced import Traced
 from ..values.base import Computed, Given, Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -89,6 +91,16 @@ def rule(
     return register
 
 
+def applied(site: Site, func: Any, args: Any, kwargs: Any) -> Any:
+    """What the rule of a function gives for a call."""
+    try:
+        return RULES[func].apply(site, func, *args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        raise Unsure("no rule takes these arguments") from None
+
+
 def input_bytes(args: Arguments, ranks: Sequence[int] = IMAGE_RANKS) -> float:
     first = args[0]
     return first.numel() * first.itemsize if type(first) in PLAIN_TYPES and first.dim() in ranks else NEVER
@@ -104,12 +116,12 @@ def operand(site: Site, tensor: Any) -> tuple[Value, Form]:
         if (state := tensor.state).owner is not site:
             raise Unsure("an operand has been handed to C++, or comes from another call")
         return state.value, state.form
-    if not is_ordinary(tensor):
+    if not (is_ordinary(tensor) or type(tensor) is Traced):
         raise Unsure("an operand is a tensor subclass, or no dense tensor")
     form = Form(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
     if form.dtype not in NORM_DTYPES or form.device != site.device or 0 in form.shape:
         raise Unsure("an operand is empty, on another device, or not of 16 to 64 floating-point bits")
-    if len(form.shape) > 2 and torch.is_grad_enabled() and not tensor.requires_grad:
+    if len(form.shape) > 2 and torch.is_grad_enabled() and not (tensor.requires_grad or type(tensor) is Traced):
         tensor = tensor.view_as(tensor)  # A checkpoint would save the model's own object, which must keep its memory.
     return Given(tensor), form
 
@@ -160,10 +172,15 @@ def as_dim(dim: Any, rank: int) -> int:
 
 def as_ints(numbers: Any, count: int) -> tuple[int, ...]:
     """One integer for all of ``count`` dims, or one for each."""
-    numbers = (numbers,) if type(numbers) is int else numbers
-    if not isinstance(numbers, (list, tuple)) or len(numbers) not in (1, count) or set(map(type, numbers)) != {int}:
+    numbers = (numbers,) if type(numbers) in INTEGERS else numbers
+    if not isinstance(numbers, (list, tuple)) or len(numbers) not in (1, count) or set(map(type, numbers)) - INTEGERS:
         raise Unsure("its sizes are not plain integers")
     return tuple(numbers) * (count // len(numbers))
+
+
+def is_bare(tensor: object) -> bool:
+    """Whether it is neither deferred nor a parameter."""
+    return type(tensor) is Tensor or type(tensor) is Traced
 
 
 def is_number(number: object) -> bool:

@@ -1,5 +1,6 @@
 """Views of deferred tensors. torch's own operator, on meta tensors, says which elements each one shows."""
 
+import contextlib
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from ..._core.cache import Table
 from ...geometry.index_maps import IndexMap, identity, strided
 from ..deferred import Deferred
 from ..stock import Form, Unsure
+from ..symbolic import INTEGERS, hashable
+from ..traced import TRACER
 from ..values.chains import by_frames
 from ..values.gathers import gathered
 from .table import Described, Site, Work, operand, rule, spellings
@@ -48,7 +51,7 @@ def _view(site: Site, func: Any, input: Any, *args: Any, **kwargs: Any) -> Descr
 
 def _key(arg: Any) -> Hashable:
     kind = type(arg)
-    if kind is int or kind is str or arg is None or arg is Ellipsis:
+    if kind in INTEGERS or kind is str or arg is None or arg is Ellipsis:
         return arg
     if kind is slice:
         return slice, _key(arg.start), _key(arg.stop), _key(arg.step)
@@ -58,7 +61,7 @@ def _key(arg: Any) -> Hashable:
 
 
 def _described(func: Any, form: Form, args: Any, kwargs: Any) -> _View | list[_View]:
-    with without_function_protocol(), torch.inference_mode(False):
+    with without_function_protocol(), torch.inference_mode(False), _symbolic():
         numbered = torch.empty(form.shape, device="meta")
         stock = torch.empty_strided(form.shape, form.strides, device="meta")
         if func is Tensor.__getitem__ and any(type(index) is list for index in (*args, *_items(args[0]))):
@@ -73,6 +76,10 @@ def _described(func: Any, form: Form, args: Any, kwargs: Any) -> _View | list[_V
         return [_one(form, *pair, False) for pair in zip(picked, shown, strict=True)]
 
 
+def _symbolic() -> contextlib.AbstractContextManager[object]:
+    return tracer.faking() if (tracer := TRACER.get()) else contextlib.nullcontext()
+
+
 def _items(index: Any) -> tuple[Any, ...]:
     """The parts of an index. A sequence among them picks by value, as a list does."""
     return tuple(list(item) if isinstance(item, tuple) else item for item in index) if isinstance(index, tuple) else ()
@@ -82,17 +89,20 @@ def _reshaped(stock: Tensor, shape: torch.Size) -> Tensor | None:
     """The view that ``reshape`` gives, or None if it copies."""
     try:
         return stock.view(shape)
-    except RuntimeError:
+    except (RuntimeError, ValueError):  # The second is for a fake tensor.
         return None
 
 
 def _one(form: Form, picked: Tensor, shown: Tensor | None, regroups: bool) -> _View:
     if picked.numel() == 0:
         raise Unsure("its result is empty")
-    index_map = (
-        identity(picked.shape) if regroups else strided(picked.shape, picked.stride(), int(picked.storage_offset()))
-    )
+    shape, strides, offset = _layout_of(picked)
+    index_map = identity(shape) if regroups else strided(shape, strides, offset)
     if shown is None:
-        return _View(index_map, form.contiguous(picked.shape), is_alias=False)
-    offset = form.offset + int(shown.storage_offset())
-    return _View(index_map, Form(shown.shape, shown.stride(), form.dtype, form.device, offset), is_alias=True)
+        return _View(index_map, form.contiguous(shape), is_alias=False)
+    shape, strides, offset = _layout_of(shown)
+    return _View(index_map, Form(shape, strides, form.dtype, form.device, form.offset + offset), is_alias=True)
+
+
+def _layout_of(tensor: Tensor) -> Any:
+    return hashable((tensor.shape, tensor.stride(), tensor.storage_offset()))

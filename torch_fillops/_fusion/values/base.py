@@ -1,7 +1,6 @@
 """What every value can do, and the values that are computed from the start."""
 
 import contextvars
-import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,6 +13,8 @@ from ..._core.cache import cached
 from ..._pad.pad import pad
 from ...geometry.integers import channels_last, contiguous_strides, dense_strides
 from .. import sizes
+from ..symbolic import expected_count
+from ..traced import Traced, laid_out
 from ..views import Shape as Shape
 from ..views import Strides as Strides
 from ..views import same_layout, view_of
@@ -57,7 +58,7 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return expected_count(self.shape) * self.dtype.itemsize
 
     def compute(self, strides: Strides | None, out: Tensor | None = None) -> Tensor:
         """Its elements, written to ``out`` if that is given. The reader would like these ``strides``."""
@@ -190,6 +191,8 @@ def copy_into(out: Tensor, tensor: Tensor) -> Tensor:
 
 def copied(tensor: Tensor, strides: Strides) -> Tensor:
     """A new tensor with these dense strides."""
+    if type(tensor) is Traced:
+        return laid_out(tensor, strides)
     if not (torch.is_grad_enabled() and tensor.requires_grad) or tensor.nbytes < sizes.LEAST_COPY_BYTES:
         return copy_into(empty(tensor, tensor.shape, strides, tensor.dtype), tensor)
     count_pass("copy")
@@ -200,6 +203,8 @@ def copied(tensor: Tensor, strides: Strides) -> Tensor:
 
 def arranged(tensor: Tensor, strides: Strides) -> Tensor:
     """The tensor with these dense strides. Those of its unit dims count too, since torch judges a layout by them."""
+    if type(tensor) is Traced:
+        return laid_out(tensor, strides)
     if (own := tensor.stride()) == strides:
         return tensor
     return _restrided(tensor, strides) if same_layout(tensor.shape, own, strides) else copied(tensor, strides)

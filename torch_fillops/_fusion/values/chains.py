@@ -18,6 +18,8 @@ from ...geometry.index_maps import IndexMap
 from ...geometry.integers import dense_strides, suggested_order
 from ...geometry.norm import NO_NORM
 from .. import sizes
+from ..symbolic import identical
+from ..traced import Traced
 from ..views import same_layout
 from .base import (
     Computed,
@@ -131,7 +133,9 @@ class Chain(Value):
         assert x is not None
         (name, groups, eps, factor, act, number), table = self.options, None
         strides = strides or (wish_for(x, shape) if out is None else None)
-        if not torch.is_grad_enabled():
+        if type(x) is Traced:
+            x = arranged(x, channels_last_strides(x.shape)) if name and strides and strides[1] == 1 else x
+        elif not torch.is_grad_enabled():
             wish = out.stride() if out is not None else strides or x.stride()
             if name:
                 x = _like_the_others(self.inputs.source, x, wish)
@@ -341,10 +345,10 @@ def by_frames(value: Value) -> Value:
     if not (gather and chain and chain.options.norm == "group" and chain.has_only_vectors and len(value.shape) == 5):
         return value
     batch, channels, frames, *plane = value.shape
-    if chain.shape != (batch * frames, channels, *plane):
+    if not identical(chain.shape, (batch * frames, channels, *plane)):
         return value
     expected = moved(reshaped(chain, (batch, frames, channels, *plane)), 1, 2)
-    if not isinstance(expected, Gather) or expected.map != gather.map:
+    if not isinstance(expected, Gather) or not identical(expected.map, gather.map):
         return value
     inputs = chain.inputs._replace(source=gathered(chain.inputs.source, gather.map))
     return Chain(inputs, chain.options._replace(norm="frame"), chain.dtype)

@@ -11,6 +11,8 @@ from ..._core.cache import cached
 from ...geometry import index_maps as maps
 from ...geometry.index_maps import IndexMap
 from ...geometry.integers import contiguous_strides
+from ..symbolic import expected, expected_count, identical
+from ..traced import Traced, picked
 from ..views import view_of
 from .base import Memory, Shape, Strides, Value, channels_last_strides, copied, copy_into, empty, pending, same
 
@@ -30,7 +32,7 @@ class Gather(Value):
 
     @property
     def covers_source(self) -> bool:
-        return self.map.distinct >= math.prod(self.inputs[0].shape)
+        return expected(self.map.distinct) >= expected_count(self.inputs[0].shape)
 
     def cast(self, dtype: torch.dtype) -> Value | None:
         source = self.inputs[0]
@@ -41,6 +43,8 @@ class Gather(Value):
         source: Value = self.inputs[0]
         tensor, memory = source.read(), source.memory
         strides = out.stride() if out is not None else strides or channels_last_strides(self.shape)
+        if type(tensor) is Traced:
+            return picked(tensor, self.map, strides)
         if (route := _route(self.map, source.shape, tensor.stride(), strides)) is None:
             tensor, memory = copied(tensor, contiguous_strides(source.shape)), Memory()
             route = _route(self.map, source.shape, tensor.stride(), strides)
@@ -107,7 +111,7 @@ def as_gather(value: Value) -> tuple[Value, IndexMap]:
 
 def same_elements(first: Value, second: Value) -> bool:
     (a, of_a), (b, of_b) = as_gather(first), as_gather(second)
-    return same(a, b) and of_a == of_b
+    return same(a, b) and identical(of_a, of_b)
 
 
 @cached()
@@ -120,7 +124,7 @@ def gathered(value: Value, index_map: IndexMap) -> Value:
     """A gather of a gather is one gather where their maps compose, and none where they cancel."""
     if (inner := pending(value, Gather)) and not _is_shuffle(inner.map) and (both := _composed(index_map, inner.map)):
         return gathered(inner.inputs[0], both)
-    return value if index_map == identity(value.shape) else Gather(value, index_map)
+    return value if identical(index_map, identity(value.shape)) else Gather(value, index_map)
 
 
 def reshaped(value: Value, shape: Sequence[int]) -> Value:
@@ -180,11 +184,10 @@ def unrepeated(value: Value, each: Shape) -> Value:
 @cached()
 def permutation_in(index_map: IndexMap, shape: Shape) -> tuple[int, ...] | None:
     """The order for which ``permuted`` gives this map of a source of this shape, if there is one."""
-    left: list[maps.Factors | None] = list(maps.identity(shape).dims)
-    order = []
+    left, order = dict(enumerate(maps.identity(shape).dims)), []
     for factors in index_map.dims:
-        if factors not in left:
+        if (dim := next((dim for dim, own in left.items() if identical(own, factors)), None)) is None:
             return None
-        order.append(left.index(factors))
-        left[order[-1]] = None
+        order.append(dim)
+        del left[dim]
     return tuple(order) if len(order) == len(shape) else None

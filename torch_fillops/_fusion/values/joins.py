@@ -10,9 +10,23 @@ from torch import Tensor
 from ..._core.cache import cached
 from ..._pad.pad import pad
 from ...geometry.index_maps import concatenated
-from ...geometry.integers import contiguous_strides
+from ...geometry.integers import contiguous_strides, dense_strides, dot
+from ..symbolic import expected
+from ..traced import TRACER, Traced, may_write_parts, outermost_first
 from ..views import view_of
-from .base import Strides, Value, channels_last_strides, count_pass, empty, pending, read_optional, same, wish_for
+from .base import (
+    Shape,
+    Strides,
+    Value,
+    arranged,
+    channels_last_strides,
+    count_pass,
+    empty,
+    pending,
+    read_optional,
+    same,
+    wish_for,
+)
 from .chains import Chain, converted
 from .gathers import Gather, as_gather, gathered, narrowed, repeated, repeats_of, same_elements, unrepeated
 
@@ -66,20 +80,21 @@ class Padded(Value):
 
     def compute(self, strides: Strides | None, out: Tensor | None = None) -> Tensor:
         (source, prefix), (widths, modes) = self.inputs, _arguments(self.edges)
-        if self._only_adds_frames and not torch.is_grad_enabled():
+        if self._only_adds_frames and may_write_parts():
             return self._in_parts(strides, out)
         before = read_optional(prefix)
         if (chain := pending(source, Chain)) and self.fills_zeros:
             result = chain.run(self.shape, strides, out, pad=widths, pad_mode=modes, prefix=before)
             starts = [edge.lower for edge in self.edges]
             starts[2] += prefix.shape[2] if prefix else 0
-            offset = sum(map(int.__mul__, starts, result.stride()))
-            chain.keep(view_of(result, chain.shape, result.stride(), offset), self.memory)
+            chain.keep(_inside(result, starts, chain.shape), self.memory)
             return result
         tensor = source.read()
         strides = strides or (wish_for(tensor, self.shape) if out is None else None)
-        if strides and not torch.is_grad_enabled():
+        if strides and may_write_parts():
             out = empty(tensor, self.shape, strides, self.dtype)
+        elif strides and type(tensor) is Traced and strides[1] == 1:
+            tensor = arranged(tensor, channels_last_strides(tensor.shape))
         count_pass("pad")
         return pad(tensor, widths, modes, None if self.fills_zeros else self.fill, prefix=before, out=out)
 
@@ -106,6 +121,12 @@ class Padded(Value):
             part.write(out.narrow(2, start, part.shape[2]), self.memory)
             start += part.shape[2]
         return out
+
+
+def _inside(whole: Tensor, starts: list[int], shape: Shape) -> Tensor:
+    if type(whole) is Traced:
+        return whole[tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))]
+    return view_of(whole, shape, whole.stride(), dot(starts, whole.stride()))
 
 
 def _allocated(value: Value, strides: Strides) -> Tensor:
@@ -167,13 +188,17 @@ class Concatenation(Value):
         return Concatenation([converted(part, dtype) for part in self.inputs], self.dim) if is_narrower else None
 
     def compute(self, strides: Strides | None, out: Tensor | None = None) -> Tensor:
+        is_last = self.dim == len(self.shape) - 1 > 2  # Such a tensor has been permuted to have its channels last.
+        layout = contiguous_strides if is_last else channels_last_strides
+        if TRACER.get():
+            order = outermost_first(self.shape, strides or layout(self.shape))
+            parts = [part.read_as(dense_strides(part.shape, order[::-1])) for part in self.inputs]
+            return torch.cat(parts, self.dim)
         if torch.is_grad_enabled():
             return torch.cat([part.read() for part in self.inputs], self.dim)
         if out is None:
             self.prepare()
-            is_last = self.dim == len(self.shape) - 1 > 2  # Such a tensor has been permuted to have its channels last.
-            strides = strides or (contiguous_strides if is_last else channels_last_strides)(self.shape)
-            out = _allocated(self, strides)
+            out = _allocated(self, strides or layout(self.shape))
         count_pass("cat")
         start = 0
         for part in self.inputs:
@@ -199,7 +224,7 @@ def joined(parts: Sequence[Value], dim: int) -> Value:
 
 def _replicated(parts: Sequence[Value], dim: int) -> Value | None:
     """A value between copies of its first and of its last slice, which is a pad."""
-    at = max(reversed(range(len(parts))), key=lambda at: parts[at].shape[dim] // repeats_of(parts[at])[dim])
+    at = max(reversed(range(len(parts))), key=lambda at: expected(parts[at].shape[dim] // repeats_of(parts[at])[dim]))
     middle, widths = parts[at], []
     for others, end in ((parts[:at], 0), (parts[at + 1 :], middle.shape[dim] - 1)):
         for part in others:

@@ -1,0 +1,130 @@
+"""Time whole models on a GPU under ``torch.compile``: with our backend, and with Inductor alone."""
+
+import argparse
+import copy
+import functools
+import json
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torch_fillops as fo
+
+from . import timing
+from .model_cases import CASES, ModelCase
+from .run import describe_setup
+from .turns import Turn, add_jobs_option, empty_caches, in_turns
+
+NAMES = ("kl", "hunyuan", "qwen", "ltx2", "dc", "unet", "unet3d_training", "resnet_training", "kl_training")
+COMPILED: dict[str, dict[str, Any]] = {
+    "inductor": {},
+    "backend": {"backend": "fillops"},
+    "inductor_dynamic": {"dynamic": True},
+    "backend_dynamic": {"backend": "fillops", "dynamic": True},
+}
+CONTENDERS = ("eager", *COMPILED)
+"""``eager`` times the stock model and ``optimize``, and gives the result in fp32."""
+
+_ROUNDS, _SAMPLES = 15, 2**18
+
+
+def measure(item: tuple[str, str], mode: str | None, turn: Turn) -> dict[str, dict[str, Any]]:
+    """For a new process, so that its first call finds nothing compiled."""
+    name, contender = item
+    with empty_caches():
+        model, x, other = (case := CASES[name]).prepared()
+        if contender == "eager":
+            return {name: _eager(case, model, x, turn)}
+        return {name: {contender: _compiled(case, model, x, other, {**COMPILED[contender], "mode": mode}, turn)}}
+
+
+def _eager(case: ModelCase, stock: torch.nn.Module, x: Tensor, turn: Turn) -> dict[str, Any]:
+    fo.optimize(ours := copy.deepcopy(stock))
+    for model in (stock, ours):
+        case.call(model, x)
+        _let_go(model)
+    with turn:
+        found = {"stock": _timed(case, stock, x), "optimize": _timed(case, ours, x)}
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            found["fp32"] = {"sample": _sample(case._replace(autocasts=False), stock.float(), x.detach().float())}
+        _let_go(stock)
+    return found
+
+
+def _compiled(
+    case: ModelCase, model: torch.nn.Module, x: Tensor, other: Tensor, options: dict[str, Any], turn: Turn
+) -> dict[str, Any]:
+    case = case._replace(run=torch.compile(case.run, **options))
+    found: dict[str, Any] = {"first_call_s": round(timing.seconds(lambda: case.call(model, x)), 1)}
+    _let_go(model)
+    with turn:
+        found |= _timed(case, model, x)
+        if options.get("dynamic"):
+            with torch.compiler.set_stance("fail_on_recompile"):
+                try:
+                    case.call(model, other)
+                except RuntimeError as error:
+                    found["recompiles"] = str(error).splitlines()[-1].strip()
+        _let_go(model)
+    return found
+
+
+def _timed(case: ModelCase, model: torch.nn.Module, x: Tensor) -> dict[str, Any]:
+    call, sample = functools.partial(case.call, model, x), _sample(case, model, x)
+    ms = round(1e3 * statistics.median(timing.seconds(call) for _ in range(_ROUNDS)), 2)
+    found = {"ms": ms, "peak_bytes": timing.peak_bytes(call), "sample": sample}
+    _let_go(model)
+    return found
+
+
+def _let_go(model: torch.nn.Module) -> None:
+    """The other processes need the memory."""
+    model.zero_grad()
+    torch.cuda.empty_cache()
+
+
+def _sample(case: ModelCase, model: torch.nn.Module, x: Tensor) -> list[float]:
+    """Evenly spaced elements of the result, or of all gradients if there are any."""
+    result = case.call(model, x)
+    gradients = [each.grad.flatten() for each in (x, *model.parameters()) if each.grad is not None]
+    whole = torch.cat(gradients) if gradients else result.flatten()
+    return whole[:: max(len(whole) // _SAMPLES, 1) | 1].tolist()
+
+
+def _with_errors(contenders: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Each one's distance from the result in fp32, in place of its sample."""
+    samples = {name: torch.tensor(found["sample"], dtype=torch.float64) for name, found in contenders.items()}
+    rows = {name: {k: v for k, v in found.items() if k != "sample"} for name, found in contenders.items()}
+    if rows.pop("fp32", None) is not None:
+        for name, row in rows.items():
+            row["error"] = float(f"{(samples[name] - samples['fp32']).norm() / samples['fp32'].norm():.4g}")
+    return rows
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.backend", description=__doc__)
+    parser.add_argument("--name", nargs="+", choices=CASES, default=NAMES, help="run these models")
+    parser.add_argument("--contender", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="run these contenders")
+    parser.add_argument("--mode", help="the mode of torch.compile")
+    add_jobs_option(parser)
+    parser.add_argument("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
+    options = parser.parse_args(argv)
+    results: dict[str, Any] = describe_setup(parser) | {"jobs": options.jobs, "mode": options.mode, "backend": {}}
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    items = [(name, contender) for name in options.name for contender in options.contender]
+    measured: dict[str, dict[str, Any]] = {name: {} for name in options.name}
+    for found in in_turns(functools.partial(measure, mode=options.mode), items, options.jobs, fresh=True):
+        ((name, contenders),) = found.items()
+        measured[name] |= contenders
+        rows, case = _with_errors(measured[name]), CASES[name]
+        results["backend"][name] = {"title": case.title, "shape": case.shape, "training": bool(case.loss), **rows}
+        print(name, {contender: rows[contender] for contender in contenders.keys() & rows.keys()}, flush=True)
+        options.output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

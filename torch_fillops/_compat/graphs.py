@@ -1,0 +1,116 @@
+"""The private names with which a backend reads Dynamo's graph and hands it to Inductor. They are slow to import."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import config as dynamo_config
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
+from torch._guards import TracingContext
+from torch._subclasses import fake_tensor
+from torch.fx import GraphModule, Node, Proxy
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.proxy import GraphAppendingTracer
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+_C: Any = torch._C
+
+FakeTensor = fake_tensor.FakeTensor
+
+SWITCHES = {
+    _C._set_grad_enabled,
+    torch.amp.autocast_mode._enter_autocast,
+    torch.amp.autocast_mode._exit_autocast,
+    torch.autograd.grad_mode._enter_inference_mode,
+    torch.autograd.grad_mode._exit_inference_mode,
+    torch.set_autocast_enabled,
+    torch.set_autocast_dtype,
+}
+"""The nodes that change grad mode or autocast."""
+
+log_usage = _C._log_api_usage_once
+"""A node that gives nothing, and changes nothing either."""
+
+_OF_TRANSFORMS = (
+    "torch._C._functorch",
+    "torch._functorch.vmap",
+    "torch._functorch.predispatch",
+    "torch.autograd.forward_ad",
+)
+_CALLING_ONCE = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "invoke_subgraph", "wrap")
+
+
+def is_of_transform(target: object) -> bool:
+    """Whether a node enters ``torch.func`` or forward mode."""
+    return getattr(target, "__module__", None) in _OF_TRANSFORMS or "_dual" in getattr(target, "__name__", "")
+
+
+def only_calls_its_graph(target: object) -> bool:
+    """As the operator of a checkpoint or of a nested region does, in the present grad mode."""
+    return isinstance(target, torch._ops.HigherOrderOperator) and target.name() in _CALLING_ONCE
+
+
+def depends_on_data(example: Any) -> bool:
+    """Whether a number, or a size of a tensor, is unknown until the graph runs."""
+    return bool(free_unbacked_symbols(example))
+
+
+@contextlib.contextmanager
+def faking(example: Any) -> Iterator[None]:
+    """Run operators as Dynamo did to get this example. A backend's own fake mode is another."""
+    with example.fake_mode, enable_python_dispatcher():
+        yield
+
+
+def node_for(size: torch.SymInt, inputs: Sequence[Node]) -> Node | int:
+    """The nodes that compute a size from the graph's symbolic ``inputs``."""
+    tracer = GraphAppendingTracer(inputs[0].graph)
+    symbols = {node.meta["example_value"].node.expr: Proxy(node, tracer) for node in inputs}
+    found = sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr)
+    return found.node if isinstance(found, Proxy) else int(found)
+
+
+def assumes_dynamic() -> bool:
+    """As with ``dynamic=True``. Otherwise Dynamo makes a number symbolic only once it has seen it change."""
+    return not dynamo_config.assume_static_by_default
+
+
+def float_inputs(module: GraphModule) -> Iterator[tuple[str, str, float]]:
+    """For each Python float that is an input of the graph: where it comes from, its symbol, and its value."""
+    frame = getattr(TracingContext.get_traced_code()[0], "co_qualname", "")  # type: ignore[index]
+    for node in module.graph.find_nodes(op="call_method", target="item"):
+        number, source = node.meta.get("example_value"), node.all_input_nodes[0]
+        if source.op == "placeholder" and isinstance(number, torch.SymFloat) and not depends_on_data(number):
+            yield f"{frame} {source.target}", str(number.node._expr), number.node.hint
+
+
+def trace_again_with_constants(symbols: Sequence[str]) -> None:
+    """Leave the backend, unless Dynamo has tried that. It calls it anew, with these floats as guarded constants."""
+    if symbols := [symbol for symbol in symbols if not TensorifyState.should_specialize(symbol)]:
+        for symbol in symbols:
+            TensorifyState.specialize(symbol)
+        raise TensorifyScalarRestartAnalysis
+
+
+def inductor(mode: str | None, options: Mapping[str, Any] | None) -> Any:
+    """The backend that ``torch.compile`` would use. Its ``config`` holds the checked options."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def with_cache_key(config: dict[str, Any], name: str, text: str) -> None:
+    """Make this text a part of the keys of Inductor's and AOTAutograd's caches."""
+    option = "unsafe_marked_cacheable_functions"
+    config[option] = {**config.get(option, getattr(torch._inductor.config, option)), name: text}
+
+
+def reset_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees  # Only a reset needs it.
+
+    reset_cudagraph_trees()
+
+
+Compiled = Callable[..., Any]
