@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.utils import counters
 
 import torch_fillops as fo
 
@@ -58,19 +59,15 @@ def _eager(case: ModelCase, stock: torch.nn.Module, x: Tensor, turn: Turn) -> di
 def _compiled(
     case: ModelCase, model: torch.nn.Module, x: Tensor, other: Tensor, options: dict[str, Any], turn: Turn
 ) -> dict[str, Any]:
+    """With dynamic shapes, it is compiled for the ``other`` input."""
     case = case._replace(run=torch.compile(case.run, **options))
-    found: dict[str, Any] = {"first_call_s": round(timing.seconds(lambda: case.call(model, x)), 1)}
+    first_call = timing.seconds(lambda: case.call(model, other if options.get("dynamic") else x))
+    graphs = counters["stats"]["unique_graphs"]
+    case.call(model, x)
+    found = {"first_call_s": round(first_call, 1), "recompiles": counters["stats"]["unique_graphs"] - graphs}
     _let_go(model)
     with turn:
-        found |= _timed(case, model, x)
-        if options.get("dynamic"):
-            with torch.compiler.set_stance("fail_on_recompile"):
-                try:
-                    case.call(model, other)
-                except RuntimeError as error:
-                    found["recompiles"] = str(error).splitlines()[-1].strip()
-        _let_go(model)
-    return found
+        return found | _timed(case, model, x)
 
 
 def _timed(case: ModelCase, model: torch.nn.Module, x: Tensor) -> dict[str, Any]:

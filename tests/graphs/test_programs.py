@@ -49,6 +49,8 @@ class Recorder(TorchFunctionMode):
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
         if not (self.is_on and (isinstance(result, Tensor) or name in ("__setitem__", "chunk", "split", "unbind"))):
             return result
+        if name.startswith("dropout") and result is args[0]:  # Any compiler gives a copy.
+            return result
         args, kwargs = map_aggregate((args, kwargs or {}), self.node_of)
         if name == "__get__":
             node = self.graph.call_function(getattr, (args[0], func.__self__.__name__))
@@ -143,7 +145,8 @@ def check(seed, mode, dynamic, generates):
     assert_as_stock(found, gradients, max(100 * TOLERANCE, 1e-6))
     assert [each.shape for each in results] == [each.shape for each in expected]
     assert programs.aliases_of(results) == programs.aliases_of(expected)
-    assert compiler.calls["convolution"] or sizes.get("LEAST_BYTES")
+    first = f"conv{len(shape) - 2}d"
+    assert compiler.calls[first] < module.code.count(f"torch.{first}(") or sizes.get("LEAST_BYTES")
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -2,21 +2,24 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
+
+from .._compat.sizes import expected as expected
+from .._compat.sizes import quotient, simplified
 
 
 class Size(torch.SymInt):
     """A ``SymInt`` that can be a key of a cache. A comparison adds a guard, unless it holds for all sizes.
 
-    Two sizes have one hash only if they are the same expression, so no cache takes one for another that is equal now.
+    Its hash is that of its ``key``, which stands for its expression. So no cache takes it for one that is equal now.
     """
 
-    def __init__(self, node: Any) -> None:
+    def __init__(self, node: Any, key: Hashable) -> None:
         super().__init__(node)
-        self._hash = hash((id(node.shape_env), node.expr))
+        self.key, self._hash = key, hash(key)
 
     def __hash__(self) -> int:
         return self._hash
@@ -41,14 +44,16 @@ class Size(torch.SymInt):
 
 
 def _divided(first: Any, second: Any) -> tuple[Any, Any]:
-    """A stride either divides an offset, or goes into it equally often for all sizes. torch sees only the first."""
-    dividend, divisor = (torch.SymInt(each.node) if type(each) is Size else each for each in (first, second))
     if type(second) is not Size:
-        return hashable((dividend // divisor, dividend % divisor))
-    if not identical((count := hashable(dividend // divisor)) * second, first):
-        guess = expected(first) // expected(second)
-        count = guess if 0 <= first - guess * second < second else count
-    return count, first - count * second
+        dividend = torch.SymInt(first.node)
+        return hashable((dividend // second, dividend % second))
+    count = hashable(quotient(first, second))
+    rest = first - count * second
+    if more := expected(rest) // expected(second):
+        count, rest = count + more, rest - more * second
+    is_floor = 0 <= rest < second  # It is so now, and this guards it.
+    assert is_floor
+    return count, rest
 
 
 def _arithmetic(name: str) -> Callable[..., Any]:
@@ -60,7 +65,7 @@ def _comparison(name: str) -> Callable[[Size, Any], Any]:
     method, of_equals = getattr(torch.SymInt, name), getattr(operator, name)(0, 0)
 
     def compare(size: Size, other: Any) -> Any:
-        if type(other) is Size and other._hash == size._hash:
+        if type(other) is Size and other.key == size.key:
             return of_equals
         return bool(method(size, other)) if isinstance(other, (int, torch.SymInt)) else NotImplemented
 
@@ -80,13 +85,9 @@ INTEGERS = frozenset({int, Size})
 def hashable(sizes: Any) -> Any:
     """One size, or a tuple or a list of them, with a ``Size`` or an ``int`` in place of each ``SymInt``."""
     if isinstance(sizes, torch.SymInt):
-        return Size(sizes.node) if sizes.node.expr.free_symbols else int(sizes.node.expr)
+        node, key = simplified(sizes)
+        return node if type(node) is int else Size(node, key)
     return type(sizes)([*map(hashable, sizes)]) if type(sizes) in (tuple, list, torch.Size) else sizes
-
-
-def expected(size: Any) -> Any:
-    """Its value in the call that is being compiled. That adds no guard, so it may decide speed, but never a result."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
 def expected_count(shape: Iterable[int]) -> int:

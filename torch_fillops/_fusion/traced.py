@@ -94,15 +94,16 @@ def _restored(tensor: Tensor, order: list[int]) -> Tensor:
     return _permuted(tensor, [order.index(dim) for dim in range(len(order))])
 
 
-def laid_out(tensor: Tensor, strides: Sequence[int], with_gradient: bool = False) -> Tensor:
-    """The tensor, or a copy, that is dense in the order of these strides. So is its gradient, if that is asked for."""
-    if identical(tensor.stride(), strides) and not (with_gradient and tensor.requires_grad):
+def laid_out(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """The tensor, or a copy, that is dense in the order of these strides."""
+    if identical(tensor.stride(), strides):
         return tensor
-    dense = _permuted(tensor, order := outermost_first(tensor.shape, strides))
-    shape, dense = dense.shape, dense.contiguous()
-    # A view gives unit dims the strides by which torch judges a layout, and its backward pass is a reshape.
-    if (with_gradient and tensor.requires_grad) or not identical(dense.stride(), contiguous_strides(shape)):
-        dense = dense.reshape(-1).reshape(shape)
+    dense = _permuted(tensor, order := outermost_first(tensor.shape, strides)).contiguous()
+    if not identical(dense.stride(), contiguous_strides(dense.shape)):  # torch judges a layout by unit dims too.
+        units = [identical(size, 1) for size in dense.shape]
+        if any(units):
+            dense = dense[tuple(0 if is_unit else slice(None) for is_unit in units)]
+            dense = dense[tuple(None if is_unit else slice(None) for is_unit in units)]
     return _restored(dense, order)
 
 

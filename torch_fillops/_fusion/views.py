@@ -10,7 +10,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from .._compat.subclasses import reshape_alias
 from .._core.cache import cached
 from ..geometry.integers import contiguous_strides, dense_strides
-from .traced import Traced, laid_out
+from .traced import Traced
 
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]
@@ -38,7 +38,7 @@ def with_gradient_in_its_layout(weight: Tensor) -> Tensor:
     if not (torch.is_grad_enabled() and weight.requires_grad):
         return weight
     if type(weight) is Traced:
-        return laid_out(weight, weight.stride(), with_gradient=True)
+        return handle_torch_function(with_gradient_in_its_layout, (weight,), weight)
     if weight.is_contiguous():
         return weight.view(-1).view(weight.shape)
     own, flat = (weight.shape, weight.stride()), ((weight.numel(),), (1,))

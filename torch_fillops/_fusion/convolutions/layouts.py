@@ -102,7 +102,7 @@ def _contiguous(x: Tensor, conv: Convolution) -> Tensor:
 def _with_channels_last(x: Tensor, conv: Convolution) -> Tensor:
     if len(conv.kernel) == 1:  # torch's 1-d convolution makes its input contiguous.
         return _in_2d(x.unsqueeze(2), conv.weight.unsqueeze(2), conv).squeeze(2)
-    if len(conv.kernel) == 3 and x.shape[2] == conv.kernel[0] == conv.shape[2] == 1 and not conv.padding[0]:
+    if len(conv.kernel) == 3 and conv.kernel[0] == 1 and not conv.padding[0] and x.shape[2] == 1:
         return _in_2d(x.squeeze(2), conv.weight.squeeze(2), conv).unsqueeze(2)
     return _convolve(x, _channels_last(conv.weight, x.dtype), *conv[2:])
 

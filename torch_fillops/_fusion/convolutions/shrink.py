@@ -144,7 +144,7 @@ def _in_pairs(conv: Convolution) -> Value:
     taps = torch.stack([F.pad(conv.weight, [first, 1 - first, *more]) for first in (0, 1)]).flatten(0, 1)
     weight = taps.unflatten(-1, (2, 2)).movedim(-1, 1).flatten(1, 2)
     x = conv.input.read_as(channels_last_strides(conv.input.shape)).movedim(1, -1)
-    pairs = Computed(x.view(*x.shape[:-2], -1, 2 * channels).movedim(-1, 1))
+    pairs = Computed(x.view(*x.shape[:-2], x.shape[-2] // 2, 2 * channels).movedim(-1, 1))
     result = run(conv._replace(input=pairs, weight=weight), None).read().movedim(1, -1)
-    singles = result.reshape(*result.shape[:-2], -1, len(taps) // 2)[..., zeros : zeros + conv.shape[-1], :filters]
-    return Computed(singles.movedim(-1, 1))
+    singles = result.reshape(*result.shape[:-2], 2 * result.shape[-2], len(taps) // 2)
+    return Computed(singles[..., zeros : zeros + conv.shape[-1], :filters].movedim(-1, 1))

@@ -4,6 +4,7 @@ Inductor writes pointwise steps and constant pads as fast as we do, and fuses th
 the other pads stay ours.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,10 +22,11 @@ from ..convolutions.depthwise import convolve_depthwise
 from ..convolutions.frames import in_parts
 from ..convolutions.layouts import grouped_product
 from ..symbolic import expected
-from ..traced import laid_out
+from ..traced import laid_out, outermost_first
 from ..values.base import channels_last_strides
 from ..values.passes import fused_pass, measuring_pass
 from ..values.recipes import saving_less
+from ..views import with_gradient_in_its_layout
 from ..wide_attention import attend
 from . import operators
 from .tracer import GraphTracer, Lowering
@@ -66,7 +68,7 @@ def _pass(tracer: GraphTracer, norm: Norm, table: Any, out: None, *tensors: Any)
     result, table = _in_its_layout(operands, norm, keep=update is not None)
     if update:
         update.apply(table)
-    return _with_gradient_alike(result)
+    return _with_gradient_alike(tracer, result)
 
 
 def _pointwise(operands: Operands[Tensor], norm: Norm) -> Tensor:
@@ -94,15 +96,17 @@ def _in_its_layout(operands: Operands[Tensor], norm: Norm, keep: bool) -> tuple[
     return normalize(operands._replace(input=x, residual=residual), norm, keep)
 
 
-def _with_gradient_alike(result: Tensor) -> Tensor:
+@_lowers(with_gradient_in_its_layout)
+def _with_gradient_alike(tracer: GraphTracer, tensor: Tensor) -> Tensor:
     """One gradient in another layout would slow down each step before it. Inductor mostly rearranges it for nothing."""
-    return laid_out(result, result.stride(), with_gradient=True)
+    order = outermost_first(tensor.shape, tensor.stride())
+    return tracer.add(operators.GRADIENT_IN_ORDER, tensor, order) if tensor.requires_grad else tensor
 
 
 @_lowers(saving_less)
 def _saving(tracer: GraphTracer, result: Tensor, input: Tensor, needs_elements: bool) -> Tensor:
     """The compiler decides what is saved."""
-    return _with_gradient_alike(result)
+    return _with_gradient_alike(tracer, result)
 
 
 @_lowers(PAD)
@@ -126,7 +130,7 @@ def _joined_and_padded(x: Tensor, prefix: Tensor | None, widths: Sequence[int], 
 @_lowers(grouped_product)
 def _grouped_product(tracer: GraphTracer, x: Tensor, weight: Tensor) -> Tensor:
     groups, filters, channels = weight.shape
-    products = torch.bmm(x.reshape(-1, groups, channels).transpose(0, 1), weight.transpose(1, 2))
+    products = torch.bmm(x.reshape(math.prod(x.shape[:-1]), groups, channels).transpose(0, 1), weight.transpose(1, 2))
     return products.transpose(0, 1).reshape(*x.shape[:-1], groups * filters)
 
 

@@ -72,5 +72,25 @@ _attend.register_fake(lambda queries, *_: queries.new_empty(queries.shape))
 _attend_backward.register_fake(lambda grad, *inputs: tuple(each.new_empty(each.shape) for each in inputs))
 _attend.register_autograd(lambda ctx, grad: _attend_backward(grad, *ctx.saved_tensors), setup_context=_save_inputs)
 
+
+class _GradientInOrder(torch.autograd.Function):
+    """It changes nothing, but makes the gradient dense with these dims outermost first."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, order: list[int]) -> Tensor:
+        ctx.order = order
+        return torch.ops.aten.alias(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        dense = grad.permute(ctx.order).contiguous()
+        return dense.permute([ctx.order.index(dim) for dim in range(grad.dim())]), None
+
+
+# The compiler sees through it. As an operator, and not a function of ours, it leaves the graph fit for the caches.
+torch.library.define("fillops_backend::gradient_in_order", "(Tensor(a) tensor, int[] order) -> Tensor(a)")
+torch.library.impl("fillops_backend::gradient_in_order", "CompositeImplicitAutograd", _GradientInOrder.apply)
+
 _OPERATORS = torch.ops.fillops_backend
+GRADIENT_IN_ORDER = _OPERATORS.gradient_in_order.default
 DEPTHWISE, IN_PARTS, ATTEND = _OPERATORS.depthwise.default, _OPERATORS.in_parts.default, _OPERATORS.attend.default

@@ -34,7 +34,7 @@ class GraphTracer:
         self._symbols = [node for node in inputs if isinstance(node.meta.get(EXAMPLE), torch.SymInt)]
         self._example = next(each for node in graph.nodes if type(each := node.meta.get(EXAMPLE)) is FakeTensor)
         self._added: list[Node] = []
-        self._sizes: dict[int, Node | int] = {}
+        self._sizes: dict[object, Node | int] = {}
         self.meta: dict[str, Any] = {}
         """What new nodes take over from the one that they stand for, such as its stack trace."""
         self.updates: dict[Node, Any] = {}
@@ -91,9 +91,9 @@ class GraphTracer:
             return arg.node
         if not isinstance(arg, torch.SymInt) or type(size := hashable(arg)) is not Size:
             return hashable(arg)
-        if hash(size) not in self._sizes:
-            self._sizes[hash(size)] = node_for(size, self._symbols)
-        return self._sizes[hash(size)]
+        if size.key not in self._sizes:
+            self._sizes[size.key] = node_for(size, self._symbols)
+        return self._sizes[size.key]
 
 
 def _fake_of(arg: Any) -> Any:

@@ -38,16 +38,13 @@ def _attention(site: Site, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _gains(site: Site, forms: list[Form]) -> bool:
     shape, dtype = forms[0].shape, forms[0].dtype
-    if len(shape) != 4 or dtype.itemsize > 2 or any((form.shape, form.dtype) != (shape, dtype) for form in forms):
+    if len(shape) != 4 or dtype.itemsize > 2 or shape[-1] <= _WIDEST_FLASH_HEAD:
+        return False
+    if any((form.shape, form.dtype) != (shape, dtype) for form in forms):
         return False
     if site.device.type != "cuda" or torch.version.hip:
         return False
     if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != dtype:
         return False
     _, heads, positions, width = shape
-    return (
-        heads == 1
-        and width > _WIDEST_FLASH_HEAD
-        and width % 8 == 0
-        and expected(positions) >= sizes.LEAST_POSITIONS // 4
-    )
+    return heads == 1 and width % 8 == 0 and expected(positions) >= sizes.LEAST_POSITIONS // 4

@@ -178,6 +178,8 @@ def _normalize(
     dim = as_dim(dim, len(form.shape))
     if not (is_number(p) and p == 2 and dim > 0 and _eps(eps) <= _NORMALIZE_EPS and out is None):
         raise Unsure("it is no RMS norm")
+    if type(form.shape[dim]) is not int:
+        raise Unsure("its factor would depend on a dynamic size")
     count, form = form.shape[dim], result_form(_NORMALIZE, form.shape, form, 2.0, dim)
     options = Options("rms", eps=eps**2 / count, factor=count**-0.5)
     return Described(channel_normed(value, dim, options, form.dtype), form)
