@@ -44,8 +44,9 @@ class Size(torch.SymInt):
 
 
 def _divided(first: Any, second: Any) -> tuple[Any, Any]:
+    first, second = hashable((first, second))  # A guard may have fixed either since.
     if type(second) is not Size:
-        dividend = torch.SymInt(first.node)
+        dividend = torch.SymInt(first.node) if type(first) is Size else first
         return hashable((dividend // second, dividend % second))
     count = hashable(quotient(first, second))
     rest = first - count * second
