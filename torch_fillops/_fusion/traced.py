@@ -100,16 +100,14 @@ def laid_out(tensor: Tensor, strides: Sequence[int]) -> Tensor:
         return tensor
     dense = _permuted(tensor, order := outermost_first(tensor.shape, strides)).contiguous()
     if not identical(dense.stride(), contiguous_strides(dense.shape)):  # torch judges a layout by unit dims too.
-        units = [identical(size, 1) for size in dense.shape]
-        if any(units):
-            dense = dense[tuple(0 if is_unit else slice(None) for is_unit in units)]
-            dense = dense[tuple(None if is_unit else slice(None) for is_unit in units)]
+        dense = _with_units_anew(dense, dense.shape)
     return _restored(dense, order)
 
 
 def picked(source: Tensor, index_map: IndexMap, strides: Sequence[int]) -> Tensor:
     """The elements of a gather: a view if the source's layout allows that, and else a copy with these strides."""
-    order = outermost_first(index_map.shape, strides)
+    is_view = all(len(factors) < 2 for factors in index_map.dims)
+    order = [*range(len(strides))] if is_view else outermost_first(index_map.shape, strides)
     factors = [factor for dim in order for factor in reversed(index_map.dims[dim])]
     moving = sorted(
         (at for at, (_, step) in enumerate(factors) if expected(step)), key=lambda at: -expected(factors[at][1])
@@ -122,8 +120,20 @@ def picked(source: Tensor, index_map: IndexMap, strides: Sequence[int]) -> Tenso
     return _restored(_reshaped(tensor, [index_map.shape[dim] for dim in order]), order)
 
 
-def _reshaped(tensor: Tensor, shape: list[int]) -> Tensor:
-    return tensor if identical((*tensor.shape,), (*shape,)) else tensor.reshape(shape)
+def _reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Inductor compares the sizes of a reshape that keeps the rank, and guards that they stay unequal."""
+    if identical((*tensor.shape,), (*shape,)):
+        return tensor
+    old, new = (tuple(size for size in each if not identical(size, 1)) for each in (tensor.shape, shape))
+    return _with_units_anew(tensor, shape) if identical(old, new) else tensor.reshape(shape)
+
+
+def _with_units_anew(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """For a shape that differs in unit dims alone. They get the strides that a contiguous tensor would have."""
+    if units := [dim for dim, size in enumerate(tensor.shape) if identical(size, 1)]:
+        tensor = tensor.squeeze(units)
+    index = tuple(None if identical(size, 1) else slice(None) for size in shape)
+    return tensor[index] if None in index else tensor
 
 
 def _digits(source: Tensor, factors: list[tuple[int, int]], offset: int) -> Tensor:

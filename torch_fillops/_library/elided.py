@@ -38,7 +38,7 @@ def keep_copy(base: Tensor, mode: FunctionalTensorMode) -> None:
         has_gaps = statically_known_true(reach(value.shape, value.stride()) > value.numel())
         if value.dtype == base.dtype and not has_gaps and not statically_known_true(value.storage_offset() == 0):
             with mode:
-                base.copy_(_OPAQUE_COPY(base))
+                base.copy_(OPAQUE_COPY(base))
             return
         nodes += _stand_ins(node)
 
@@ -68,7 +68,7 @@ def _clone(input: Tensor) -> Tensor:
     return input.clone()
 
 
-_OPAQUE_COPY = register(
+OPAQUE_COPY = register(
     "_copy(Tensor input) -> Tensor",
     Declaration(
         roles={"input": Role.DATA},

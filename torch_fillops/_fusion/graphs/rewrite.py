@@ -5,7 +5,7 @@ Dynamo's examples say what stock's tensors are like, and which of them share mem
 
 import operator
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,12 +13,14 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from ..._compat.graphs import SWITCHES, depends_on_data, log_usage
+from ..._compat.subclasses import storage_id
 from ..._core.backend import uses_kernels
+from ..._library.elided import OPAQUE_COPY
 from .. import sizes
 from ..deferred import Aliases, Deferred, deferred
 from ..effects import tensors_in
 from ..rules.table import Described, Rule, Work, applied, operand
-from ..stock import Form, Unsure, blank
+from ..stock import Unsure, blank
 from ..symbolic import hashable, identical
 from ..traced import TRACER, Traced
 from ..values.base import Computed, Value
@@ -77,7 +79,9 @@ class _Rewriter:
         self._places = {node: at for at, node in enumerate(module.graph.nodes)}
         self._writes = {node: written(node) for node in self._places}
         self._last_writes = {storage: at for node, at in self._places.items() for storage in self._writes[node]}
-        self._at = 0
+        self._at, self._results = 0, storages_in(module.graph.output_node().args)
+        self._returned: dict[int, Traced] = {}
+        """The tensors of which the graph returns a copy, by their storages."""
         self._deferred: dict[Node, Any] = {}
         """What each node that a rule has taken stands for: a deferred tensor, or a tuple of them."""
         self._views: set[Node] = set()
@@ -223,10 +227,21 @@ class _Rewriter:
             if node in self._views:
                 self._twins[node] = self._module.graph.node_copy(node, self._twin)
             else:
-                state = _shared(self._deferred[node]).state
-                self._twins[node] = _copy_in(state.form, state.value.read(state.form.strides)).node
+                self._twins[node] = self._copy_of(node).node
                 self._twins[node].meta[EXAMPLE] = example_of(node)
         return self._twins[node]
+
+    def _copy_of(self, node: Node) -> Any:
+        """A new tensor in stock's layout. The compiler fuses the copy with its readers, or removes it."""
+        state = _shared(self._deferred[node]).state
+        form, tensor = state.form, cast(Traced, state.value.read(state.form.strides))
+        is_contiguous = identical(form, form.contiguous(form.shape))
+        copy = tensor.clone(memory_format=torch.contiguous_format) if is_contiguous else blank(form).copy_(tensor)
+        if storages_in(node) <= self._results:  # It would remove two copies of one tensor, and return that twice.
+            if (storage := storage_id(tensor.fake)) in self._returned:
+                return OPAQUE_COPY(copy)
+            self._returned[storage] = tensor
+        return copy
 
     def _release(self, storages: set[int] | None) -> None:
         """Make plain all that is still to be used of these storages. None stands for all."""
@@ -277,10 +292,3 @@ def _shared(tensor: Deferred) -> Deferred:
     """No rule writes to it from now on, since other tensors have its memory."""
     tensor.state.aliases = Aliases(tensor.state.value, tensor.state.form)
     return tensor
-
-
-def _copy_in(form: Form, tensor: Any) -> Any:
-    """A new tensor of this form. The compiler fuses the copy with its readers, or removes it."""
-    if identical(form, form.contiguous(form.shape)):
-        return tensor.clone(memory_format=torch.contiguous_format)
-    return blank(form).copy_(tensor)
