@@ -13,6 +13,7 @@ from ._fill.regions import fill_regions_, fill_tails_, zero_regions_, zero_tiles
 from ._fill.zero_grad import zero_grad
 from ._fusion.explain import explain
 from ._fusion.optimize import Report, optimize, restore
+from ._library.portable import decompositions
 from ._norms.functions import batch_norm, channel_norm, epilogue, group_norm, instance_norm
 from ._norms.reshape import add_field_dim, drop_field_dim, norm_reshape, norm_unreshape, resolve_partials_dtype
 from ._norms.stats import norm_stats, whiten
@@ -34,6 +35,7 @@ __all__ = [
     "batch_norm",
     "channel_norm",
     "clear_accumulators",
+    "decompositions",
     "drop_field_dim",
     "epilogue",
     "explain",

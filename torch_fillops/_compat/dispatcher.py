@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad, profiler
 
 from .autograd import under_torch_func
+from .exporters import is_jit_tracing
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
@@ -61,7 +62,6 @@ _OTHER_KEYS = ~_key_bits(
 _dispatch_modes = _C._len_torch_dispatch_stack
 
 _function_mode_enabled = _C._is_torch_function_mode_enabled
-_jit_tracing = _C._is_tracing
 _is_compiling = torch.compiler.is_dynamo_compiling
 
 dynamo_is_waiting: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
@@ -103,12 +103,12 @@ def is_watched() -> bool:
 
 def is_intercepted() -> bool:
     """Whether a dispatch mode, a transform, forward mode or a tracer gives operators another meaning."""
-    return _dispatch_modes() > 0 or under_torch_func() or forward_ad._current_level >= 0 or _jit_tracing()
+    return _dispatch_modes() > 0 or under_torch_func() or forward_ad._current_level >= 0 or is_jit_tracing()
 
 
 def thread_is_plain() -> bool:
     """Whether no compiler, mode, transform, tracer or profiler is watching this thread's operators."""
-    return not (_is_compiling() or dynamo_is_waiting() or is_watched() or under_torch_func() or _jit_tracing())
+    return not (_is_compiling() or dynamo_is_waiting() or is_watched() or under_torch_func() or is_jit_tracing())
 
 
 def put_in_front(op: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._compat.exporters import is_jit_tracing
+
 Number = bool | int | float | complex
 Scalar = Number | Tensor
 """A fill value as the operators take it. A tensor has one element."""
@@ -42,6 +44,8 @@ def as_value(value: object, name: str = "value") -> Number | Tensor:
 def as_int(number: SupportsIndex, name: str) -> int:
     if isinstance(number, _INTEGERS):
         return number  # type: ignore[return-value]
+    if type(number) is Tensor and number.dtype is torch.int64 and not number.dim() and is_jit_tracing():
+        return number  # type: ignore[return-value]  # A size, which the trace must follow.
     if hasattr(number, "__index__") and _is_single(number):
         try:
             return operator.index(number)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._compat.tensors import empty_on, empty_quantized, is_deterministic
 from ..errors import ArgumentError
-from ..geometry.integers import dense_strides, reach
+from ..geometry.integers import dense_strides, reach, row_major
 
 Device = torch.device | str | int | None
 
@@ -90,6 +90,14 @@ def check_aligned(address: int, itemsize: int) -> None:
 def check_writable(tensor: Tensor) -> None:
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("an inference tensor cannot be changed in place outside inference mode: clone it first")
+
+
+def in_format(tensor: Tensor, order: tuple[int, ...], copy: bool = False) -> Tensor:
+    """The tensor, contiguous or with channels last as this order says. Unlike ``in_order``, it compares no sizes."""
+    layout = torch.contiguous_format
+    if order != row_major(len(order)):
+        layout = torch.channels_last if len(order) == 4 else torch.channels_last_3d
+    return tensor.clone(memory_format=layout) if copy else tensor.contiguous(memory_format=layout)
 
 
 def in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:

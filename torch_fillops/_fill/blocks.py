@@ -95,7 +95,7 @@ def _for_all_samples(tensors: list[Tensor], ids: Tensor, value: Scalar, dim: int
 
 
 def _by_copies(tensors: list[Tensor], ids: Tensor, value: Scalar = 0, dim: int = 0) -> None:
-    fill_parts_by_copies(_BLOCKS, _operator_on_one, tensors, ids, value, dim)
+    fill_parts_by_copies(_BLOCKS, tensors, ids, value, dim)
 
 
 _BLOCK_FILLS = Declaration(

@@ -130,7 +130,7 @@ def _fill_route(input: Tensor, value: Number | None = None) -> Route | None:
 def fill_by_copies(tensors: Sequence[Tensor], values: Sequence[Scalar]) -> None:
     """The fills as ``copy_``, for the views and dtypes that the compiler cannot hand to our in-place operators."""
     for tensor, element in zip(tensors, elements_for_copies(tensors, values), strict=True):
-        tensor.copy_(element)
+        tensor.copy_(element.expand_as(tensor))
 
 
 def elements_for_copies(tensors: Sequence[Tensor], values: Sequence[Scalar]) -> list[Tensor]:
@@ -141,7 +141,12 @@ def elements_for_copies(tensors: Sequence[Tensor], values: Sequence[Scalar]) -> 
             for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
         ):
             raise NotImplementedError("a compiled fill of this expanded view is unsafe: fill what it expands")
-    return [full((), value, dtype=t.dtype, device=t.device) for t, value in zip(tensors, values, strict=True)]
+    return [element_of(value, tensor) for tensor, value in zip(tensors, values, strict=True)]
+
+
+def element_of(value: Scalar, like: Tensor) -> Tensor:
+    """The value as a tensor with no dims."""
+    return full((), value, dtype=like.dtype, device=like.device)
 
 
 def _fill_by_copy(input: Tensor, value: Scalar = 0) -> None:
@@ -167,6 +172,15 @@ def _full(size: Sequence[int], value: Scalar, *, dtype: torch.dtype | None = Non
     result = allocate(shape, strides, dtype=dtype, device=device)
     fill_view(result, value)
     return result
+
+
+def _full_decomposed(
+    size: Sequence[int], value: Scalar, *, dtype: torch.dtype | None = None, device: Device = None
+) -> Tensor:
+    dtype = dtype or _inferred_dtype(value)
+    if not isinstance(value, Tensor):
+        return torch.full(size, value, dtype=dtype, device=device)
+    return value.reshape(()).to(device or "cpu", dtype).expand(size).clone(memory_format=torch.contiguous_format)
 
 
 def _full_route(size: Sequence[int], value: Number, *, dtype: torch.dtype | None, device: Device) -> Route | None:
@@ -239,6 +253,7 @@ _FULLS = Declaration(
     kernel=_full,
     route=_full_route,
     fake=_full_fake,
+    decomposition=_full_decomposed,
     derivative=Linear(_full_gradients, batching=None),
 )
 _PLACE = "ScalarType? dtype=None, Device? device=None"

@@ -10,10 +10,10 @@ from .._core.backend import HAS_TRITON, uses_kernels
 from .._core.indices import Checked, as_dim, as_part
 from .._core.values import check_value, stored_element, value_pattern
 from .._library.gradients import TensorMeta
-from ..geometry.entries import indexed_dims
 from ..kernels.common.records import Select
 from .fallback import fill_part_fallback, host_copy
 from .fill import elements_for_copies
+from .masks import mask_of
 
 if HAS_TRITON:
     from .entries import fill_entries
@@ -38,16 +38,13 @@ def check_part(select: Select, input: Tensor, indices: Tensor, value: Scalar, di
 
 
 def fill_parts_by_copies(
-    select: Select, fill: PartFill, tensors: Sequence[Tensor], indices: Tensor, value: Scalar, dim: int | None
+    select: Select, tensors: Sequence[Tensor], indices: Tensor, value: Scalar, dim: int | None
 ) -> None:
-    """Fill a mask, and rewrite each whole tensor through it, where the compiler cannot call our operator."""
+    """Rewrite each whole tensor through a mask, where a compiler or an exporter cannot call our operator."""
     masks = []
     for tensor in tensors:
         check_part(select, tensor, indices, value, dim)
-        indexed = indexed_dims(select, tensor.dim(), as_dim(select, tensor, dim))
-        shape = [size if d in indexed else 1 for d, size in enumerate(tensor.shape)]
-        masks.append(torch.zeros(shape, dtype=torch.bool, device=tensor.device))
-        fill(masks[-1], indices, True, dim)
+        masks.append(mask_of(select, tensor.shape, indices.to(tensor.device), as_dim(select, tensor, dim)))
     for tensor, mask, element in zip(tensors, masks, elements_for_copies(tensors, [value] * len(tensors)), strict=True):
         tensor.copy_(torch.where(mask, element, tensor))
 

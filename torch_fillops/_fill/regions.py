@@ -141,9 +141,7 @@ def _declaration(roles: Mapping[str, Role], parse: Callable[..., _Call], fill: P
         kernel=_kernel,
         fake=lambda call: check_part(*call),
         derivative=Linear(gradients, Batching(-1, for_all_samples)),
-        by_copies=lambda call: fill_parts_by_copies(
-            call.select, fill, [call.input], call.indices, call.value, call.dim
-        ),
+        by_copies=lambda call: fill_parts_by_copies(call.select, [call.input], call.indices, call.value, call.dim),
     )
 
 

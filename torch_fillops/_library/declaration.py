@@ -83,6 +83,11 @@ class Declaration:
     """The checks that need no data, and an empty result with the real one's strides. A ``Composite`` needs none."""
     by_copies: Kernel | None = None
     """For an in-place operator: the same from pure operators and ``copy_``. ``in_place.py`` says when that runs."""
+    decomposition: Kernel | None = None
+    """The same from torch's own operators, for any sizes. It is given every argument, and makes no check.
+
+    A pure ``Linear`` operator needs one. For others, ``by_copies``, ``composed`` or a composite kernel can serve.
+    """
     route: Callable[..., Route | None] | None = None
     """From the arguments of a call on ordinary tensors, to what ``_core/routes.py`` runs for all calls like it.
 
@@ -90,7 +95,7 @@ class Declaration:
     The route of an in-place operator advances the version itself.
     """
     parse: Kernel | None = None
-    """It makes one record of the arguments, which ``kernel``, ``fake``, ``by_copies`` and a ``Nonlinear`` then take."""
+    """It makes one record of the arguments, which ``kernel``, ``fake``, a ``Nonlinear`` and the like take."""
 
 
 class Operator:
@@ -120,6 +125,12 @@ class Operator:
     def complete(self, args: Sequence[object]) -> list[Any]:
         """The positional arguments, with the defaults that the dispatcher has left out."""
         return [*args, *self._defaults[len(args) :]]
+
+    def bound(self, args: Sequence[object], options: Mapping[str, object]) -> tuple[list[Any], dict[str, Any]]:
+        """All the positional arguments of a call in any spelling, and then the keywords that it gives."""
+        names = [parameter.name for parameter in self.parameters[: len(self.roles)]]
+        later = [options.get(name, default) for name, default in zip(names, self._defaults, strict=True)][len(args) :]
+        return [*args, *later], {name: option for name, option in options.items() if name not in names}
 
     def on_arguments(self, function: Kernel) -> Kernel:
         """A function of the declaration, as one that takes the dispatcher's arguments."""

@@ -26,11 +26,11 @@ from .._core.storage import check_strided, check_writable
 from .autograd import differentiate, has_tangent
 from .batching import batching_rule
 from .declaration import Composite, Declaration, Kernel, Linear, Nonlinear, Operator
+from .portable import OPERATORS, for_exporters
 from .shortcuts import front_door, shortcut_of
 
 LIBRARY = torch.library.Library("fillops", "DEF")
 
-_operators: dict[OpOverload, Operator] = {}
 _extensions: list[Callable[[Operator], None]] = []
 
 
@@ -52,7 +52,7 @@ def register(schema: str, declaration: Declaration) -> Operator:
             _register_nonlinear(operator, kernel, derivative)
     if declaration.fake is not None:
         torch.library.register_fake(operator.op, operator.on_arguments(declaration.fake), lib=LIBRARY)
-    _operators[operator.op] = operator
+    OPERATORS[operator.op] = operator
     for extend in _extensions:
         extend(operator)
     return operator
@@ -61,13 +61,13 @@ def register(schema: str, declaration: Declaration) -> Operator:
 def for_every_operator(extend: Callable[[Operator], None]) -> None:
     """Call ``extend`` with each operator that is declared, now or later. A layer above adds its own keys that way."""
     _extensions.append(extend)
-    for operator in _operators.values():
+    for operator in OPERATORS.values():
         extend(operator)
 
 
 def shortcut(op: OpOverload) -> Kernel:
     """The function that ``shortcuts.py`` describes. It saves a public function the frames of ``torch.ops``."""
-    return _operators[op].shortcut
+    return OPERATORS[op].shortcut
 
 
 def caller(op: OpOverload) -> Kernel:
@@ -97,10 +97,14 @@ def _add_shortcut(operator: Operator, name: str, below: Kernel) -> None:
     Each new overload resets the packet, so this is done again.
     """
     operator.shortcut = shortcut_of(operator, below)
-    first, *others = (other for other in [*_operators.values(), operator] if other.name.partition(".")[0] == name)
+    first, *others = (other for other in [*OPERATORS.values(), operator] if other.name.partition(".")[0] == name)
     tried = [first, *(other for other in others if isinstance(other.declaration.derivative, Composite))]
-    put_in_front(operator.op, functools.partial(front_door, [operator.shortcut]))
-    put_in_front(getattr(torch.ops.fillops, name), functools.partial(front_door, [one.shortcut for one in tried]))
+    for target, served in ((operator.op, [operator]), (getattr(torch.ops.fillops, name), tried)):
+        put_in_front(target, functools.partial(_door, target, [one.shortcut for one in served]))
+
+
+def _door(target: Any, shortcuts: Sequence[Kernel], dispatcher: Kernel) -> Kernel:
+    return front_door(shortcuts, for_exporters(target, dispatcher))
 
 
 def _register_composite(operator: Operator, kernel: Kernel) -> None:

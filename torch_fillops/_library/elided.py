@@ -74,6 +74,7 @@ OPAQUE_COPY = register(
         roles={"input": Role.DATA},
         kernel=_clone,
         fake=_clone,
+        decomposition=_clone,
         derivative=Linear(lambda grad, input: [grad], Batching(0)),
     ),
 ).op

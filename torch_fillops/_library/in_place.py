@@ -41,6 +41,10 @@ def add_twin(operator: Operator) -> None:
         views = _rebuild(bases, places, kinds)
         kernel(views if is_list else views[0], *args)
 
+    def through_views(bases: list[Tensor], places: list[int], kinds: str, *args: object) -> None:
+        views = [view.of(bases[view.base]) for view in _decode([base.dim() for base in bases], places, kinds)[1]]
+        operator.op(views if is_list else views[0], *args)
+
     roles = {name: role for name, role in declaration.roles.items() if role is not Role.WRITTEN}
     twin = register(
         f"_on_bases_{operator.name}(Tensor(a!)[] bases, SymInt[] places, str kinds{comma}{others}) -> ()",
@@ -48,6 +52,7 @@ def add_twin(operator: Operator) -> None:
             roles={"bases": Role.WRITTEN, **roles},
             kernel=on_bases,
             fake=lambda *args: None,
+            decomposition=through_views,
             derivative=Linear(gradients=None, batching=None),
         ),
     )
@@ -99,7 +104,7 @@ def _describe(views: Sequence[Tensor], bases: Sequence[Tensor]) -> tuple[list[in
 
 
 def _rebuild(bases: Sequence[Tensor], places: Sequence[int], kinds: str) -> list[Tensor]:
-    strides, views = _decode(tuple(map(Tensor.dim, bases)), tuple(places), kinds)
+    strides, views = _decoded(tuple(map(Tensor.dim, bases)), tuple(places), kinds)
     for base, traced in zip(bases, strides, strict=True):
         steps = base.stride()
         differ = steps != traced and any(n > 1 and a != b for n, a, b in zip(base.shape, steps, traced, strict=True))
@@ -125,8 +130,7 @@ class _View(NamedTuple):
         return negated_view(view) if "neg" in self.flags else view
 
 
-@cached()
-def _decode(ranks: tuple[int, ...], places: tuple[int, ...], kinds: str) -> tuple[list[tuple[int, ...]], list[_View]]:
+def _decode(ranks: Sequence[int], places: Sequence[int], kinds: str) -> tuple[list[tuple[int, ...]], list[_View]]:
     """The inverse of ``_describe``: the strides of each base, and the views."""
     fields, views = iter(places), []
     of_bases = [tuple(itertools.islice(fields, rank)) for rank in ranks]
@@ -136,3 +140,6 @@ def _decode(ranks: tuple[int, ...], places: tuple[int, ...], kinds: str) -> tupl
         shape, strides = tuple(itertools.islice(fields, rank)), tuple(itertools.islice(fields, rank))
         views.append(_View(number, distance, shape, strides, getattr(torch, dtype_name), flags))
     return of_bases, views
+
+
+_decoded = cached()(_decode)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._core.storage import in_order
+from .._core.storage import in_format, in_order
 from .._pad.operators import source_gradient
 from .._pad.pad import pad
 from ..geometry.integers import channels_last, guard_or_false, suggested_order
@@ -57,6 +57,27 @@ def norm_fallback(operands: Operands[Tensor], norm: Norm, keep: bool) -> tuple[T
         result = result.clone()
     kept = torch.stack(table).flatten(1).detach() if keep else input.new_empty(0)
     return in_order(result, order), kept
+
+
+def norm_decomposed(operands: Operands[Tensor], norm: Norm, keep: bool) -> tuple[Tensor, Tensor]:
+    """``norm_fallback`` for exported programs. Their compilers take the statistics of ``var_mean`` in one pass."""
+    input, prefix, table = operands.input, operands.prefix, []
+    checked = check_call(operands, input.stride(), norm)
+    if operands.mean is None and norm.kind != NO_NORM:
+        x = _grouped(_plus(input.to(checked.sums), operands.input_bias), checked.matrices)
+        if norm.kind == "channel_rms":
+            mean = torch.zeros_like(variance := x.square().mean(_reduced(checked.matrices)))
+        else:
+            variance, mean = torch.var_mean(x, _reduced(checked.matrices), correction=0)
+        table = [
+            row.flatten() for row in (mean, (variance + (norm.eps or 0)).rsqrt(), torch.zeros_like(mean), variance)
+        ]
+        operands, norm = operands._replace(mean=table[0], spread=table[1]), norm._replace(eps=None)
+    result, _ = before_pad(operands, norm, checked)
+    if norm.pad or prefix is not None:
+        result = pad(result, norm.pad, norm.pad_mode, prefix=prefix)
+    result = in_format(result, suggested_order(input.shape, input.stride()), copy=result is input)
+    return result, torch.stack(table).detach() if keep else input.new_empty(0)
 
 
 def before_pad(operands: Operands[Tensor], norm: Norm, checked: CheckedNorm) -> tuple[Tensor, list[Tensor]]:

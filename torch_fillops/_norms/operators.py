@@ -18,7 +18,7 @@ from .._library.declaration import Declaration, Kernel, Linear, Nonlinear, Role
 from .._library.declare import declare
 from .autograd import Forward, Normalize
 from .call import TABLE_ROWS, Norm, NormCall, Operands, check_call, check_updatable
-from .fallback import norm_fallback, update_running
+from .fallback import norm_decomposed, norm_fallback, update_running
 from .forward import forward, prepare, tensors_of
 from .schemas import CALL, FIRST_CALL, FIRST_ROLES, ROLES, first_call, parse_call
 
@@ -155,6 +155,7 @@ _NORM = declare(
         kernel=_norm,
         route=_norm_route,
         fake=_norm_fake,
+        decomposition=lambda call: norm_decomposed(*call),
         derivative=Nonlinear(composed=lambda call: norm_fallback(*call), recorded=_norm_recorded),
     ),
 )

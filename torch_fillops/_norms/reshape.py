@@ -154,6 +154,23 @@ def _unreshape_fake(
     return _empty_contiguous(input, _inverse_grouping(input.shape, kind, shape, num_groups, strided).shape)
 
 
+def _reshape_decomposed(input: Tensor, kind: str, num_groups: int | None, *, strided: bool = False) -> Tensor:
+    (batch, _, *field), groups, members, _ = grouping = parse_grouping(input.shape, kind, num_groups, strided)
+    if groups is not None:
+        parts = input.reshape(batch, *((members, groups) if strided else (groups, members)), *field)
+        input = parts.movedim(1 if strided else 2, 0)
+    return input.clone(memory_format=torch.contiguous_format).reshape(grouping.reshaped)
+
+
+def _unreshape_decomposed(
+    input: Tensor, kind: str, shape: Sequence[int], num_groups: int | None, *, strided: bool = False
+) -> Tensor:
+    (batch, _, *field), groups, members, _ = parse_grouping(shape, kind, num_groups, strided)
+    if groups is not None:
+        input = input.reshape(members, batch, groups, *field).movedim(0, 1 if strided else 2)
+    return input.clone(memory_format=torch.contiguous_format).reshape(shape)
+
+
 def _empty_contiguous(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_empty_strided(shape, contiguous_strides(shape))
 
@@ -188,6 +205,7 @@ _RESHAPE = declare(
         kernel=_reshape,
         route=functools.partial(_reshape, by=gather_route),
         fake=_reshape_fake,
+        decomposition=_reshape_decomposed,
         derivative=Linear(_reshape_gradients, Batching(-1, _reshape_samples, result_dim=-1)),
     ),
 )
@@ -198,6 +216,7 @@ _UNRESHAPE = declare(
         kernel=_unreshape,
         route=functools.partial(_unreshape, by=gather_route),
         fake=_unreshape_fake,
+        decomposition=_unreshape_decomposed,
         derivative=Linear(_unreshape_gradients, Batching(-1, _unreshape_samples, result_dim=-1)),
     ),
 )

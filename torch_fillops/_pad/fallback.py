@@ -85,7 +85,7 @@ def _bits(tensor: Tensor) -> Tensor:
 def regroup_fallback(
     packs: bool, result: Tensor, source: Tensor, offsets: Tensor, batch: Batch, element: Tensor
 ) -> None:
-    items, kept = _packed_items(offsets, torch.arange(batch.max_len, device=source.device), batch)
+    items, kept = packed_items(offsets, torch.arange(batch.max_len, device=source.device), batch)
     packed = items[kept]
     fill_fallback(result, element)
     if packs:
@@ -107,15 +107,15 @@ def padding_sum_fallback(input: Tensor, offsets: Tensor, batch: Batch, dtype: to
     for first, start in itertools.product(range(0, batch.sequences, sequences), range(0, batch.max_len, items)):
         block = input[first : first + sequences, start : start + items]
         positions = torch.arange(start, start + block.shape[1], device=input.device)
-        _, kept = _packed_items(offsets[first : first + sequences + 1], positions, batch)
+        _, kept = packed_items(offsets[first : first + sequences + 1], positions, batch)
         # Multiplying by the mask would let a NaN in the data through.
         total += torch.where(kept.view(*kept.shape, *[1] * (input.dim() - 2)), 0, block.to(dtype)).sum()
     return total
 
 
-def _packed_items(offsets: Tensor, positions: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+def packed_items(offsets: Tensor, positions: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     """For some positions of each padded sequence: the number of the packed item there, and whether there is one."""
     bounds = offsets.to(positions.device, torch.int64).clamp(0, batch.packed)
-    lengths = bounds.diff().clamp(0, batch.max_len)[:, None]
-    item = positions - batch.left * (batch.max_len - lengths)
+    lengths = (bounds[1:] - bounds[:-1]).clamp(0, batch.max_len)[:, None]
+    item = positions + lengths - batch.max_len if batch.left else positions
     return bounds[:-1, None] + item, (item >= 0) & (item < lengths)

@@ -34,6 +34,7 @@ from ..geometry.pad import (
     source_borders,
     unpadded_shape,
 )
+from . import decompositions
 from .backward import filled_parts, pad_backward, pad_backward_route
 from .gather import gather, gather_route
 
@@ -197,6 +198,7 @@ _PADS = Declaration(
     kernel=_pad,
     route=_pad_route,
     fake=_pad_fake,
+    decomposition=decompositions.pad,
     derivative=Linear(_pad_gradients, Batching(0, _pad_samples)),
 )
 BORDERS = 'Tensor input, SymInt[] pad, str mode="constant"'
@@ -211,6 +213,7 @@ _PAD_BACKWARD = declare(
         kernel=pad_backward,
         route=pad_backward_route,
         fake=_pad_backward_fake,
+        decomposition=decompositions.pad_backward,
         derivative=Linear(_pad_backward_gradients, Batching(0, _pad_backward_samples)),
     ),
 )

@@ -21,6 +21,7 @@ from ..geometry.integers import check_count, check_int64, guard_or_false
 from ..geometry.pad import is_left
 from ..geometry.ragged import parse_batch, parse_sizes
 from ..kernels.pad.records import Regroup
+from . import decompositions
 from .ragged_backward import padding_sum
 from .regroup import regroup, regroup_route, stack
 
@@ -227,6 +228,7 @@ _PACKED_PADS = Declaration(
     kernel=_pad_packed,
     route=functools.partial(regroup_route, _PADS),
     fake=_pad_packed_fake,
+    decomposition=decompositions.pad_packed,
     derivative=Linear(_pad_packed_gradients, Batching(1, result_dim=2)),
 )
 _PACKED = 'Tensor values, Tensor offsets, SymInt max_len, str side="right"'
@@ -240,6 +242,7 @@ _UNPAD = declare(
         kernel=_unpad,
         route=functools.partial(regroup_route, _PACKS),
         fake=_unpad_fake,
+        decomposition=decompositions.unpad,
         derivative=Linear(_unpad_gradients, Batching(2, result_dim=1)),
     ),
 )
@@ -250,6 +253,7 @@ _PADDING_SUM = declare(
         roles={"input": Role.DATA, "offsets": Role.INDICES},
         kernel=_padding_sum,
         fake=_padding_sum_fake,
+        decomposition=decompositions.padding_sum,
         derivative=Linear(_padding_sum_gradients, batching=None),
     ),
 )
@@ -258,6 +262,7 @@ _SEQUENCE_PADS = Declaration(
     roles={"sequences": Role.DATA, "padding_value": Role.VALUE},
     kernel=_pad_sequence,
     fake=_pad_sequence_fake,
+    decomposition=decompositions.pad_sequence,
     derivative=Linear(_pad_sequence_gradients, Batching(1, result_dim=2)),
 )
 _LISTED, _LENGTH = "Tensor[] sequences, bool batch_first=False", 'str padding_side="right", SymInt multiple=1'

@@ -76,6 +76,8 @@ def guard_or_false(condition: bool) -> bool:
     """torch's function of this name, without its slow import: false where a condition on sizes depends on data."""
     if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():  # To Dynamo, all are bools.
         return condition
+    if isinstance(condition, torch.Tensor):  # The sizes of `torch.jit.trace`.
+        return False
     from torch.fx.experimental import symbolic_shapes  # Any tracer has loaded it.
 
     return symbolic_shapes.guard_or_false(condition)
