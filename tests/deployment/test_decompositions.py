@@ -113,7 +113,8 @@ def test_so_is_a_stored_program(name, stage):
     program = move_to_device_pass(torch.export.load(folder / f"{name}{stage}.pt2"), DEVICE)
     inputs, expected = torch.load(folder / f"{name}_results.pt", map_location=DEVICE, weights_only=False)
     assert names_ours(program)
-    assert not names_ours(program := program.run_decompositions(fo.decompositions()))
+    program = program.run_decompositions(fo.decompositions())
+    assert not names_ours(program)
     with torch.no_grad():
         torch.testing.assert_close(program.module()(*inputs), expected, rtol=1e-4, atol=1e-4)
 
@@ -123,7 +124,8 @@ def test_so_is_a_stored_program(name, stage):
 def test_a_decomposed_program_runs_at_a_new_size(name):
     model, example, x = with_inputs(name)
     program = torch.export.export(model, (example,), dynamic_shapes=dynamic_plane())
-    assert not names_ours(program := program.run_decompositions(fo.decompositions()))
+    program = program.run_decompositions(fo.decompositions())
+    assert not names_ours(program)
     assert_as_eager(program.module()(x), model, x)
 
 

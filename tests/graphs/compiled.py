@@ -25,7 +25,7 @@ class Compiler:
             self.graphs.append(names)
             return compiled
 
-        compile_graph.config = inductor.config
+        self.config = compile_graph.config = inductor.config
         return compile_graph
 
     @property

@@ -43,6 +43,8 @@ _OF_TRANSFORMS = (
 )
 _CALLING_ONCE = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "invoke_subgraph", "wrap")
 
+_constants: set[str] = set()
+
 
 def is_of_transform(target: object) -> bool:
     """Whether a node enters ``torch.func`` or forward mode."""
@@ -91,9 +93,15 @@ def float_inputs(module: GraphModule) -> Iterator[tuple[str, str, float]]:
 def trace_again_with_constants(symbols: Sequence[str]) -> None:
     """Leave the backend, unless Dynamo has tried that. It calls it anew, with these floats as guarded constants."""
     if symbols := [symbol for symbol in symbols if not TensorifyState.should_specialize(symbol)]:
-        for symbol in symbols:
-            TensorifyState.specialize(symbol)
+        _constants.update(symbols)
+        TensorifyState.force_specializations.update(symbols)
         raise TensorifyScalarRestartAnalysis
+
+
+def forget_constants() -> None:
+    """Dynamo would otherwise fix the floats of those symbols in all later graphs."""
+    TensorifyState.force_specializations.difference_update(_constants)
+    _constants.clear()
 
 
 def inductor(mode: str | None, options: Mapping[str, Any] | None) -> Any:

@@ -39,7 +39,8 @@ class Traced(Tensor):
     fake: Tensor
     _strides: tuple[int, ...]
     # These hide the properties of `Tensor`, which no instance could set.
-    shape = dtype = device = is_cuda = itemsize = nbytes = requires_grad = None  # type: ignore[assignment]
+    shape: torch.Size = None  # type: ignore[assignment]
+    dtype = device = is_cuda = itemsize = nbytes = requires_grad = None  # type: ignore[assignment]
 
     @classmethod
     def of(cls, node: torch.fx.Node, fake: Tensor) -> "Traced":
@@ -87,7 +88,7 @@ def outermost_first(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
 
 
 def _permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
-    return tensor if [*order] == sorted(order) else tensor.permute(order)
+    return tensor if [*order] == sorted(order) else tensor.permute([*order])
 
 
 def _restored(tensor: Tensor, order: list[int]) -> Tensor:

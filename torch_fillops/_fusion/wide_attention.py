@@ -27,7 +27,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 class _Attend(torch.autograd.Function):
     @staticmethod
     @torch.autocast("cuda", enabled=False)
-    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         ctx.save_for_backward(queries, keys, values)
         result, (keys, values) = queries.new_empty(queries.shape), _aligned(keys, values)
         for rows in _chunks(queries):
@@ -36,7 +36,7 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return gradients_of_attention(grad, *ctx.saved_tensors)
 
 

@@ -82,6 +82,7 @@ def norm_decomposed(operands: Operands[Tensor], norm: Norm, keep: bool) -> tuple
 
 def before_pad(operands: Operands[Tensor], norm: Norm, checked: CheckedNorm) -> tuple[Tensor, list[Tensor]]:
     """The result of all other steps, in any layout, and the rows of the table."""
+    table: list[Tensor]
     if norm.kind == NO_NORM:
         normalised, table = _plus(operands.input.to(checked.sums), operands.input_bias), []
     else:

@@ -56,12 +56,11 @@ def _with_constant(tensor: Tensor, borders: dict[int, Border], value: Scalar) ->
 def _sources(extent: Any, border: Border, device: torch.device) -> Tensor:
     """For each position of a padded dim, the element that it shows."""
     lower, upper, mode = border
-    positions = torch.arange(extent + lower + upper, device=device) - lower
+    zeros = torch.zeros(extent + lower + upper, dtype=torch.int64, device=device)
+    # Inductor would make an `arange` a part of its addresses, and then fails to simplify them with dynamic shapes.
+    positions = (zeros + 1).cumsum(0) - (lower + 1)
     if mode.rule is Rule.CLAMP:
         return positions.clamp(0, extent - 1)
-    # The sum makes them data. Inductor fails where it takes a symbolic remainder for a part of an address.
-    zeros = torch.zeros_like(positions)
-    positions = (zeros + 1).cumsum(0) - (lower + 1)
     if not mode.mirrors:  # It wraps around what the crops leave.
         first = (zeros - lower).clamp(min=0)
         return first + (positions - first) % (extent - first + (zeros + upper).clamp(max=0)).clamp(min=1)

@@ -10,6 +10,7 @@ from ..._compat.graphs import (
     Compiled,
     assumes_dynamic,
     float_inputs,
+    forget_constants,
     inductor,
     reset_cuda_graphs,
     trace_again_with_constants,
@@ -41,7 +42,9 @@ class Backend:
             _fix_floats(module)
             if rewrite(module).convolutions:  # Each has the layout that is fastest for its kind already.
                 compiler.config.setdefault("layout_optimization", False)
-        return compiler(module, inputs)
+        compiled = compiler(module, inputs)
+        forget_constants()
+        return compiled
 
     def reset(self) -> None:
         """``torch.compiler.reset`` calls this."""

@@ -82,7 +82,7 @@ class _GradientInOrder(torch.autograd.Function):
         return torch.ops.aten.alias(tensor)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         dense = grad.permute(ctx.order).contiguous()
         return dense.permute([ctx.order.index(dim) for dim in range(grad.dim())]), None
 

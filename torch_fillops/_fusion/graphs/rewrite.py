@@ -3,6 +3,7 @@
 Dynamo's examples say what stock's tensors are like, and which of them share memory.
 """
 
+import contextlib
 import operator
 import weakref
 from typing import Any, NamedTuple, cast
@@ -57,12 +58,13 @@ def may_gain(module: GraphModule) -> bool:
 def rewrite(module: GraphModule) -> Outcome:
     """Change the graph in place. It then gives the same tensors, with the same strides and aliases."""
     rewriter = _Rewriter(module)
-    token, records = TRACER.set(rewriter.tracer), torch.is_grad_enabled()
-    try:
+    with contextlib.ExitStack() as stack:  # The graph may leave grad mode and autocast as it has set them.
+        stack.callback(TRACER.reset, TRACER.set(rewriter.tracer))
+        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        for device in ("cpu", "cuda"):
+            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
         rewriter.run()
-    finally:
-        TRACER.reset(token)
-        torch.set_grad_enabled(records)
     module.recompile()
     return Outcome(rewriter.convolutions)
 
@@ -89,7 +91,7 @@ class _Rewriter:
         self._traced: dict[Node, Traced] = {}
         self._taken: list[Node] = []
         self._compacts: list[weakref.ref[Value]] = []
-        self._switched: dict[Node, object] = {}
+        self._switched: dict[Node, Any] = {}
 
     def fill(self, tensor: Deferred, stays: bool = True) -> None:
         raise AssertionError("a rule has handed a deferred tensor to torch")
@@ -111,7 +113,7 @@ class _Rewriter:
         if node.op == "output" or _changes_context(node):
             self._settle()
             if func in SWITCHES:
-                self._switched[node] = func(*map_arg(args, self._switched.get), **node.kwargs)
+                self._switched[node] = func(*map_arg(args, lambda entered: self._switched[entered]), **node.kwargs)
             return
         self._update_statistics(storages_in(node.all_input_nodes))
         if self._take(node, func, args):

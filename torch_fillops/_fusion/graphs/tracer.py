@@ -49,7 +49,7 @@ class GraphTracer:
 
     def add(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         """One node for this call, unless it only describes a tensor."""
-        fakes, fake_options = map_aggregate((args, kwargs), _fake_of)  # type: ignore[misc]
+        fakes, fake_options = map_aggregate((args, kwargs), _fake_of)
         with self.faking():
             example = func(*fakes, **fake_options)
         results = example if isinstance(example, (tuple, list)) else [example]
@@ -62,7 +62,7 @@ class GraphTracer:
             func, args = getattr, (*args, func.__self__.__name__)
         is_method = getattr(Tensor, name, None) is func
         kind, target = ("call_method", name) if is_method else ("call_function", func)
-        node = self._node(kind, target, *self.nodes_in((args, kwargs)), example)
+        node = self._node(kind, target, self.nodes_in(args), self.nodes_in(kwargs), example)
         if isinstance(example, Tensor):
             return Traced.of(node, example)
         return [
