@@ -11,11 +11,8 @@ from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import TracingContext
 from torch._subclasses import fake_tensor
-from torch.fx import GraphModule, Node, Proxy
+from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 _C: Any = torch._C
 
@@ -66,14 +63,6 @@ def faking(example: Any) -> Iterator[None]:
     """Run operators as Dynamo did to get this example. A backend's own fake mode is another."""
     with example.fake_mode, enable_python_dispatcher():
         yield
-
-
-def node_for(size: torch.SymInt, inputs: Sequence[Node]) -> Node | int:
-    """The nodes that compute a size from the graph's symbolic ``inputs``."""
-    tracer = GraphAppendingTracer(inputs[0].graph)
-    symbols = {node.meta["example_value"].node.expr: Proxy(node, tracer) for node in inputs}
-    found = sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr)
-    return found.node if isinstance(found, Proxy) else int(found)
 
 
 def assumes_dynamic() -> bool:

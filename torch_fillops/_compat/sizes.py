@@ -1,7 +1,9 @@
 """The algebra behind a ``torch.SymInt``. torch leaves ``(n * n) // n`` as it is, so this divides polynomials itself."""
 
 import functools
-from collections.abc import Hashable
+import math
+import operator
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +12,34 @@ import torch
 def expected(size: Any) -> Any:
     """Its value in the call that is being compiled. That adds no guard, so it may decide speed, but never a result."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{"Add": operator.add, "Mul": operator.mul, "Max": torch.sym_max, "Min": torch.sym_min},
+    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), operator.pow),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+    **{"ToFloat": torch.sym_float, "TruncToInt": math.trunc, "FloorToInt": math.floor, "CeilToInt": math.ceil},
+}
+
+
+def computed(size: torch.SymInt, inputs: Mapping[Any, Any], call: Callable[..., Any]) -> Any:
+    """What ``call(function, *operands)`` makes of the steps from the ``inputs`` to a size. Those are by their sizes."""
+    known = {given.node.expr: operand for given, operand in inputs.items()}
+
+    def of(part: Any) -> Any:
+        if part in known:
+            return known[part]
+        if part.is_Integer or part.is_Float:
+            return int(part) if part.is_Integer else float(part)
+        function, (first, *others) = _OPERATIONS[type(part).__name__], map(of, part.args)
+        return functools.reduce(functools.partial(call, function), others, first) if others else call(function, first)
+
+    try:
+        return of(size.node.expr)
+    except KeyError:  # The graph then serves this size alone.
+        return int(size)
 
 
 def simplified(size: torch.SymInt) -> tuple[Any, Hashable]:

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from ..._compat.graphs import FakeTensor, faking, node_for
+from ..._compat.graphs import FakeTensor, faking
+from ..._compat.sizes import computed
 from ..stock import Form
 from ..symbolic import Size, hashable
 from ..traced import Traced
@@ -30,8 +31,8 @@ class GraphTracer:
 
     def __init__(self, graph: Graph, lowerings: dict[Any, Lowering]) -> None:
         self._graph, self._lowerings = graph, lowerings
-        inputs = graph.find_nodes(op="placeholder")
-        self._symbols = [node for node in inputs if isinstance(node.meta.get(EXAMPLE), torch.SymInt)]
+        inputs = ((hashable(node.meta.get(EXAMPLE)), node) for node in graph.find_nodes(op="placeholder"))
+        self._inputs = {size: node for size, node in inputs if type(size) is Size}
         self._example = next(each for node in graph.nodes if type(each := node.meta.get(EXAMPLE)) is FakeTensor)
         self._added: list[Node] = []
         self._sizes: dict[object, Node | int] = {}
@@ -92,7 +93,9 @@ class GraphTracer:
         if not isinstance(arg, torch.SymInt) or type(size := hashable(arg)) is not Size:
             return hashable(arg)
         if size.key not in self._sizes:
-            self._sizes[size.key] = node_for(size, self._symbols)
+            self._sizes[size.key] = computed(
+                size, self._inputs, lambda function, *args: self._graph.call_function(function, args)
+            )
         return self._sizes[size.key]
 
 
