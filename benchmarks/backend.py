@@ -24,10 +24,9 @@ NAMES = ("kl", "hunyuan", "qwen", "ltx2", "dc", "unet", "unet3d_training", "resn
 COMPILED: dict[str, dict[str, Any]] = {
     "inductor": {},
     "backend": {"backend": "fillops"},
-    "inductor_dynamic": {"dynamic": True},
     "backend_dynamic": {"backend": "fillops", "dynamic": True},
 }
-CONTENDERS = ("eager", *COMPILED)
+CONTENDERS = (*COMPILED, "eager")
 """``eager`` times the stock model and ``optimize``, and gives the result in fp32."""
 
 _ROUNDS, _SAMPLES = 15, 2**18
@@ -112,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parser.parse_args(argv)
     results: dict[str, Any] = describe_setup(parser) | {"jobs": options.jobs, "mode": options.mode, "backend": {}}
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    items = [(name, contender) for name in options.name for contender in options.contender]
+    items = [(name, contender) for contender in options.contender for name in options.name]
     measured: dict[str, dict[str, Any]] = {name: {} for name in options.name}
     for found in in_turns(functools.partial(measure, mode=options.mode), items, options.jobs, fresh=True):
         ((name, contenders),) = found.items()

@@ -40,7 +40,7 @@ class Backend:
         with_cache_key(compiler.config, "torch_fillops", import_module("torch_fillops").__version__)
         if may_gain(module):
             _fix_floats(module)
-            if rewrite(module).convolutions:  # Each has the layout that is fastest for its kind already.
+            if rewrite(module):  # Each convolution has the layout that is fastest for its kind already.
                 compiler.config.setdefault("layout_optimization", False)
         compiled = compiler(module, inputs)
         forget_constants()

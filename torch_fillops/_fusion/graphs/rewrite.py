@@ -6,7 +6,7 @@ Dynamo's examples say what stock's tensors are like, and which of them share mem
 import contextlib
 import operator
 import weakref
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -43,11 +43,6 @@ from .tracer import EXAMPLE, GraphTracer
 _QUESTIONS = {Tensor.size, Tensor.stride, Tensor.numel, Tensor.storage_offset, Tensor.shape.__get__}  # type: ignore[attr-defined]
 
 
-class Outcome(NamedTuple):
-    convolutions: int
-    """How many of them the rules took."""
-
-
 def may_gain(module: GraphModule) -> bool:
     """Whether it has a tensor that is large enough for a rule to begin."""
     if any(map(is_beyond_rules, module.graph.nodes)):
@@ -55,8 +50,11 @@ def may_gain(module: GraphModule) -> bool:
     return max(starting(module).values(), default=-1) >= sizes.LEAST_BYTES or any(map(may_gain, inner_graphs(module)))
 
 
-def rewrite(module: GraphModule) -> Outcome:
-    """Change the graph in place. It then gives the same tensors, with the same strides and aliases."""
+def rewrite(module: GraphModule) -> int:
+    """Change the graph in place. It then gives the same tensors, with the same strides and aliases.
+
+    The result is the number of convolutions that the rules took.
+    """
     rewriter = _Rewriter(module)
     with contextlib.ExitStack() as stack:  # The graph may leave grad mode and autocast as it has set them.
         stack.callback(TRACER.reset, TRACER.set(rewriter.tracer))
@@ -66,7 +64,7 @@ def rewrite(module: GraphModule) -> Outcome:
             stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
         rewriter.run()
     module.recompile()
-    return Outcome(rewriter.convolutions)
+    return rewriter.convolutions
 
 
 class _Rewriter:
@@ -127,7 +125,7 @@ class _Rewriter:
                 and (inner := operator.attrgetter(str(source.target))(self._module)) in self._inner
             ):
                 self._inner.remove(inner)
-                self.convolutions += rewrite(inner).convolutions if may_gain(inner) else 0
+                self.convolutions += rewrite(inner) if may_gain(inner) else 0
 
     def _take(self, node: Node, func: Any, args: Any) -> bool:
         """Whether the node is no longer needed."""
