@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..fusion.autoencoders import decode, encode, small_autoencoder
 from ..fusion.models import GPU_SIZES, assert_as_stock, doubles, optimized, with_sizes
+from ..fusion.test_convolutions import small_integers
 from ..fusion.test_rules import ONE_PASS
 from ..helpers import BACKEND, DEVICE, channels_last, randn, recorded_launches, run_python, runs
 from .compiled import compiled, compiling
@@ -137,8 +138,23 @@ def test_training_gives_stocks_gradients_and_running_statistics(norm, dynamic):
             with recorded_launches() as launches:
                 found = step(ours, x := doubles(2, 4, 5, 6))
             assert_as_stock(found, step(stock, x))
-    assert compiler.calls["_norm"] == 2
+    assert compiler.calls["_norm"] == (4 if dynamic else 2)  # Then also the sums, for the gradients of their biases.
     assert len(launches) >= 4
+
+
+@kernels
+@pytest.mark.parametrize("frozen", ["nothing", "input", "filters"])
+def test_a_convolution_of_pairs_at_any_even_width(frozen):
+    conv = nn.Conv3d(8, 6, 3, padding=1).to(DEVICE, torch.half).requires_grad_(frozen != "filters")
+    conv.weight.data, conv.bias.data = small_integers(6, 8, 3, 3, 3), small_integers(6)
+    with compiling() as compiler:
+        ours = compiled(conv, dynamic=True)
+        for width in (4, 10):
+            x = small_integers(2, 8, 3, 5, width).requires_grad_(frozen != "input")
+            leaves, results = [each for each in (x, conv.weight) if each.requires_grad], (ours(x), conv(x))
+            grad = small_integers(*results[0].shape)
+            torch.testing.assert_close(*[(each, *torch.autograd.grad(each, leaves, grad)) for each in results])
+    assert [graph["pairs"] for graph in compiler.graphs] == [1]
 
 
 @kernels

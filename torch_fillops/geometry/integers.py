@@ -127,8 +127,13 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
     strides, stride = [0] * len(shape), 1
     for dim in order:
         strides[dim] = stride
-        stride = stride * (torch.sym_max(shape[dim], 1) if type(shape[dim]) is torch.SymInt else shape[dim] or 1)
+        stride = stride * (_at_least_one(shape[dim]) if type(shape[dim]) is torch.SymInt else shape[dim] or 1)
     return tuple(strides)
+
+
+def _at_least_one(size: int) -> int:
+    """Inductor cannot join dims whose strides hold a maximum, and then divides for each element. So it gets a guard."""
+    return size if not torch.compiler.is_exporting() and guard_or_false(size >= 1) else torch.sym_max(size, 1)
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -8,10 +8,13 @@ import operator
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import handle_torch_function
 
 from .. import sizes
 from ..symbolic import expected_count
-from ..values.base import Computed, Value, channels_last_strides, count_pass, pending
+from ..traced import Traced
+from ..values.base import Computed, Shape, Value, channels_last_strides, count_pass, pending
 from ..values.chains import with_bias
 from ..values.gathers import repeated, repeats_of, unrepeated, unshuffled
 from ..values.joins import Edge, Padded, padded
@@ -139,12 +142,30 @@ def _in_pairs(conv: Convolution) -> Value:
     With channels last, input and result are then only views. It takes 4/3 of the arithmetic, in a much faster kernel.
     """
     count_pass("convolution of pairs")
-    (filters, channels, *kernel), zeros = conv.weight.shape, conv.padding[-1]
+    (filters, _, *kernel), zeros = conv.weight.shape, conv.padding[-1]
     more = [0, 0] * len(kernel) + [0, -filters % 4]
     taps = torch.stack([F.pad(conv.weight, [first, 1 - first, *more]) for first in (0, 1)]).flatten(0, 1)
     weight = taps.unflatten(-1, (2, 2)).movedim(-1, 1).flatten(1, 2)
-    x = conv.input.read_as(channels_last_strides(conv.input.shape)).movedim(1, -1)
-    pairs = Computed(x.view(*x.shape[:-2], x.shape[-2] // 2, 2 * channels).movedim(-1, 1))
-    result = run(conv._replace(input=pairs, weight=weight), None).read().movedim(1, -1)
-    singles = result.reshape(*result.shape[:-2], 2 * result.shape[-2], len(taps) // 2)
-    return Computed(singles[..., zeros : zeros + conv.shape[-1], :filters].movedim(-1, 1))
+    x = conv.input.read_as(channels_last_strides(conv.input.shape))
+    if type(x) is Traced:
+        singles = handle_torch_function(convolve_pairs, (x,), x, weight, conv.padding)
+    else:
+        singles = convolve_pairs(x, weight, conv.padding)
+    return Computed(singles[:, :filters, ..., zeros : zeros + conv.shape[-1]])
+
+
+def convolve_pairs(x: Tensor, weight: Tensor, padding: Shape) -> Tensor:
+    """The filters are those of pairs. ``x`` and the result are not paired, and have channels last."""
+    ones, zeros = (1,) * len(padding), (0,) * len(padding)
+    return unpaired(run(Convolution(Computed(paired(x)), weight, ones, padding, ones, False, zeros, 1), None).read())
+
+
+def paired(x: Tensor) -> Tensor:
+    positions = x.movedim(1, -1)
+    return positions.view(*positions.shape[:-2], -1, 2 * x.shape[1]).movedim(-1, 1)
+
+
+def unpaired(pairs: Tensor) -> Tensor:
+    """The inverse of ``paired``."""
+    positions = pairs.movedim(1, -1)
+    return positions.reshape(*positions.shape[:-2], -1, pairs.shape[1] // 2).movedim(-1, 1)

@@ -1,7 +1,7 @@
 """What stands in a graph for each call that the rules make below the dispatcher, and which of them Inductor gets.
 
-Inductor writes pointwise steps and constant pads as fast as we do, and fuses them with their neighbours. Statistics and
-the other pads stay ours.
+Inductor writes pointwise steps and constant pads as fast as we do, and fuses them with their neighbours. Statistics,
+the other pads, and some steps of dynamic sizes stay ours.
 """
 
 import math
@@ -16,12 +16,15 @@ from ..._norms.call import Norm, Operands, Running, check_call
 from ..._norms.fallback import before_pad, update_running
 from ..._norms.operators import normalize
 from ..._pad.operators import PAD
+from ..._pad.pad import pad
 from ...geometry.integers import row_major, suggested_order
 from ...geometry.norm import NO_NORM
+from .. import sizes
 from ..convolutions.depthwise import convolve_depthwise
 from ..convolutions.frames import in_parts
 from ..convolutions.layouts import grouped_product
-from ..symbolic import expected
+from ..convolutions.shrink import convolve_pairs
+from ..symbolic import Size, expected, expected_count
 from ..traced import laid_out, outermost_first
 from ..values.base import channels_last_strides
 from ..values.passes import fused_pass, measuring_pass
@@ -62,13 +65,29 @@ def _measure(tracer: GraphTracer, norm: Norm, momentum: float, x: Any, added: An
 @_lowers(fused_pass)
 def _pass(tracer: GraphTracer, norm: Norm, table: Any, out: None, *tensors: Any) -> Tensor:
     operands: Operands[Tensor] = Operands._make(tensors)
-    if (norm.kind == NO_NORM or operands.mean is not None) and _is_constant(norm.pad_mode):
+    if _suits_inductor(operands, norm):
         return _pointwise(operands, norm)
     update = None if table is None else tracer.updates.pop(table.node, None)
     result, table = _in_its_layout(operands, norm, keep=update is not None)
     if update:
         update.apply(table)
     return _with_gradient_alike(tracer, result)
+
+
+def _suits_inductor(operands: Operands[Tensor], norm: Norm) -> bool:
+    if not ((norm.kind == NO_NORM or operands.mean is not None) and _is_constant(norm.pad_mode)):
+        return False
+    has_sum = any(each is not None and each.dim() < 3 and _is_recorded(each) for each in operands)
+    return not (_is_dynamic(operands.input) and (norm.pad or has_sum))
+
+
+def _is_dynamic(tensor: Tensor) -> bool:
+    """Inductor's pads, joins and sums then make several divisions of 64 bits for each element. Ours make none."""
+    return Size in map(type, tensor.shape[2:])
+
+
+def _is_recorded(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def _pointwise(operands: Operands[Tensor], norm: Norm) -> Tensor:
@@ -96,11 +115,31 @@ def _in_its_layout(operands: Operands[Tensor], norm: Norm, keep: bool) -> tuple[
     return normalize(operands._replace(input=x, residual=residual), norm, keep)
 
 
-@_lowers(with_gradient_in_its_layout)
 def _with_gradient_alike(tracer: GraphTracer, tensor: Tensor) -> Tensor:
     """One gradient in another layout would slow down each step before it. Inductor mostly rearranges it for nothing."""
     order = outermost_first(tensor.shape, tensor.stride())
     return tracer.add(operators.GRADIENT_IN_ORDER, tensor, order) if tensor.requires_grad else tensor
+
+
+@_lowers(with_gradient_in_its_layout)
+def _filters(tracer: GraphTracer, weight: Tensor) -> Tensor:
+    """Autograd rearranges a small gradient in no time. Inductor would compile a kernel for each shape."""
+    return _with_gradient_alike(tracer, weight) if weight.nbytes >= sizes.LEAST_FILTER_BYTES else weight
+
+
+@_lowers(torch.convolution)
+def _convolution(tracer: GraphTracer, x: Tensor, weight: Any, *options: Any) -> Tensor:
+    """Our copy of filters is one kernel for all shapes. It takes the host longer, which a long convolution hides."""
+    products = expected_count((x.shape[0], *x.shape[2:], *weight.shape))
+    is_copied = x.dim() > 3 and expected(x.stride(1)) == 1 < min(expected(weight.stride(1)), expected(weight.shape[1]))
+    if is_copied and weight.node.op == "placeholder" and products >= sizes.LEAST_SAVED_PRODUCTS:
+        weight = pad(weight, (), memory_format=torch.channels_last if x.dim() == 4 else torch.channels_last_3d)
+    return tracer.add(torch.convolution, x, weight, *options)
+
+
+@_lowers(convolve_pairs)
+def _pairs(tracer: GraphTracer, *args: Any) -> Tensor:
+    return _with_gradient_alike(tracer, tracer.add(operators.PAIRS, *args))
 
 
 @_lowers(saving_less)
@@ -116,6 +155,13 @@ def _pad(
     if _is_constant(modes) and layout is None:
         return _joined_and_padded(x, prefix, widths, value)
     return tracer.add(PAD, x, widths, modes, value, prefix, dim, layout)
+
+
+@_lowers(torch.cat)
+def _cat(tracer: GraphTracer, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    if len(parts) == 2 and parts[0].dim() > 3 and _is_dynamic(parts[1]) and any(map(_is_recorded, parts)):
+        return tracer.add(PAD, parts[1], (), "constant", None, parts[0], dim)
+    return tracer.add(torch.cat, parts, dim)
 
 
 def _is_constant(modes: str) -> bool:

@@ -1,5 +1,6 @@
 """The calls of the rules that no operator of torch's can stand for. Only the backend's own graphs name these."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.library import custom_op
 from ...geometry.integers import channels_last, dense_strides
 from ..convolutions.depthwise import convolve_depthwise, filter_strides
 from ..convolutions.frames import in_parts
+from ..convolutions.shrink import convolve_pairs, paired, unpaired
 from ..values.base import arranged, channels_last_strides
 from ..wide_attention import attend, gradients_of_attention
 
@@ -53,6 +55,41 @@ def _in_parts(
 _in_parts.register_fake(lambda x, weights, starts, firsts, shape, *_: _with_channels_last(x, shape))
 
 
+@custom_op("fillops_backend::pairs", mutates_args=(), tags=_EXACT)
+def _pairs(x: Tensor, weight: Tensor, padding: list[int]) -> Tensor:
+    """torch cannot simplify the symbolic sizes of these views, which would slow down all that follows them."""
+    with torch.no_grad():
+        return _dense(convolve_pairs(_dense(x), weight, tuple(padding)))
+
+
+@_pairs.register_fake
+def _(x: Tensor, weight: Tensor, padding: list[int]) -> Tensor:
+    sizes = zip((*x.shape[2:-1], x.shape[-1] // 2), weight.shape[2:], padding, strict=True)
+    *outer, pairs = (size + 2 * zeros - taps + 1 for size, taps, zeros in sizes)
+    return _with_channels_last(x, (x.shape[0], weight.shape[0] // 2, *outer, 2 * pairs))
+
+
+@custom_op("fillops_backend::pairs_backward", mutates_args=(), tags=_EXACT)
+def _pairs_backward(grad: Tensor, x: Tensor, weight: Tensor, padding: list[int], wanted: list[bool]) -> list[Tensor]:
+    """The gradients that are ``wanted``, of ``x`` and of the filters."""
+    ones, tensors = [1] * len(padding), (paired(_dense(grad)), paired(_dense(x)), weight.to(x.dtype))
+    of_x, of_weight, _ = torch.ops.aten.convolution_backward(
+        *tensors, None, ones, padding, ones, False, [0] * len(padding), 1, [*wanted, False]
+    )
+    found = [unpaired(of_x)] if wanted[0] else []
+    return [*map(_dense, [*found, of_weight.to(weight.dtype)] if wanted[1] else found)]
+
+
+@_pairs_backward.register_fake
+def _(grad: Tensor, x: Tensor, weight: Tensor, padding: list[int], wanted: list[bool]) -> list[Tensor]:
+    return [_with_channels_last(each, each.shape) for each in itertools.compress((x, weight), wanted)]
+
+
+def _gradients_of_pairs(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    found = iter(_pairs_backward(grad, *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[:2]))
+    return tuple(next(found) if is_wanted else None for is_wanted in ctx.needs_input_grad)
+
+
 @custom_op("fillops_backend::attend", mutates_args=(), tags=_EXACT)
 def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     with torch.no_grad():
@@ -64,10 +101,12 @@ def _attend_backward(grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor
     return gradients_of_attention(grad, queries, keys, values)
 
 
-def _save_inputs(ctx: Any, inputs: Sequence[Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+def _save_inputs(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    ctx.save_for_backward(*(each for each in inputs if isinstance(each, Tensor)))
+    ctx.options = [each for each in inputs if not isinstance(each, Tensor)]
 
 
+_pairs.register_autograd(_gradients_of_pairs, setup_context=_save_inputs)
 _attend.register_fake(lambda queries, *_: queries.new_empty(queries.shape))
 _attend_backward.register_fake(lambda grad, *inputs: tuple(each.new_empty(each.shape) for each in inputs))
 _attend.register_autograd(lambda ctx, grad: _attend_backward(grad, *ctx.saved_tensors), setup_context=_save_inputs)
@@ -92,5 +131,5 @@ torch.library.define("fillops_backend::gradient_in_order", "(Tensor(a) tensor, i
 torch.library.impl("fillops_backend::gradient_in_order", "CompositeImplicitAutograd", _GradientInOrder.apply)
 
 _OPERATORS = torch.ops.fillops_backend
-GRADIENT_IN_ORDER = _OPERATORS.gradient_in_order.default
+GRADIENT_IN_ORDER, PAIRS = _OPERATORS.gradient_in_order.default, _OPERATORS.pairs.default
 DEPTHWISE, IN_PARTS, ATTEND = _OPERATORS.depthwise.default, _OPERATORS.in_parts.default, _OPERATORS.attend.default

@@ -13,7 +13,7 @@ from ..._core.cache import cached
 from ..._pad.pad import pad
 from ...geometry.integers import channels_last, contiguous_strides, dense_strides
 from .. import sizes
-from ..symbolic import expected_count
+from ..symbolic import expected, expected_count
 from ..traced import Traced, laid_out
 from ..views import Shape as Shape
 from ..views import Strides as Strides
@@ -176,6 +176,12 @@ def wish_for(source: Tensor, shape: Shape) -> Strides | None:
     """Only in 4 and 5 dims do our functions keep channels last by themselves."""
     is_last = len(shape) == 3 and source.stride(1) == 1 and source.stride(2) > 1
     return channels_last_strides(shape) if is_last else None
+
+
+def as_wished(source: Traced, wish: Strides | None) -> Tensor:
+    """With channels last if its result should have them so. In a graph, the step before it mostly makes that copy."""
+    is_wanted = wish is not None and expected(wish[1]) == 1 != expected(source.stride(1))
+    return laid_out(source, channels_last_strides(source.shape)) if is_wanted else source
 
 
 def empty(like: Tensor, shape: Shape, strides: Strides, dtype: torch.dtype) -> Tensor:

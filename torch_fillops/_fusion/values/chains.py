@@ -27,6 +27,7 @@ from .base import (
     Strides,
     Value,
     arranged,
+    as_wished,
     channels_last_strides,
     count_pass,
     empty,
@@ -134,7 +135,7 @@ class Chain(Value):
         (name, groups, eps, factor, act, number), table = self.options, None
         strides = strides or (wish_for(x, shape) if out is None else None)
         if type(x) is Traced:
-            x = arranged(x, channels_last_strides(x.shape)) if name and strides and strides[1] == 1 else x
+            x = as_wished(x, strides) if name else x
         elif not torch.is_grad_enabled():
             wish = out.stride() if out is not None else strides or x.stride()
             if name:

@@ -18,7 +18,7 @@ from .base import (
     Shape,
     Strides,
     Value,
-    arranged,
+    as_wished,
     channels_last_strides,
     count_pass,
     empty,
@@ -93,8 +93,8 @@ class Padded(Value):
         strides = strides or (wish_for(tensor, self.shape) if out is None else None)
         if strides and may_write_parts():
             out = empty(tensor, self.shape, strides, self.dtype)
-        elif strides and type(tensor) is Traced and strides[1] == 1:
-            tensor = arranged(tensor, channels_last_strides(tensor.shape))
+        elif type(tensor) is Traced:
+            tensor = as_wished(tensor, strides)
         count_pass("pad")
         return pad(tensor, widths, modes, None if self.fills_zeros else self.fill, prefix=before, out=out)
 
