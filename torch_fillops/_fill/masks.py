@@ -17,7 +17,7 @@ def mask_of(select: Select, shape: Sequence[int], indices: Tensor, dim: int | No
         lengths = indices[:, None]
         mask = (torch.arange(count, device=indices.device) >= lengths) & (lengths >= 0)
     else:
-        begins, ends = indices.unbind(1) if select == Select.REGIONS else (indices, indices.clamp(max=count) + 1)
+        begins, ends = indices.unbind(1) if select == Select.REGIONS else (indices, indices.clamp(-1, count) + 1)
         begins, ends = (each.clamp(0, count) for each in (begins, ends))
         opens = (begins < ends).to(torch.int32)
         changes = opens.new_zeros(count + 1).scatter_add(0, torch.cat([begins, ends]), torch.cat([opens, -opens]))

@@ -64,8 +64,9 @@ def _sources(extent: Any, border: Border, device: torch.device) -> Tensor:
     if not mode.mirrors:  # It wraps around what the crops leave.
         first = (zeros - lower).clamp(min=0)
         return first + (positions - first) % (extent - first + (zeros + upper).clamp(max=0)).clamp(min=1)
-    phase = positions % (zeros + 2 * (extent - 1 + mode.repeats_edge)).clamp(min=1)
-    return torch.minimum(phase, (2 * extent - 2 + mode.repeats_edge) - phase)
+    again = int(mode.repeats_edge)  # A symbolic size would add a bool as a truth value.
+    phase = positions % (zeros + 2 * (extent - 1 + again)).clamp(min=1)
+    return torch.minimum(phase, (2 * extent - 2 + again) - phase)
 
 
 def pad_backward(

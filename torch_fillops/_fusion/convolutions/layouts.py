@@ -189,7 +189,7 @@ def _channels_last(weight: Tensor, dtype: torch.dtype) -> Tensor:
         return weight.to(dtype, memory_format=layout)
     if same_layout(weight.shape, weight.stride(), channels_last_strides(weight.shape)):
         return weight
-    if weight.nbytes >= sizes.LEAST_FILTER_BYTES > 0:
+    if weight.nbytes >= sizes.LEAST_FILTER_BYTES > 0 and type(weight) is not Traced:  # Inductor's copy is as fast.
         count_pass("copy")
         return pad(weight, (), memory_format=layout)
     return weight if weight.is_contiguous() else weight.contiguous(memory_format=layout)

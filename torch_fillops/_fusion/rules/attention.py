@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import sizes
 from ..stock import Form
-from ..symbolic import expected
+from ..symbolic import Size, expected
 from ..values.base import count_pass
 from ..wide_attention import attend
 from .passing import in_stock_layout
@@ -47,4 +47,5 @@ def _gains(site: Site, forms: list[Form]) -> bool:
     if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != dtype:
         return False
     _, heads, positions, width = shape
-    return heads == 1 and width % 8 == 0 and expected(positions) >= sizes.LEAST_POSITIONS // 4
+    least = sizes.LEAST_POSITIONS // (16 if type(positions) is Size else 4)  # A later call may have many more.
+    return heads == 1 and width % 8 == 0 and expected(positions) >= least
