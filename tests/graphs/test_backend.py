@@ -171,6 +171,19 @@ def test_running_statistics_are_updated_once_whatever_reads_the_result():
 
 
 @kernels
+def test_an_instance_norm_reads_its_operands_before_a_later_write():
+    def function(x, mean, var):
+        own = torch.instance_norm(x, None, None, None, None, True, 0.1, 1e-5, True)
+        tracked = F.instance_norm(x, mean, var, use_input_stats=False)
+        updating = F.instance_norm(x.mul_(x), mean, var)
+        return own, tracked, updating, mean
+
+    inputs = doubles(2, 4, 3, 3), doubles(4), doubles(4).exp()
+    with compiling(generates=False):
+        assert_as_stock(compiled(function)(*copy.deepcopy(inputs)), function(*copy.deepcopy(inputs)))
+
+
+@kernels
 def test_autocast_and_grad_mode_inside_the_graph():
     block = Block().float()
 

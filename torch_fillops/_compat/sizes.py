@@ -15,12 +15,18 @@ def expected(size: Any) -> Any:
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
-    **{"Add": operator.add, "Mul": operator.mul, "Max": torch.sym_max, "Min": torch.sym_min},
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
     **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), operator.pow),
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
-    **{"ToFloat": torch.sym_float, "TruncToInt": math.trunc, "FloorToInt": math.floor, "CeilToInt": math.ceil},
+    "ToFloat": torch.sym_float,
+    "TruncToInt": math.trunc,
+    "FloorToInt": math.floor,
+    "CeilToInt": math.ceil,
 }
 
 

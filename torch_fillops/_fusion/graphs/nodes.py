@@ -24,7 +24,8 @@ from ..stock import Form
 from ..symbolic import expected, hashable
 from .tracer import EXAMPLE
 
-_RUNNING_AT = {F.batch_norm: 1, torch.batch_norm: 3}
+_RUNNING_AT = {F.batch_norm: 1, torch.batch_norm: 3, F.instance_norm: 1, torch.instance_norm: 3}
+"""Where the running statistics are among the arguments."""
 _CHANGING_FORM = {"as_strided_", "detach_", "resize_", "resize_as_", "set_", "squeeze_", "swapaxes_", "swapdims_"}
 _CHANGING_FORM |= {"t_", "transpose_", "unsqueeze_", "requires_grad_"}
 
@@ -74,11 +75,10 @@ def written(node: Node) -> set[int]:
         return set()
     if at := _RUNNING_AT.get(func):
         running = *args[at : at + 2], kwargs.get("running_mean"), kwargs.get("running_var")
-        return storages_in(running) if trains(args, kwargs) else set()
+        by_default = func is F.instance_norm and len(args) < 6
+        return storages_in(running) if kwargs.get("use_input_stats", by_default or trains(args, kwargs)) else set()
     if func is None or example_of(node) is None:
         return storages_in((args, kwargs))
-    if func is F.instance_norm:
-        return storages_in((args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")))
     if isinstance(func, types.FunctionType) and func.__module__ == F.__name__:  # A mode gets `inplace` by its name.
         kwargs |= zip(inspect.signature(func).parameters, args, strict=False)
     return storages_in(written_by(writes_of(func), args, kwargs))

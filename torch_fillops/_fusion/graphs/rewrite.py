@@ -41,6 +41,7 @@ from .nodes import (
 from .tracer import EXAMPLE, GraphTracer
 
 _QUESTIONS = {Tensor.size, Tensor.stride, Tensor.numel, Tensor.storage_offset, Tensor.shape.__get__}  # type: ignore[attr-defined]
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
 def may_gain(module: GraphModule) -> bool:
@@ -265,9 +266,6 @@ class _Rewriter:
         self._update_statistics(None)
         self._compacts.clear()
         self._traced.clear()
-
-
-_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
 def _changes_context(node: Node) -> bool:
