@@ -1,7 +1,6 @@
 """The private names of ``torch.export``'s decompositions and of TorchScript's tracer."""
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -44,7 +43,6 @@ def table_in_use() -> Mapping[Any, Callable[..., Any]]:
     return getattr(mode, "decomposition_table", before_2_13)
 
 
-@functools.cache
 def open_wrapped_writes(is_wanted: Callable[[Any], bool]) -> None:
     """Let a decomposition reach these operators in a program that was functionalized before.
 
@@ -53,7 +51,8 @@ def open_wrapped_writes(is_wanted: Callable[[Any], bool]) -> None:
     from torch._higher_order_ops import auto_functionalize as wrappers  # Slow to import.
 
     table = wrappers.auto_functionalized_v2.python_key_table
-    stock = table[FunctionalTensorMode]
+    if (stock := table[FunctionalTensorMode]).__module__ == __name__:
+        return
 
     def opened(mode: Any, op: Any, /, **kwargs: Any) -> Any:
         if not is_wanted(op):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._compat.sizes import expected as expected
-from .._compat.sizes import quotient, simplified
+from .algebra import quotient, simplified
 
 
 class Size(torch.SymInt):
@@ -86,8 +86,8 @@ INTEGERS = frozenset({int, Size})
 def hashable(sizes: Any) -> Any:
     """One size, or a tuple or a list of them, with a ``Size`` or an ``int`` in place of each ``SymInt``."""
     if isinstance(sizes, torch.SymInt):
-        node, key = simplified(sizes)
-        return node if type(node) is int else Size(node, key)
+        size, key = simplified(sizes)
+        return size if key is None else Size(size.node, key)
     return type(sizes)([*map(hashable, sizes)]) if type(sizes) in (tuple, list, torch.Size) else sizes
 
 
