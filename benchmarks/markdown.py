@@ -1,4 +1,4 @@
-"""What the two reports share."""
+"""What the reports share."""
 
 from collections.abc import Iterable, Sequence
 

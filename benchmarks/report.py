@@ -9,7 +9,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from . import host_report, model_report
+from . import backend_report, host_report, model_report
 from .markdown import COLOURS, number, table
 
 Row = dict[str, Any]
@@ -17,6 +17,7 @@ Row = dict[str, Any]
 BEGIN, END = "<!-- results begin -->", "<!-- results end -->"
 MODELS_BEGIN, MODELS_END = "<!-- models begin -->", "<!-- models end -->"
 TRAINING_BEGIN, TRAINING_END = "<!-- training begin -->", "<!-- training end -->"
+BACKEND_BEGIN, BACKEND_END = "<!-- backend begin -->", "<!-- backend end -->"
 HOST_BEGIN, HOST_END = "<!-- host begin -->", "<!-- host end -->"
 LABELS = {"ours": "torch-fillops", "eager": "torch eager", "compiled": "torch.compile"}
 _NORM_FAMILIES = ("norm", "norm_act_pad", "norm_backward")
@@ -123,7 +124,7 @@ def chart(results: Row, path: Path) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
-    parser.add_argument("results", type=Path, help="the JSON that benchmarks.run or benchmarks.models saved")
+    parser.add_argument("results", type=Path, help="the JSON that one of the benchmarks saved")
     parser.add_argument(
         "--page",
         type=Path,
@@ -136,6 +137,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     results, page = json.loads(options.results.read_text()), options.page
     begin, end = (MODELS_BEGIN, MODELS_END) if "models" in results else (BEGIN, END)
     begin, end = (HOST_BEGIN, HOST_END) if "host" in results else (begin, end)
+    begin, end = (BACKEND_BEGIN, BACKEND_END) if "backend" in results else (begin, end)
     begin, end = (TRAINING_BEGIN, TRAINING_END) if results.get("training") else (begin, end)
     text = page.read_text(encoding="utf-8") if page.exists() else f"{begin}\n{end}\n"
     if (own := f"<!-- {options.results.stem} begin -->") in text:  # As for a second card.
@@ -143,7 +145,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if begin not in text or end not in text:
         parser.error(f"{page} must mark the place of the tables with {begin} and {end}")
 
-    if "host" in results:
+    if "backend" in results:
+        body = backend_report.tables(results)
+    elif "host" in results:
         body = host_report.tables(results)
     elif results.get("training"):
         body = model_report.tables(results)

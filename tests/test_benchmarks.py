@@ -121,6 +121,17 @@ def test_the_report_replaces_only_its_part_of_the_page(tmp_path):
     assert "| `e` | norm | 100 | 1.20 | 4.00 |  |  | 1.50% |" in report.tables(results).partition("## Norms")[2]
 
 
+def test_the_report_of_the_backend(tmp_path):
+    row = dict(title="A", training=True, stock=dict(ms=90, error=0.2), inductor=dict(ms=40, peak_bytes=2**31))
+    row |= dict(backend=dict(ms=20, first_call_s=31, peak_bytes=2**30, error=0.1), backend_dynamic=dict(ms=25))
+    results = dict(card="Card", date="2026-01-01", versions={"torch": "2", "triton": "3"}, jobs=1, backend={"a": row})
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    report.main([str(tmp_path / "results.json"), "--page", str(tmp_path / "page.md")])
+    text = (tmp_path / "page.md").read_text("utf-8")
+    assert "| A, training | 90.0 |  | 40.0 | 20.0 | 2.00 | 80% |" in text
+    assert "| A, training | 31 |  |  | 1.00 | 2.00 | 0.50 |" in text
+
+
 def test_the_report_of_models(tmp_path):
     pair = {"stock": 2**31, "ours": 2**30}
     row = dict(title="A", shape=[1, 4], ms={"stock": 90, "ours": 30, "exact": 60}, peak_bytes=pair, error=pair)

@@ -100,6 +100,10 @@ def whole(run, x):
 class Run(programs.Run):
     steps = (*(step for step in programs.STEPS if step not in _BEYOND_A_GRAPH), whole, whole, whole)
 
+    def maybe(self, *shape):
+        """On a GPU, torch's own backward pass raises for a norm that has a bias and no weight."""
+        return self.new(*shape) if self.requires_grad else super().maybe(*shape)
+
     def new(self, *shape, **options):
         return self.recorder.unseen(lambda: self.recorder.add_input(programs.Run.new(self, *shape, **options)))
 

@@ -1,0 +1,46 @@
+"""The tables for the JSON of ``benchmarks.backend``."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .markdown import number, table
+
+Row = dict[str, Any]
+_TIMED = ("stock", "optimize", "inductor", "backend")
+
+
+def tables(results: dict[str, Any]) -> str:
+    def of_rows(header: list[str], cells: Callable[[Row], list[str]]) -> str:
+        rows = results["backend"].values()
+        return table(["Model", *header], ([row["title"] + ", training" * row["training"], *cells(row)] for row in rows))
+
+    times = ["Stock, ms", "`optimize`, ms", "Inductor, ms", "Backend, ms"]
+    speed = of_rows([*times, "Speed-up over Inductor", "Speed kept with `dynamic=True`"], _speeds)
+    seconds = ["First call, s", "Inductor's, s", "With `dynamic=True`, s"]
+    costs = of_rows([*seconds, "Peak memory, GiB", "Inductor's, GiB", "Error over stock's"], _costs)
+    versions = results["versions"]
+    return (
+        f"Measured on one {results['card']} on {results['date']}, with torch {versions['torch']}, "
+        f"Triton {versions['triton']} and `--jobs {results['jobs']}`.\n\n{speed}\n\n{costs}"
+    )
+
+
+def _speeds(row: Row) -> list[str]:
+    gain, kept = _ratio(row, "ms", "inductor", "backend"), _ratio(row, "ms", "backend", "backend_dynamic")
+    times = (number(_figure(row, name, "ms"), 1) for name in _TIMED)
+    return [*times, number(gain, 2), "" if kept is None else f"{kept:.0%}"]
+
+
+def _costs(row: Row) -> list[str]:
+    seconds = (number(_figure(row, name, "first_call_s"), 0) for name in ("backend", "inductor", "backend_dynamic"))
+    peaks = (number((peak := _figure(row, name, "peak_bytes")) and peak / 2**30, 2) for name in ("backend", "inductor"))
+    return [*seconds, *peaks, number(_ratio(row, "error", "backend", "stock"), 2)]
+
+
+def _figure(row: Row, contender: str, name: str) -> float | None:
+    return row.get(contender, {}).get(name)
+
+
+def _ratio(row: Row, name: str, first: str, second: str) -> float | None:
+    above, below = _figure(row, first, name), _figure(row, second, name)
+    return above / below if above is not None and below else None
