@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+import torch_fillops as fo
+
+from ..fusion.models import Program
 from ..helpers import randn
 from ..op_db import FAMILIES
 from ..test_operators import Family
@@ -30,6 +33,17 @@ def test_a_program_that_names_our_operators_is_exported_too():
     model, example, x = with_inputs("functions")
     program = torch.export.export(model, (example,), dynamic_shapes=dynamic_plane())
     assert_as_eager(in_onnxruntime(torch.onnx.export(program, verbose=False), x), model, x)
+
+
+def test_a_functionalized_write_is_exported_unless_it_is_to_a_view():
+    def functionalized(part):
+        model = Program(lambda x: (y := x + 1, fo.fill_tails_(part(y), x[:, 0].long() * 0 + 1))[0]).eval()
+        return torch.export.export(model, (randn(2, 3),)).run_decompositions({})
+
+    exported = torch.onnx.export(functionalized(lambda y: y), verbose=False)
+    assert in_onnxruntime(exported, torch.ones(2, 3))[0].tolist() == [[2, 0, 0]] * 2
+    with pytest.raises(torch.onnx.OnnxExporterError, match="the program from before that call"):
+        torch.onnx.export(functionalized(lambda y: y[:, 1:]), verbose=False)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

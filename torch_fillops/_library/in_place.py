@@ -19,6 +19,7 @@ from torch import Tensor
 from .._compat.autograd import view_base
 from .._compat.compiler import FunctionalTensorMode, inductor_refuses, is_hidden_view, share_storage
 from .._compat.dispatcher import OpOverload
+from .._compat.exporters import is_exporting_to_onnx
 from .._compat.tensors import negated_view
 from .._core.arguments import tensors_in
 from .._core.cache import cached
@@ -42,6 +43,11 @@ def add_twin(operator: Operator) -> None:
         kernel(views if is_list else views[0], *args)
 
     def through_views(bases: list[Tensor], places: list[int], kinds: str, *args: object) -> None:
+        if is_exporting_to_onnx():
+            raise NotImplementedError(
+                f"ONNX has no strides, by which run_decompositions has described a view for fillops::{operator.name}: "
+                "export the model, or the program from before that call"
+            )
         views = [view.of(bases[view.base]) for view in _decode([base.dim() for base in bases], places, kinds)[1]]
         operator.op(views if is_list else views[0], *args)
 

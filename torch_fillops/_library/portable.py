@@ -72,7 +72,9 @@ def for_exporters(target: Any, dispatcher: Kernel) -> Kernel:
             op = target if isinstance(target, OpOverload) else overload_for(target, args, options)
             return _traced(OPERATORS[op], dispatcher, args, options)
         if target in OPERATORS:
-            if _is_decomposing.get() or (is_exporting_to_onnx() and is_functionalizing()):
+            if is_for_onnx := is_exporting_to_onnx():
+                open_wrapped_writes(_is_in_table)  # Each graph is run once before it is recorded.
+            if _is_decomposing.get() or (is_for_onnx and is_functionalizing()):
                 return _decomposition(OPERATORS[target])(*args, **options)
             if OPERATORS[target].in_place and (decomposition := table_in_use().get(target)):
                 return decomposition(*args, **options)
