@@ -134,10 +134,11 @@ def test_training_gives_stocks_gradients_and_running_statistics(norm, dynamic):
     stock = nn.Sequential(block := Block(copy.deepcopy(norm)), block)
     with compiling() as compiler:
         ours = compiled(copy.deepcopy(stock), dynamic=dynamic, fullgraph=True)
-        for _ in range(2):
+        for plane in ((5, 6), (7, 9) if dynamic else (5, 6)):
             with recorded_launches() as launches:
-                found = step(ours, x := doubles(2, 4, 5, 6))
+                found = step(ours, x := doubles(2, 4, *plane))
             assert_as_stock(found, step(stock, x))
+    assert len(compiler.graphs) == 1
     assert compiler.calls["_norm"] == (4 if dynamic else 2)  # Then also the sums, for the gradients of their biases.
     assert len(launches) >= 4
 

@@ -11,7 +11,7 @@ from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import TracingContext
 from torch._subclasses import fake_tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 _C: Any = torch._C
@@ -96,6 +96,11 @@ def forget_constants() -> None:
 def inductor(mode: str | None, options: Mapping[str, Any] | None) -> Any:
     """The backend that ``torch.compile`` would use. Its ``config`` holds the checked options."""
     return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def call_as_in_eager(node: Node) -> None:
+    """Have Inductor call torch's kernels for this node and its gradients, and not lower them."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), "fallback_to_eager": True}
 
 
 def with_cache_key(config: dict[str, Any], name: str, text: str) -> None:
