@@ -144,6 +144,26 @@ def test_training_gives_stocks_gradients_and_running_statistics(norm, dynamic):
 
 
 @kernels
+@pytest.mark.parametrize("dims", [2, 3])
+def test_a_u_net_trains_at_a_new_size_without_a_new_graph(dims):
+    conv = getattr(nn, f"Conv{dims}d")
+    first, down, up, last = stock = nn.ModuleList(
+        nn.Sequential(conv(before, 4, 3, stride, 1), nn.GroupNorm(2, 4), nn.SiLU())
+        for before, stride in ((3, 1), (4, 2), (4, 1), (8, 1))
+    ).to(DEVICE, torch.float64)
+
+    def u_net(x):
+        return last(torch.cat([F.interpolate(up(down(skip := first(x))), scale_factor=2), skip], 1))
+
+    with compiling() as compiler:
+        ours = compiled(u_net, dynamic=True, fullgraph=True)
+        for sizes in ((4, 6, 10), (6, 8, 12)):
+            results = ours(x := doubles(2, 3, *sizes[-dims:])), u_net(x)
+            torch.testing.assert_close(*[torch.autograd.grad(each.sin().sum(), stock.parameters()) for each in results])
+    assert [graph["convolution"] for graph in compiler.graphs] == [4]
+
+
+@kernels
 @pytest.mark.parametrize("frozen", ["nothing", "input", "filters"])
 def test_a_convolution_of_pairs_at_any_even_width(frozen):
     conv = nn.Conv3d(8, 6, 3, padding=1).to(DEVICE, torch.half).requires_grad_(frozen != "filters")

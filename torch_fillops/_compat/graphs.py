@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
@@ -101,6 +102,25 @@ def inductor(mode: str | None, options: Mapping[str, Any] | None) -> Any:
 def call_as_in_eager(node: Node) -> None:
     """Have Inductor call torch's kernels for this node and its gradients, and not lower them."""
     node.meta["custom"] = {**node.meta.get("custom", {}), "fallback_to_eager": True}
+
+
+def mend_order_of_strides() -> None:
+    """Inductor 2.13 compares two symbolic strides by their remainder too, and fails on many that have channels last.
+
+    Only strides that depend on data need that. The change stays, since a backward pass compiles when it first runs.
+    """
+    from torch._inductor import ir, virtualized  # Slow to import.
+
+    layout: Any = ir.Layout
+    if not torch.__version__.startswith("2.13.") or (stock := layout._stride_expr_ge_or_false).__module__ == __name__:
+        return
+
+    def is_at_least(left: Any, right: Any) -> bool:
+        if depends_on_data([left, right]):
+            return stock(left, right)
+        return virtualized.V.graph.sizevars.guard_or_false(sympy.Ge(left, right))
+
+    layout._stride_expr_ge_or_false = staticmethod(is_at_least)
 
 
 def with_cache_key(config: dict[str, Any], name: str, text: str) -> None:

@@ -12,6 +12,7 @@ from ..._compat.graphs import (
     float_inputs,
     forget_constants,
     inductor,
+    mend_order_of_strides,
     reset_cuda_graphs,
     trace_again_with_constants,
     with_cache_key,
@@ -40,6 +41,7 @@ class Backend:
         with_cache_key(compiler.config, "torch_fillops", import_module("torch_fillops").__version__)
         if may_gain(module):
             _fix_floats(module)
+            mend_order_of_strides()
             if rewrite(module):  # Each convolution has the layout that is fastest for its kind already.
                 compiler.config.setdefault("layout_optimization", False)
         compiled = compiler(module, inputs)
