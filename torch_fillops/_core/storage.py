@@ -92,11 +92,18 @@ def check_writable(tensor: Tensor) -> None:
         raise RuntimeError("an inference tensor cannot be changed in place outside inference mode: clone it first")
 
 
+def channels_last_format(rank: int) -> torch.memory_format:
+    return torch.channels_last if rank == 4 else torch.channels_last_3d
+
+
+def format_of(order: tuple[int, ...]) -> torch.memory_format:
+    """For an order that is row-major, or has channels last."""
+    return torch.contiguous_format if order == row_major(len(order)) else channels_last_format(len(order))
+
+
 def in_format(tensor: Tensor, order: tuple[int, ...], copy: bool = False) -> Tensor:
     """The tensor, contiguous or with channels last as this order says. Unlike ``in_order``, it compares no sizes."""
-    layout = torch.contiguous_format
-    if order != row_major(len(order)):
-        layout = torch.channels_last if len(order) == 4 else torch.channels_last_3d
+    layout = format_of(order)
     return tensor.clone(memory_format=layout) if copy else tensor.contiguous(memory_format=layout)
 
 

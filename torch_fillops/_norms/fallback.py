@@ -8,10 +8,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._core.storage import in_format, in_order
+from .._core.storage import format_of, in_format, in_order
 from .._pad.operators import source_gradient
 from .._pad.pad import pad
-from ..geometry.integers import channels_last, guard_or_false, suggested_order
+from ..geometry.integers import guard_or_false, suggested_order
 from ..geometry.norm import NO_NORM, Matrices
 from ..geometry.norm_steps import shape_at_rank
 from ..kernels.norm.backward_records import Slot
@@ -50,9 +50,7 @@ def norm_fallback(operands: Operands[Tensor], norm: Norm, keep: bool) -> tuple[T
     result, table = before_pad(operands, norm, checked)
     order = suggested_order(input.shape, input.stride())
     if norm.pad or prefix is not None:
-        is_last = input.dim() > 3 and order == channels_last(input.dim())
-        layout = (torch.channels_last, torch.channels_last_3d)[input.dim() - 4] if is_last else torch.contiguous_format
-        result = pad(result, norm.pad, norm.pad_mode, prefix=prefix, memory_format=layout)
+        result = pad(result, norm.pad, norm.pad_mode, prefix=prefix, memory_format=format_of(order))
     elif norm.kind == NO_NORM and norm.act is None:  # It may still be a view of the input.
         result = result.clone()
     kept = torch.stack(table).flatten(1).detach() if keep else input.new_empty(0)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from ..._compat.subclasses import convolves_in_tf32
+from ..._core.storage import channels_last_format
 from ..._pad.pad import pad
 from ...geometry.integers import contiguous_strides
 from .. import sizes
@@ -184,7 +185,7 @@ def _in_2d(x: Tensor, weight: Tensor, conv: Convolution) -> Tensor:
 
 def _channels_last(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """torch makes this copy itself, at a third of our speed. That matters only for the largest filters."""
-    layout = torch.channels_last if weight.dim() == 4 else torch.channels_last_3d
+    layout = channels_last_format(weight.dim())
     if weight.dtype != dtype:
         return weight.to(dtype, memory_format=layout)
     if same_layout(weight.shape, weight.stride(), channels_last_strides(weight.shape)):

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._compat.graphs import call_as_in_eager
+from ..._core.storage import channels_last_format
 from ..._norms.call import Norm, Operands, Running, check_call
 from ..._norms.fallback import before_pad, update_running
 from ..._norms.operators import normalize
@@ -134,7 +135,7 @@ def _convolution(tracer: GraphTracer, x: Tensor, weight: Any, *options: Any) -> 
     products = expected_count((x.shape[0], *x.shape[2:], *weight.shape))
     is_copied = x.dim() > 3 and expected(x.stride(1)) == 1 < min(expected(weight.stride(1)), expected(weight.shape[1]))
     if is_copied and weight.node.op == "placeholder" and products >= sizes.LEAST_SAVED_PRODUCTS:
-        weight = pad(weight, (), memory_format=torch.channels_last if x.dim() == 4 else torch.channels_last_3d)
+        weight = pad(weight, (), memory_format=channels_last_format(x.dim()))
     result = tracer.add(torch.convolution, x, weight, *options)
     if result.requires_grad and _is_dynamic(x):  # Inductor's backward pass would fix the sizes, in torch 2.13 to 2.16.
         call_as_in_eager(result.node)
