@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .markdown import number, table
+from .markdown import number, setup_of_models, table
 
 Row = dict[str, Any]
 _TIMED = ("stock", "optimize", "inductor", "backend")
@@ -18,11 +18,7 @@ def tables(results: dict[str, Any]) -> str:
     speed = of_rows([*times, "Speed-up over Inductor", "Speed kept with `dynamic=True`"], _speeds)
     seconds = ["First call, s", "Inductor's, s", "With `dynamic=True`, s"]
     costs = of_rows([*seconds, "Peak memory, GiB", "Inductor's, GiB", "Error over stock's"], _costs)
-    versions = results["versions"]
-    return (
-        f"Measured on one {results['card']} on {results['date']}, with torch {versions['torch']}, "
-        f"Triton {versions['triton']} and `--jobs {results['jobs']}`.\n\n{speed}\n\n{costs}"
-    )
+    return f"{setup_of_models(results)}\n\n{speed}\n\n{costs}"
 
 
 def _speeds(row: Row) -> list[str]:

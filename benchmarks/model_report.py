@@ -5,16 +5,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .markdown import COLOURS, number, table
+from .markdown import COLOURS, number, setup_of_models, table
 
 _LABELS = {"ours": "fo.optimize", "compiled": "torch.compile"}
 
 
 def tables(results: dict[str, Any]) -> str:
-    rows, versions = results["models"].values(), results["versions"]
-    libraries = ", ".join(
-        f"{name} {versions[name.lower()]}" for name in ("torch", "Triton", "diffusers") if name.lower() in versions
-    )
+    rows = results["models"].values()
     speed = table(
         [
             "Model",
@@ -62,8 +59,7 @@ def tables(results: dict[str, Any]) -> str:
             for row in rows
         ),
     )
-    setup = f"Measured on one {results['card']} on {results['date']}, with {libraries} and `--jobs {results['jobs']}`."
-    return f"{setup} The last three columns are speed-ups over stock.\n\n{speed}\n\n{costs}"
+    return f"{setup_of_models(results)} The last three columns are speed-ups over stock.\n\n{speed}\n\n{costs}"
 
 
 def chart(results: dict[str, Any], path: Path) -> None:

@@ -121,13 +121,20 @@ def test_the_report_replaces_only_its_part_of_the_page(tmp_path):
     assert "| `e` | norm | 100 | 1.20 | 4.00 |  |  | 1.50% |" in report.tables(results).partition("## Norms")[2]
 
 
+MODELS_SETUP = dict(card="Card", date="2026-01-01", versions={"torch": "2", "triton": "3"}, jobs=1)
+
+
+def reported(folder, results, name="results"):
+    """The folder's page, after these results have been written into it."""
+    (folder / f"{name}.json").write_text(json.dumps(results))
+    report.main([str(folder / f"{name}.json"), "--page", str(folder / "page.md")])
+    return (folder / "page.md").read_text("utf-8")
+
+
 def test_the_report_of_the_backend(tmp_path):
     row = dict(title="A", training=True, stock=dict(ms=90, error=0.2), inductor=dict(ms=40, peak_bytes=2**31))
     row |= dict(backend=dict(ms=20, first_call_s=31, peak_bytes=2**30, error=0.1), backend_dynamic=dict(ms=25))
-    results = dict(card="Card", date="2026-01-01", versions={"torch": "2", "triton": "3"}, jobs=1, backend={"a": row})
-    (tmp_path / "results.json").write_text(json.dumps(results))
-    report.main([str(tmp_path / "results.json"), "--page", str(tmp_path / "page.md")])
-    text = (tmp_path / "page.md").read_text("utf-8")
+    text = reported(tmp_path, MODELS_SETUP | {"backend": {"a": row}})
     assert "| A, training | 90.0 |  | 40.0 | 20.0 | 2.00 | 80% |" in text
     assert "| A, training | 31 |  |  | 1.00 | 2.00 | 0.50 |" in text
 
@@ -136,24 +143,17 @@ def test_the_report_of_models(tmp_path):
     pair = {"stock": 2**31, "ours": 2**30}
     row = dict(title="A", shape=[1, 4], ms={"stock": 90, "ours": 30, "exact": 60}, peak_bytes=pair, error=pair)
     row |= dict(first_call_s={"ours": 9, "second_resolution": 0.1}, exact_is_exact=False, busy_ms=25, is_charted=True)
-    results = dict(card="Card", date="2026-01-01", versions={"torch": "2", "triton": "3"}, jobs=1, models={"a": row})
-    (tmp_path / "results.json").write_text(json.dumps(results))
-    report.main([str(tmp_path / "results.json"), "--page", str(tmp_path / "page.md")])
-    text = (tmp_path / "page.md").read_text("utf-8")
+    text = reported(tmp_path, MODELS_SETUP | {"models": {"a": row}})
     assert "| A | 1x4 | 90.0 | 30.0 | 25.0 | 3.00 | 1.50 |  |" in text
     assert "| A | 9.0 | 0.10 |  |  | 1.00 | 2.00 | 0.50 | No |" in text
     assert (tmp_path / "models.png").read_bytes().startswith(b"\x89PNG")
     (tmp_path / "page.md").write_text(f"{text}\n{report.TRAINING_BEGIN}\n{report.TRAINING_END}\n", "utf-8")
-    (tmp_path / "results.json").write_text(
-        json.dumps(results | {"training": True, "models": {"b": row | {"title": "B"}}})
-    )
-    report.main([str(tmp_path / "results.json"), "--page", str(tmp_path / "page.md")])
-    inference, _, training = (tmp_path / "page.md").read_text("utf-8").partition(report.TRAINING_BEGIN)
+    results = MODELS_SETUP | {"training": True, "models": {"b": row | {"title": "B"}}}
+    inference, _, training = reported(tmp_path, results).partition(report.TRAINING_BEGIN)
     assert inference.strip() == text.strip()
     assert "| B | 1x4 | 90.0 | 30.0 |" in training
     (tmp_path / "page.md").write_text(f"{text}<!-- other begin -->\n<!-- other end -->\n", "utf-8")
-    report.main([str((tmp_path / "results.json").rename(tmp_path / "other.json")), "--page", str(tmp_path / "page.md")])
-    inference, _, other = (tmp_path / "page.md").read_text("utf-8").partition("<!-- other begin -->")
+    inference, _, other = reported(tmp_path, results, "other").partition("<!-- other begin -->")
     assert (inference, "| B | 1x4 |" in other) == (text, True)
 
 
@@ -165,9 +165,7 @@ def test_the_report_of_host_times(tmp_path):
         setup = dict(card="Card", date="2026-01-01", versions={"torch": "2"})
         return dict(**setup, calls=calls, new_shapes=new_shapes, growth_bytes=dict(host=2**19, device=0))
 
-    (tmp_path / "results.json").write_text(json.dumps({"host": {"3.6": run_of(5), "3.9": run_of(80)}}))
-    report.main([str(tmp_path / "results.json"), "--page", str(tmp_path / "page.md")])
-    text = (tmp_path / "page.md").read_text("utf-8")
+    text = reported(tmp_path, {"host": {"3.6": run_of(5), "3.9": run_of(80)}})
     assert "| Fills, pads and norms | 1.00 (2.00) | 4.00 (8.00) |" in text
     assert "| a | 10.0 | 80.0 | 20.0 | 10.0 | 20.0 | 40.0 | 20.0 |" in text
     assert "| c | 50 (61) | 50 (61) |" in text
