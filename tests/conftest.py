@@ -83,6 +83,12 @@ def fresh_compiler():
 
 
 @pytest.fixture
+def full_precision():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture
 def front_doors(monkeypatch):
     """``torch.ops`` takes no shortcut once forward mode has been compiled, which an earlier test may have done."""
     monkeypatch.setattr("torch_fillops._compat.autograd._forward_mode_was_compiled", False)

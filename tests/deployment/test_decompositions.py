@@ -15,6 +15,8 @@ from ..op_db import FAMILIES, ROWS
 from ..test_operators import Family
 from .models import MODELS, assert_as_eager, dynamic_plane, names_ours, with_inputs
 
+pytestmark = pytest.mark.usefixtures("full_precision")
+
 OPERATORS = torch.ops.fillops
 
 RUN_PACKAGE = """

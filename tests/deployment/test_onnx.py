@@ -13,7 +13,11 @@ from .models import MODELS, OfModules, assert_as_eager, dynamic_plane, with_inpu
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
-pytestmark = [pytest.mark.graphs, pytest.mark.filterwarnings("ignore::FutureWarning")]
+pytestmark = [
+    pytest.mark.graphs,
+    pytest.mark.filterwarnings("ignore::FutureWarning"),
+    pytest.mark.usefixtures("full_precision"),
+]
 
 
 def in_onnxruntime(exported, *inputs):

@@ -15,6 +15,7 @@ from .models import MODELS, assert_as_eager, with_inputs
 pytestmark = [
     pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has no tracer"),
     pytest.mark.filterwarnings("ignore:.*jit", "ignore:.*trace"),
+    pytest.mark.usefixtures("full_precision"),
 ]
 
 

@@ -23,8 +23,8 @@ OF_TOKENS = {"LTX2VideoDiffusionDecoderModel", "RFD4ProteinaAutoencoder"}
 
 
 @pytest.fixture(autouse=True)
-def _inference():
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+def _inference(full_precision):
+    with torch.no_grad():
         yield
 
 

@@ -17,7 +17,11 @@ from ..fusion.test_rules import ONE_PASS
 from ..helpers import BACKEND, DEVICE, channels_last, randn, recorded_launches, run_python, runs
 from .compiled import compiled, compiling
 
-pytestmark = [pytest.mark.graphs, pytest.mark.filterwarnings("ignore::FutureWarning")]
+pytestmark = [
+    pytest.mark.graphs,
+    pytest.mark.filterwarnings("ignore::FutureWarning"),
+    pytest.mark.usefixtures("full_precision"),
+]
 kernels = pytest.mark.kernels
 
 WITHOUT_AN_IMPORT = """
@@ -41,12 +45,6 @@ for torch_fillops.__version__ in ("1", "1", "2"):
         torch.testing.assert_close(step(compiled(block), x)[0], block(x))
     print(counters["aot_autograd"]["autograd_cache_hit"], min(counters["inductor"]["fxgraph_cache_hit"], 1))
 """
-
-
-@pytest.fixture(autouse=True)
-def _in_full_precision():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
 
 
 class Block(nn.Module):
