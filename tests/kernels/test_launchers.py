@@ -62,6 +62,26 @@ def test_threads_wait_for_the_one_that_loads_a_kernel(monkeypatch):
     assert binders == [loaded.binder.return_value] * 8
 
 
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_a_kernel_that_is_compiled_ahead_is_compiled_once_and_waits_for_no_other(monkeypatch, has_begun):
+    def compile_in(target=None):
+        begun.set()
+        time.sleep(0.02)
+        threads.append(threading.current_thread())
+        return mock.Mock(metadata=mock.Mock(target=mock.Mock(backend="hip")))
+
+    begun, done, threads, variant = threading.Event(), threading.Event(), [], mock.Mock(compile=compile_in)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    with ThreadPoolExecutor(1) as pool, patched(launch, _on_gpus={}, _compilers=pool, current_target=mock.Mock()):
+        pool.submit(done.wait, 0 if has_begun else 60)
+        for _ in range(2):
+            (on_gpu := launch._on_gpu(variant, 0)).compile_ahead()
+            assert not has_begun or begun.wait(60)
+            on_gpu.binder(())
+        done.set()
+    assert [thread is threading.current_thread() for thread in threads] == [not has_begun]
+
+
 def everything():
     x = torch.arange(12000.0, device=DEVICE).half().view(2, 10, 600).requires_grad_()
     y = fo.pad(x, (1, 1), "reflect")

@@ -11,8 +11,9 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import TracingContext
+from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._subclasses import fake_tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 _C: Any = torch._C
@@ -127,6 +128,25 @@ def with_cache_key(config: dict[str, Any], name: str, text: str) -> None:
     """Make this text a part of the keys of Inductor's and AOTAutograd's caches."""
     option = "unsafe_marked_cacheable_functions"
     config[option] = {**config.get(option, getattr(torch._inductor.config, option)), name: text}
+
+
+class _Reader(CustomGraphPass):
+    """A pass that changes nothing, so the caches need not tell one from another."""
+
+    def __init__(self, read: Callable[[Graph], None]) -> None:
+        self._read = read
+
+    def __call__(self, graph: Graph) -> None:
+        self._read(graph)
+
+    def uuid(self) -> str:
+        return "torch_fillops"
+
+
+def with_reader(config: dict[str, Any], read: Callable[[Graph], None]) -> None:
+    """Show it each graph of torch's operators, with its backward pass, unless the user has a pass in that place."""
+    if not getattr(torch._inductor.config, option := "joint_custom_post_pass"):
+        config.setdefault(option, _Reader(read))
 
 
 def reset_cuda_graphs() -> None:

@@ -94,6 +94,11 @@ class Declaration:
     It makes the kernel's checks, and may give None. Such calls then take ``kernel``, as do those with a tensor value.
     The route of an in-place operator advances the version itself.
     """
+    plan: Kernel | None = None
+    """From a call on meta tensors, to nested tuples that hold each ``Launch`` which it would make on the kernels.
+
+    With it, the backend compiles those while Inductor works, and not one by one in the first run.
+    """
     parse: Kernel | None = None
     """It makes one record of the arguments, which ``kernel``, ``fake``, a ``Nonlinear`` and the like take."""
 

@@ -15,7 +15,7 @@ from .._pad.operators import source_gradient
 from ..geometry.integers import dense_strides
 from ..geometry.norm import CHANNEL_KINDS, NO_NORM
 from ..kernels.norm.backward_records import Slot
-from .backward import gradients, gradients_route
+from .backward import gradients, gradients_plans, gradients_route
 from .call import BackwardCall, Norm, Operands, check_call, gradient_order, operand_in, slots_in
 from .fallback import gradients_fallback
 from .schemas import CALL, FIRST_CALL, FIRST_ROLES, ROLES, first_call, parse_call
@@ -149,6 +149,7 @@ _STEPS_BACKWARD = declare(
         parse=_parse_backward,
         kernel=gradients,
         route=lambda *args: gradients_route(_parse_backward(*args), args),
+        plan=gradients_plans,
         fake=_backward_fake,
         derivative=Nonlinear(composed=gradients_fallback),
     ),

@@ -7,7 +7,7 @@ from torch import Tensor
 from .._core.backend import uses_kernels
 from .._core.routes import Arguments, Route, picker
 from .._core.storage import check_storages
-from .._pad.backward import pad_backward
+from .._pad.backward import pad_backward, pad_backward_plan
 from ..kernels.norm.backward_records import Slot
 from .backward_plan import BackwardPlan
 from .backward_planner import plan_backward
@@ -26,10 +26,21 @@ def gradients(call: BackwardCall) -> list[Tensor]:
     if plan is not None:
         return plan.run(input.get_device(), addresses)
     summed = pad_backward(grad, norm.pad, norm.pad_mode, 2, prefix_size)
-    plan, addresses = _prepare(call._replace(grad=summed, norm=norm.unpadded(), prefix_size=0))
+    plan, addresses = _prepare_unpadded(call, summed)
     assert plan is not None
     is_alike = plan.gradients[:1] == ((Slot.INPUT, tuple(summed.shape), summed.stride(), summed.dtype),)
     return plan.run(input.get_device(), addresses, summed if is_alike else None)
+
+
+def gradients_plans(call: BackwardCall) -> object:
+    """Those that ``gradients`` runs."""
+    grad, _, operands, norm, prefix_size, _ = call
+    if not (operands.input.numel() and grad.numel()):
+        return None
+    if plan := _prepare(call)[0]:
+        return plan
+    of_pad = pad_backward_plan(grad, norm.pad, norm.pad_mode, 2, prefix_size)
+    return of_pad, _prepare_unpadded(call, grad.new_empty_strided(of_pad.copy.shape, of_pad.copy.strides))[0]
 
 
 def gradients_route(call: BackwardCall, args: Arguments) -> Route | None:
@@ -48,3 +59,7 @@ def _prepare(call: BackwardCall) -> tuple[BackwardPlan | None, Sequence[int]]:
     if plan := plan_backward(key, call.norm, call.prefix_size, slots_in(call.wanted)):
         check_reaches(tensors, plan.reaches)
     return plan, addresses
+
+
+def _prepare_unpadded(call: BackwardCall, summed: Tensor) -> tuple[BackwardPlan | None, Sequence[int]]:
+    return _prepare(call._replace(grad=summed, norm=call.norm.unpadded(), prefix_size=0))

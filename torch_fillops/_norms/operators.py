@@ -154,6 +154,7 @@ _NORM = declare(
         parse=_parse_norm,
         kernel=_norm,
         route=_norm_route,
+        plan=lambda call: prepare(tensors_of(call.operands), call.norm)[0],
         fake=_norm_fake,
         decomposition=lambda call: norm_decomposed(*call),
         derivative=Nonlinear(composed=lambda call: norm_fallback(*call), recorded=_norm_recorded),

@@ -87,11 +87,16 @@ def pad_backward(
     return pad_backward(resolved, pad, mode, prefix_dim, prefix_size, for_prefix).to(grad.dtype)
 
 
+def pad_backward_plan(grad: Tensor, pad: Sequence[int], mode: str, *source: Any) -> _Plan:
+    """For elements of more than one byte."""
+    start = grad.data_ptr() % VECTOR_BYTES
+    return _plan(start, grad.shape, grad.stride(), grad.dtype, tuple(pad), mode, Source(*source))
+
+
 def pad_backward_route(grad: Tensor, pad: Sequence[int], mode: str, *source: Any) -> Route | None:
     if grad.itemsize == 1:
         return None
-    device, dtype, start = grad.get_device(), grad.dtype, grad.data_ptr() % VECTOR_BYTES
-    plan = _plan(start, grad.shape, grad.stride(), dtype, tuple(pad), mode, Source(*source))
+    device, dtype, plan = grad.get_device(), grad.dtype, pad_backward_plan(grad, pad, mode, *source)
     return lambda addresses, args: plan.run(device, addresses[0], dtype)
 
 

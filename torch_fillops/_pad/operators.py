@@ -35,8 +35,8 @@ from ..geometry.pad import (
     unpadded_shape,
 )
 from . import decompositions
-from .backward import filled_parts, pad_backward, pad_backward_route
-from .gather import gather, gather_route
+from .backward import filled_parts, pad_backward, pad_backward_plan, pad_backward_route
+from .gather import GatherPlan, Recipe, gather, gather_plan, gather_route
 
 Format = torch.memory_format | None
 
@@ -65,6 +65,10 @@ def as_prefix(prefix: Tensor | None, dim: int, input: Tensor) -> Prefix | None:
     return Prefix(dim_from_front(dim, input.dim(), "prefix_dim"), prefix.shape, prefix.stride())
 
 
+def _recipe(input: Tensor, pad: Sequence[int], mode: str, prefix: Tensor | None, dim: int, layout: Format) -> Recipe:
+    return mapping_of, (input.shape, input.stride(), tuple(pad), mode, layout, as_prefix(prefix, dim, input))
+
+
 def _pad(
     input: Tensor,
     pad: Sequence[int],
@@ -76,10 +80,10 @@ def _pad(
 ) -> Tensor:
     if prefix is not None and prefix.dtype == input.dtype:
         input, prefix = stored_alike([input, prefix])
-    args = input.shape, input.stride(), tuple(pad), mode, memory_format, as_prefix(prefix, prefix_dim, input)
+    recipe = _recipe(input, pad, mode, prefix, prefix_dim, memory_format)
     if value is not None and mode != "constant":
         check_pad_value(input, mode, value, readable=True)
-    return gather(input, (mapping_of, args), 0 if value is None else value, prefix)
+    return gather(input, recipe, 0 if value is None else value, prefix)
 
 
 def _pad_route(
@@ -93,8 +97,12 @@ def _pad_route(
 ) -> Route | None:
     if value is not None and CONSTANT not in parse_modes(mode):  # Each call must check that its value is 0.
         return None
-    args = input.shape, input.stride(), tuple(pad), mode, memory_format, as_prefix(prefix, prefix_dim, input)
-    return gather_route(input, (mapping_of, args), None if value is None else VALUE_AT, prefix, PREFIX_AT)
+    recipe = _recipe(input, pad, mode, prefix, prefix_dim, memory_format)
+    return gather_route(input, recipe, None if value is None else VALUE_AT, prefix, PREFIX_AT)
+
+
+def _pad_plan(input: Tensor, pad: Sequence[int], mode: str, _: object, prefix: Tensor | None, *rest: Any) -> GatherPlan:
+    return gather_plan(input, _recipe(input, pad, mode, prefix, *rest), prefix)
 
 
 def check_pad_value(input: Tensor, mode: str, value: Scalar | None, *, readable: bool) -> None:
@@ -197,6 +205,7 @@ _PADS = Declaration(
     roles={"input": Role.DATA, "value": Role.VALUE, "prefix": Role.DATA},
     kernel=_pad,
     route=_pad_route,
+    plan=_pad_plan,
     fake=_pad_fake,
     decomposition=decompositions.pad,
     derivative=Linear(_pad_gradients, Batching(0, _pad_samples)),
@@ -212,6 +221,7 @@ _PAD_BACKWARD = declare(
         roles={"grad": Role.DATA},
         kernel=pad_backward,
         route=pad_backward_route,
+        plan=lambda grad, *args: pad_backward_plan(grad, *args) if grad.itemsize > 1 else None,
         fake=_pad_backward_fake,
         decomposition=decompositions.pad_backward,
         derivative=Linear(_pad_backward_gradients, Batching(0, _pad_backward_samples)),

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,12 @@ import triton.language as tl
 
 from . import internals
 from .driver import Binder, LoadedKernel
-from .variant import Variant, split_layout
+from .variant import Variant, current_target, split_layout
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
+
+_compilers = ThreadPoolExecutor(4, "fillops-compiler")
+"""Triton compiles mostly outside Python's lock. No thread starts before a kernel is compiled ahead."""
 
 
 @dataclass(slots=True)
@@ -46,6 +50,11 @@ class Launch(dict[int, Callable[..., None]]):
         variant, numbers = split_layout(kernel, layout, index_bits, warps, registers, constants)
         return cls(variant, programs, numbers)
 
+    def compile_ahead(self, device: int) -> None:
+        """Have another thread compile it for that GPU. Its first run then waits only for what is left of that."""
+        if not INTERPRETING:
+            _on_gpu(self.variant, device).compile_ahead()
+
     def __missing__(self, device: int) -> Callable[..., None]:
         bind, layout = _interpreted(self) if INTERPRETING else _on_gpu(self.variant, device).binder(self.numbers)
         if self.programs is None:
@@ -74,6 +83,13 @@ class _OnGpu:
         self._variant, self._device, self._lock = variant, device, threading.RLock()
         self._compiled: Any = None
         self._direct: Binder | None = None
+        self._ahead: Future[Any] | None = None
+
+    def compile_ahead(self) -> None:
+        """The other thread does not load it, and so cannot disturb the capture of a CUDA graph."""
+        with self._lock, torch.cuda.device(self._device):
+            if self._compiled is None and self._ahead is None:
+                self._ahead = _compilers.submit(self._variant.compile, current_target())
 
     def binder(self, numbers: tuple[int, ...]) -> tuple[Binder, Any]:
         """A binder, and the layout in the form that it takes."""
@@ -85,9 +101,9 @@ class _OnGpu:
         return self._direct, self._variant.trailing.pack(*numbers)
 
     def _load(self) -> None:
-        variant = self._variant
+        variant, ahead, self._ahead = self._variant, self._ahead, None
         with torch.cuda.device(self._device):
-            compiled = variant.compile()
+            compiled = variant.compile() if ahead is None or ahead.cancel() else ahead.result()
         if internals.why_not_direct(compiled.metadata.target.backend) is None and internals.is_simple(compiled):
             loaded = LoadedKernel(compiled, self._device, variant.leading)
             self._direct = loaded.binder(variant.trailing.size, _binder_of(self._public_from_bytes))

@@ -84,7 +84,7 @@ class Variant:
             names[layout_at]: _map_fields(self.form, lambda field: index if field is int else "constexpr"),
             **dict.fromkeys(self.constants, "constexpr"),
         }
-        target = target or triton.runtime.driver.active.get_current_target()
+        target = target or current_target()
         own = self.constants if target.backend == "cuda" and target.arch >= 90 else self.unchained
         constants = dict([*_compiled_in(self.form, (layout_at,)), *own.items()])
         options = {
@@ -96,6 +96,11 @@ class Variant:
         if own.get("WAITS"):
             options["launch_pdl"] = True
         return triton.compile(ASTSource(self.kernel, signature, constants), target, options)
+
+
+def current_target() -> Any:
+    """The ``GPUTarget`` of this thread's GPU."""
+    return triton.runtime.driver.active.get_current_target()
 
 
 def split_layout(

@@ -40,13 +40,15 @@ def convolve_depthwise(x: Tensor, filters: Tensor, shape: Shape, stride: Shape, 
     check_storage(x, x.numel())
     x, device = x.clone() if x.data_ptr() % VECTOR_BYTES else x, x.get_device()
     result = empty_on(device, shape, channels_last_strides(shape), x.dtype)
-    launch = _launch(x.shape, filters.shape, shape, stride, padding, x.dtype)
+    launch = launch_for(x.shape, filters.shape, shape, stride, padding, x.dtype)
     launch[device](result.data_ptr(), x.data_ptr(), filters.data_ptr())
     return result
 
 
 @cached()
-def _launch(input: Shape, filters: Shape, result: Shape, stride: Shape, padding: Shape, dtype: torch.dtype) -> "Launch":
+def launch_for(
+    input: Shape, filters: Shape, result: Shape, stride: Shape, padding: Shape, dtype: torch.dtype
+) -> "Launch":
     """A signal is an image of one row."""
     (height, width), taps, (result_height, result_width), stride = (
         (1, *sizes)[-2:] for sizes in (input[2:], filters[2:], result[2:], stride)

@@ -16,8 +16,10 @@ from ..._compat.graphs import (
     reset_cuda_graphs,
     trace_again_with_constants,
     with_cache_key,
+    with_reader,
 )
 from ..._core.cache import Table
+from .ahead import compile_ahead
 from .rewrite import may_gain, rewrite
 
 _first_values = Table[float]()
@@ -39,6 +41,7 @@ class Backend:
     ) -> Compiled:
         compiler = inductor(mode, options)
         with_cache_key(compiler.config, "torch_fillops", import_module("torch_fillops").__version__)
+        with_reader(compiler.config, compile_ahead)
         if may_gain(module):
             _fix_floats(module)
             mend_order_of_strides()
