@@ -15,10 +15,24 @@ from ..fusion.models import assert_as_stock, doubles
 from ..helpers import DEVICE, channels_last, randn, recorded_launches
 from ..sources import patched
 from .compiled import compiled, compiling
-from .test_backend import Block, step
+from .test_backend import Block, in_a_new_process, step
 
 launch = pytest.importorskip("torch_fillops.kernels.common.launch")
 pytestmark = [pytest.mark.graphs, pytest.mark.kernels, pytest.mark.filterwarnings("ignore::FutureWarning")]
+
+COUNTING_COMPILATIONS = """
+import os, sys
+os.environ.pop("TRITON_CACHE_DIR", None)
+os.environ["TRITON_HOME"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = sys.argv[1]
+os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "1"
+import torch, triton, torch_fillops as fo
+from torch_fillops._fusion.graphs.backend import backend
+os.environ["TRITON_PTXAS_PATH"] = triton.knobs.nvidia.ptxas.path  # Without its workers, Inductor would change that.
+hits = []
+triton.knobs.compilation.listener = lambda src, cache_hit, **_: src.name.startswith("pad_") and hits.append(cache_hit)
+torch.compile(lambda x: fo.pad(x, (1, 1), "reflect").sin(), backend=backend)(torch.ones(3, 9, device="cuda"))
+print(*hits)
+"""
 
 
 @contextlib.contextmanager
@@ -100,3 +114,8 @@ def test_other_threads_compile_them():
     assert len(threads) >= 2
     assert threads.keys() == set(launches)
     assert threading.current_thread() not in threads.values()
+
+
+@pytest.mark.gpu
+def test_a_later_process_finds_them_in_the_cache(tmp_path):
+    assert [in_a_new_process(COUNTING_COMPILATIONS, str(tmp_path)) for _ in range(2)] == [["False"], ["True"]]

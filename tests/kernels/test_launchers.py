@@ -82,6 +82,17 @@ def test_a_kernel_that_is_compiled_ahead_is_compiled_once_and_waits_for_no_other
     assert [thread is threading.current_thread() for thread in threads] == [not has_begun]
 
 
+def test_a_kernel_that_failed_to_compile_ahead_is_compiled_again(monkeypatch):
+    compiled = mock.Mock(metadata=mock.Mock(target=mock.Mock(backend="hip")))
+    variant = mock.Mock(compile=mock.Mock(side_effect=[FileNotFoundError, compiled]))
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    with ThreadPoolExecutor(1) as pool, patched(launch, _on_gpus={}, _compilers=pool, current_target=mock.Mock()):
+        (on_gpu := launch._on_gpu(variant, 0)).compile_ahead()
+        pool.shutdown()
+        on_gpu.binder(())
+    assert variant.compile.call_count == 2
+
+
 def everything():
     x = torch.arange(12000.0, device=DEVICE).half().view(2, 10, 600).requires_grad_()
     y = fo.pad(x, (1, 1), "reflect")

@@ -1,6 +1,7 @@
 """The private names with which a backend reads Dynamo's graph and hands it to Inductor. They are slow to import."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -147,6 +148,14 @@ def with_reader(config: dict[str, Any], read: Callable[[Graph], None]) -> None:
     """Show it each graph of torch's operators, with its backward pass, unless the user has a pass in that place."""
     if not getattr(torch._inductor.config, option := "joint_custom_post_pass"):
         config.setdefault(option, _Reader(read))
+
+
+def settle_triton_cache() -> None:
+    """Move Triton's cache now, as Inductor does at its first kernel. A later process would else look in vain."""
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir  # Slow to import.
+
+    if torch.cuda.is_initialized():
+        os.environ["TRITON_CACHE_DIR"] = triton_cache_dir(torch.cuda.current_device())
 
 
 def reset_cuda_graphs() -> None:

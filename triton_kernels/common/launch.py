@@ -101,9 +101,9 @@ class _OnGpu:
         return self._direct, self._variant.trailing.pack(*numbers)
 
     def _load(self) -> None:
-        variant, ahead, self._ahead = self._variant, self._ahead, None
-        with torch.cuda.device(self._device):
-            compiled = variant.compile() if ahead is None or ahead.cancel() else ahead.result()
+        variant, ahead = self._variant, self._ahead
+        with torch.cuda.device(self._device):  # The other thread fails if Inductor removes a temporary cache under it.
+            compiled = variant.compile() if ahead is None or ahead.cancel() or ahead.exception() else ahead.result()
         if internals.why_not_direct(compiled.metadata.target.backend) is None and internals.is_simple(compiled):
             loaded = LoadedKernel(compiled, self._device, variant.leading)
             self._direct = loaded.binder(variant.trailing.size, _binder_of(self._public_from_bytes))

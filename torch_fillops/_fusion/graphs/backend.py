@@ -14,6 +14,7 @@ from ..._compat.graphs import (
     inductor,
     mend_order_of_strides,
     reset_cuda_graphs,
+    settle_triton_cache,
     trace_again_with_constants,
     with_cache_key,
     with_reader,
@@ -41,6 +42,7 @@ class Backend:
     ) -> Compiled:
         compiler = inductor(mode, options)
         with_cache_key(compiler.config, "torch_fillops", import_module("torch_fillops").__version__)
+        settle_triton_cache()
         with_reader(compiler.config, compile_ahead)
         if may_gain(module):
             _fix_floats(module)
