@@ -5,6 +5,7 @@ import copy
 import functools
 import json
 import statistics
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.utils import counters
+from torch._inductor.async_compile import shutdown_compile_workers
 
 import torch_fillops as fo
 
@@ -29,7 +31,9 @@ COMPILED: dict[str, dict[str, Any]] = {
 CONTENDERS = (*COMPILED, "eager")
 """``eager`` times the stock model and ``optimize``, and gives the result in fp32."""
 
-_ROUNDS, _SAMPLES = 15, 2**18
+_TIMED_TURNS, _CALLS_IN_A_TURN, _SAMPLES = 4, 5, 2**18
+_TURNS = _TIMED_TURNS + 2
+"""Then comes one for the result, and one for the profile or the result in fp32."""
 
 
 def measure(item: tuple[str, str], mode: str | None, turn: Turn) -> dict[str, dict[str, Any]]:
@@ -47,10 +51,9 @@ def _eager(case: ModelCase, stock: torch.nn.Module, x: Tensor, turn: Turn) -> di
     for model in (stock, ours):
         case.call(model, x)
         _let_go(model)
-    with turn:
-        found = {"stock": _timed(case, stock, x), "optimize": _timed(case, ours, x)}
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            found["fp32"] = {"sample": _sample(case._replace(autocasts=False), stock.float(), x.detach().float())}
+    found = _timed(case, {"stock": stock, "optimize": ours}, x, turn)
+    with turn, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        found["fp32"] = {"sample": _sample(case._replace(autocasts=False), stock.float(), x.detach().float())}
         _let_go(stock)
     return found
 
@@ -59,21 +62,39 @@ def _compiled(
     case: ModelCase, model: torch.nn.Module, x: Tensor, other: Tensor, options: dict[str, Any], turn: Turn
 ) -> dict[str, Any]:
     """With dynamic shapes, it is compiled for the ``other`` input."""
+    start = time.perf_counter()  # For Inductor alone, `torch.compile` itself does a part of the work.
     case = case._replace(run=torch.compile(case.run, **options))
-    first_call = timing.seconds(lambda: case.call(model, other if options.get("dynamic") else x))
-    graphs = counters["stats"]["unique_graphs"]
+    timing.seconds(lambda: case.call(model, other if options.get("dynamic") else x))
+    first_call, graphs = time.perf_counter() - start, counters["stats"]["unique_graphs"]
     case.call(model, x)
     found = {"first_call_s": round(first_call, 1), "recompiles": counters["stats"]["unique_graphs"] - graphs}
     _let_go(model)
+    shutdown_compile_workers()  # They would leave by themselves, during some timing.
+    found |= _timed(case, {"": model}, x, turn)[""]
     with turn:
-        return found | _timed(case, model, x)
+        case.call(model, x)
+        found["busy_ms"] = round(1e3 * timing.busy_seconds(lambda: case.call(model, x)), 2)
+        _let_go(model)
+    return found
 
 
-def _timed(case: ModelCase, model: torch.nn.Module, x: Tensor) -> dict[str, Any]:
-    call, sample = functools.partial(case.call, model, x), _sample(case, model, x)
-    ms = round(1e3 * statistics.median(timing.seconds(call) for _ in range(_ROUNDS)), 2)
-    found = {"ms": ms, "peak_bytes": timing.peak_bytes(call), "sample": sample}
-    _let_go(model)
+def _timed(case: ModelCase, models: dict[str, torch.nn.Module], x: Tensor, turn: Turn) -> dict[str, dict[str, Any]]:
+    """The host's speed drifts, so each model is timed in several turns, between those of the other contenders."""
+    seconds: dict[str, list[float]] = {name: [] for name in models}
+    for _ in range(_TIMED_TURNS):
+        with turn:
+            for name, model in models.items():
+                (call := functools.partial(case.call, model, x))()
+                seconds[name] += [timing.seconds(call) for _ in range(_CALLS_IN_A_TURN)]
+                _let_go(model)
+    found: dict[str, dict[str, Any]] = {
+        name: {"ms": round(1e3 * statistics.median(seconds[name]), 2)} for name in models
+    }
+    with turn:
+        for name, model in models.items():
+            found[name]["sample"] = _sample(case, model, x)
+            found[name]["peak_bytes"] = timing.peak_bytes(functools.partial(case.call, model, x))
+            _let_go(model)
     return found
 
 
@@ -111,9 +132,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parser.parse_args(argv)
     results: dict[str, Any] = describe_setup(parser) | {"jobs": options.jobs, "mode": options.mode, "backend": {}}
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    items = [(name, contender) for contender in options.contender for name in options.name]
+    items = [(name, contender) for name in options.name for contender in options.contender]
     measured: dict[str, dict[str, Any]] = {name: {} for name in options.name}
-    for found in in_turns(functools.partial(measure, mode=options.mode), items, options.jobs, fresh=True):
+    work = functools.partial(measure, mode=options.mode)
+    for found in in_turns(work, items, options.jobs, fresh=True, turns=_TURNS):
         ((name, contenders),) = found.items()
         measured[name] |= contenders
         rows, case = _with_errors(measured[name]), CASES[name]

@@ -15,16 +15,17 @@ def tables(results: dict[str, Any]) -> str:
         return table(["Model", *header], ([row["title"] + ", training" * row["training"], *cells(row)] for row in rows))
 
     times = ["Stock, ms", "`optimize`, ms", "Inductor, ms", "Backend, ms"]
-    speed = of_rows([*times, "Speed-up over Inductor", "Speed kept with `dynamic=True`"], _speeds)
+    speed = of_rows([*times, "Speed-up over Inductor", "Speed kept with `dynamic=True`", "In GPU time"], _speeds)
     seconds = ["First call, s", "Inductor's, s", "With `dynamic=True`, s"]
     costs = of_rows([*seconds, "Peak memory, GiB", "Inductor's, GiB", "Error over stock's"], _costs)
     return f"{setup_of_models(results)}\n\n{speed}\n\n{costs}"
 
 
 def _speeds(row: Row) -> list[str]:
-    gain, kept = _ratio(row, "ms", "inductor", "backend"), _ratio(row, "ms", "backend", "backend_dynamic")
+    gain = _ratio(row, "ms", "inductor", "backend")
+    kept = (_ratio(row, name, "backend", "backend_dynamic") for name in ("ms", "busy_ms"))
     times = (number(_figure(row, name, "ms"), 1) for name in _TIMED)
-    return [*times, number(gain, 2), "" if kept is None else f"{kept:.0%}"]
+    return [*times, number(gain, 2), *("" if share is None else f"{share:.0%}" for share in kept)]
 
 
 def _costs(row: Row) -> list[str]:

@@ -31,10 +31,13 @@ def empty_caches() -> Iterator[None]:
         yield
 
 
-def in_turns(work: Callable[..., Any], items: Sequence[Any], jobs: int, *, fresh: bool = False) -> Iterator[Any]:
+def in_turns(
+    work: Callable[..., Any], items: Sequence[Any], jobs: int, *, fresh: bool = False, turns: int = 1
+) -> Iterator[Any]:
     """``work(item, turn=turn)`` for each item. Entering ``turn`` waits until no other is preparing or in its own.
 
-    With ``fresh``, no process takes two items. One that fails is reported and skipped, and ends the program at last.
+    Each may take so many ``turns``, and all have had one before any has its next. With ``fresh``, no process takes two
+    items. One that fails is reported and skipped, and ends the program at last.
     """
     context, failures = multiprocessing.get_context("spawn"), 0
     with context.Manager() as manager, contextlib.ExitStack() as pools:
@@ -43,8 +46,8 @@ def in_turns(work: Callable[..., Any], items: Sequence[Any], jobs: int, *, fresh
                 pools.close()
                 pool = pools.enter_context(concurrent.futures.ProcessPoolExecutor(jobs, context))
             batch = items[first : first + jobs]
-            shared = (manager.Barrier(len(batch)), manager.Lock())
-            futures = [pool.submit(_work, work, item, *shared) for item in batch]
+            turn = _Turn(manager.Barrier(len(batch)), manager.Lock(), turns)
+            futures = [pool.submit(_work, work, item, turn) for item in batch]
             concurrent.futures.wait(futures)
             for item, future in zip(batch, futures, strict=True):
                 if (error := future.exception()) is None:
@@ -56,17 +59,23 @@ def in_turns(work: Callable[..., Any], items: Sequence[Any], jobs: int, *, fresh
         sys.exit(f"{failures} of {len(items)} cases failed")
 
 
-def _work(work: Callable[..., Any], item: Any, barrier: Any, lock: Any) -> Any:
-    waited = []
+class _Turn:
+    def __init__(self, barrier: Any, lock: Any, left: int) -> None:
+        self._barrier, self._lock, self.left = barrier, lock, left
 
-    @contextlib.contextmanager
-    def turn() -> Iterator[None]:
-        waited.append(barrier.wait())
-        with lock:
-            yield
+    def __enter__(self) -> None:
+        self.left -= 1
+        self._barrier.wait()
+        self._lock.acquire()
 
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+def _work(work: Callable[..., Any], item: Any, turn: _Turn) -> Any:
     try:
-        return work(item, turn=turn())
+        return work(item, turn=turn)
     finally:
-        if not waited:  # The others would wait for ever.
-            barrier.wait()
+        while turn.left:  # The others would wait for ever.
+            with turn:
+                pass

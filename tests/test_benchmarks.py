@@ -134,8 +134,9 @@ def reported(folder, results, name="results"):
 def test_the_report_of_the_backend(tmp_path):
     row = dict(title="A", training=True, stock=dict(ms=90, error=0.2), inductor=dict(ms=40, peak_bytes=2**31))
     row |= dict(backend=dict(ms=20, first_call_s=31, peak_bytes=2**30, error=0.1), backend_dynamic=dict(ms=25))
+    row["backend"]["busy_ms"], row["backend_dynamic"]["busy_ms"] = 18, 20
     text = reported(tmp_path, MODELS_SETUP | {"backend": {"a": row}})
-    assert "| A, training | 90.0 |  | 40.0 | 20.0 | 2.00 | 80% |" in text
+    assert "| A, training | 90.0 |  | 40.0 | 20.0 | 2.00 | 80% | 90% |" in text
     assert "| A, training | 31 |  |  | 1.00 | 2.00 | 0.50 |" in text
 
 
@@ -193,6 +194,20 @@ def test_a_turn_comes_after_all_of_its_batch_have_prepared_and_a_failure_skips_o
         seen.extend(turns.in_turns(prepare_and_look, [tmp_path / name for name in ("a", "fails", "z")], 2))
     assert seen == [["a", "fails"], ["a", "fails", "z"]]
     assert "ValueError: fails" in capsys.readouterr().err
+
+
+def sign_in_three_turns(path, turn):
+    for number in "123":
+        with turn, path.with_name("log").open("a") as log:
+            log.write(number)
+            if path.name == "fails":
+                raise ValueError(path.name)
+
+
+def test_all_have_had_a_turn_before_any_has_its_next_and_none_waits_for_one_that_failed(tmp_path):
+    with pytest.raises(SystemExit, match="1 of 3 cases failed"):
+        list(turns.in_turns(sign_in_three_turns, [tmp_path / name for name in ("a", "fails", "z")], 3, turns=3))
+    assert (tmp_path / "log").read_text() == "1112233"
 
 
 @pytest.mark.gpu
