@@ -177,6 +177,56 @@ def test_a_convolution_of_pairs_at_any_even_width(frozen):
 
 
 @kernels
+@pytest.mark.parametrize(
+    ("pool", "is_opaque"),
+    [
+        (nn.MaxPool2d(3, 2, 1), True),
+        (lambda x: F.max_pool2d(x, (2, 3), stride=[1], dilation=(2, 1), ceil_mode=True), True),
+        (lambda x: torch.max_pool2d(x, [3], (3, 2), ceil_mode=True), True),
+        (lambda x: torch.max_pool2d(x, 2), False),
+    ],
+    ids=["module", "dilated", "lists", "apart"],
+)
+def test_windows_of_a_max_pool_that_overlap_take_torchs_kernels_with_dynamic_sizes(pool, is_opaque):
+    stock = Block()
+    stock.forward = lambda x: stock.second(pool(stock.first(x)))
+    with compiling() as compiler:
+        ours = compiled(stock, dynamic=True, fullgraph=True)
+        for plane in ((11, 13), (15, 17)):
+            results = ours(x := doubles(2, 4, *plane).requires_grad_()), stock(x)
+            assert_as_stock(*[(y, torch.autograd.grad(y.sin().sum(), x)[0].contiguous()) for y in results])
+    assert [graph["max_pool"] for graph in compiler.graphs] == [is_opaque]
+
+
+@kernels
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_buffers_of_all_batch_norms_are_written_together(dynamic):
+    stock = nn.Sequential(*(Block(nn.BatchNorm2d(4, momentum=momentum)) for momentum in (0.1, 0.5, 0.9)))
+    with compiling() as compiler:
+        ours = compiled(copy.deepcopy(stock), dynamic=dynamic, fullgraph=True)
+        for scale in (1, 3):
+            assert_as_stock(step(ours, x := doubles(2, 4, 5, 6) * scale), step(stock, x))
+    assert [compiler.calls[name] for name in ("_foreach_copy_", "add_", "copy_")] == [2, 0, 0]  # One for each dtype.
+
+
+@kernels
+def test_a_late_write_comes_before_whatever_reads_or_writes_its_buffer():
+    def function(block, x):
+        norm, counts = block.norm, block.norm.num_batches_tracked.view(1)
+        y = block(x) + counts + norm.running_mean.sum()
+        y = block(y)
+        norm.running_var.mul_(2)
+        norm.num_batches_tracked.add_(2)
+        return y, norm.num_batches_tracked.add_(3, alpha=2) + 0
+
+    ours = copy.deepcopy(stock := Block(nn.BatchNorm2d(4)))
+    with compiling() as compiler:
+        found = compiled(function, fullgraph=True)(ours, x := doubles(2, 4, 5, 6))
+    assert_as_stock((found, [*ours.buffers()]), (function(stock, x), [*stock.buffers()]))
+    assert compiler.calls["_foreach_copy_"] > 2
+
+
+@kernels
 def test_running_statistics_are_updated_once_whatever_reads_the_result():
     def function(x, mean, var):
         F.batch_norm(x, mean, var, training=True)

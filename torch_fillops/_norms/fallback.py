@@ -131,14 +131,16 @@ def gradients_fallback(call: BackwardCall) -> list[Tensor]:
     return [gradient(slot) for slot in slots_in(wanted)]
 
 
-def update_running(running: Running, table: Tensor, input: Tensor) -> None:
+def update_running(
+    running: Running, table: Tensor, input: Tensor, write: Callable[[Tensor, Tensor], object] = Tensor.copy_
+) -> None:
     """Blend in the statistics of ``input``. Where every sample has its own, their average counts."""
     if not input.numel():
         return
     count = input.numel() // table.shape[1]
     mean, *_, variance = table.unflatten(1, (-1, running.mean.shape[0])).mean(1)
     for old, new in ((running.mean, mean), (running.var, variance + variance / (count - 1))):
-        old.copy_((1 - running.momentum) * old.to(new.dtype) + running.momentum * new)
+        write(old, (1 - running.momentum) * old.to(new.dtype) + running.momentum * new)
 
 
 def _grouped(tensor: Tensor, matrices: Matrices) -> Tensor:

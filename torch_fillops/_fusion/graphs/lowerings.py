@@ -50,10 +50,10 @@ class Update(NamedTuple):
     operands: Operands[Tensor]
     norm: Norm
 
-    def apply(self, table: Tensor | None = None) -> None:
+    def apply(self, tracer: GraphTracer, table: Tensor | None = None) -> None:
         if table is None:
             _, table = normalize(self.operands, self.norm, keep=True)
-        update_running(self.running, table, self.operands.input)
+        update_running(self.running, table, self.operands.input, tracer.late.add)
 
 
 @_lowers(measuring_pass)
@@ -72,7 +72,7 @@ def _pass(tracer: GraphTracer, norm: Norm, table: Any, out: None, *tensors: Any)
     update = None if table is None else tracer.updates.pop(table.node, None)
     result, table = _in_its_layout(operands, norm, keep=update is not None)
     if update:
-        update.apply(table)
+        update.apply(tracer, table)
     return _with_gradient_alike(tracer, result)
 
 
@@ -145,6 +145,27 @@ def _convolution(tracer: GraphTracer, x: Tensor, weight: Any, *options: Any) -> 
 @_lowers(convolve_pairs)
 def _pairs(tracer: GraphTracer, *args: Any) -> Tensor:
     return _with_gradient_alike(tracer, tracer.add(operators.PAIRS, *args))
+
+
+@_lowers(F.max_pool2d)
+@_lowers(torch.max_pool2d)
+def _max_pool(
+    tracer: GraphTracer,
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    """With dynamic sizes, Inductor's backward pass of windows that overlap takes three times as long as torch's."""
+    steps = kernel_size, stride or kernel_size, padding, dilation
+    window, stride, *others = ([*each, *each][:2] if isinstance(each, Sequence) else [each, each] for each in steps)
+    overlaps = any(expected(taps) > expected(step) for taps, step in zip(window, stride, strict=True))
+    if overlaps and x.dim() == 4 and expected(x.stride(1)) == 1 and _is_dynamic(x) and _is_recorded(x):
+        return tracer.add(operators.MAX_POOL, x, window, stride, *others, ceil_mode)[0]
+    return tracer.add(torch.max_pool2d, x, window, stride, *others, ceil_mode)
 
 
 @_lowers(saving_less)

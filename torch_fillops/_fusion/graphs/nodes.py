@@ -84,6 +84,15 @@ def written(node: Node) -> set[int]:
     return storages_in(written_by(writes_of(func), args, kwargs))
 
 
+def is_count(node: Node) -> bool:
+    """Whether it only adds a constant to an input that is one integer, as a batch norm does to count its batches."""
+    func, args = call_of(node)
+    if func is not Tensor.add_ or node.users or node.kwargs or type(args[-1]) is not int or len(args) != 2:
+        return False
+    counter = example_of(args[0])
+    return args[0].op == "placeholder" and is_ordinary(counter) and (counter.dim(), counter.dtype) == (0, torch.int64)
+
+
 def is_beyond_rules(node: Node) -> bool:
     """Whether Dynamo's examples, or what autograd sees, may differ from what the graph shows."""
     func, _ = call_of(node)

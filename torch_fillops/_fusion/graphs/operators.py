@@ -90,6 +90,47 @@ def _gradients_of_pairs(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(next(found) if is_wanted else None for is_wanted in ctx.needs_input_grad)
 
 
+@custom_op("fillops_backend::max_pool", mutates_args=(), tags=_EXACT)
+def _max_pool(
+    x: Tensor, window: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
+) -> tuple[Tensor, Tensor]:
+    """torch's kernels, for images with channels last. It also gives the indices."""
+    result, indices = torch.ops.aten.max_pool2d_with_indices(_dense(x), window, stride, padding, dilation, ceil_mode)
+    return _dense(result), _dense(indices)
+
+
+@_max_pool.register_fake
+def _(*args: Any) -> tuple[Tensor, ...]:
+    return tuple(_with_channels_last(each, each.shape) for each in torch.ops.aten.max_pool2d_with_indices(*args))
+
+
+@custom_op("fillops_backend::max_pool_backward", mutates_args=(), tags=_EXACT)
+def _max_pool_backward(
+    grad: Tensor,
+    indices: Tensor,
+    shape: list[int],
+    window: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
+) -> Tensor:
+    unread, options = _with_channels_last(grad, shape), (window, stride, padding, dilation, ceil_mode)
+    return _dense(torch.ops.aten.max_pool2d_with_indices_backward(_dense(grad), unread, *options, _dense(indices)))
+
+
+def _save_indices(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[1])
+    ctx.options = inputs[0].shape, *inputs[1:]
+
+
+_max_pool_backward.register_fake(lambda grad, indices, shape, *_: _with_channels_last(grad, shape))
+_max_pool.register_autograd(
+    lambda ctx, grad, _: (_max_pool_backward(grad, *ctx.saved_tensors, *ctx.options), *[None] * 5),
+    setup_context=_save_indices,
+)
+
+
 @custom_op("fillops_backend::attend", mutates_args=(), tags=_EXACT)
 def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     with torch.no_grad():
@@ -132,4 +173,5 @@ torch.library.impl("fillops_backend::gradient_in_order", "CompositeImplicitAutog
 
 _OPERATORS = torch.ops.fillops_backend
 GRADIENT_IN_ORDER, PAIRS = _OPERATORS.gradient_in_order.default, _OPERATORS.pairs.default
+MAX_POOL = _OPERATORS.max_pool.default
 DEPTHWISE, IN_PARTS, ATTEND = _OPERATORS.depthwise.default, _OPERATORS.in_parts.default, _OPERATORS.attend.default

@@ -32,6 +32,7 @@ from .nodes import (
     form_of,
     inner_graphs,
     is_beyond_rules,
+    is_count,
     is_ordinary,
     rule_of,
     starting,
@@ -138,6 +139,10 @@ class _Rewriter:
         if has_deferred and func in _QUESTIONS:
             answer = func(*map_arg(args, example_of), **map_arg(node.kwargs, example_of))
             self._replace(node, self.tracer.nodes_in(answer))
+            return True
+        if is_count(node):
+            counter = Traced.of(args[0], example_of(args[0]))
+            self.tracer.late.add(counter, counter + args[1])
             return True
         if (rule := rule_of(node)) is None or not (has_deferred or node in self._starting):
             return False
@@ -259,7 +264,8 @@ class _Rewriter:
         """Make the updates that are still to come, before these storages are read or written."""
         for table, update in [*self.tracer.updates.items()]:
             if storages is None or not storages.isdisjoint(storages_in([each.node for each in update.running[:2]])):
-                self.tracer.updates.pop(table).apply()
+                self.tracer.updates.pop(table).apply(self.tracer)
+        self.tracer.late.make(storages)
 
     def _settle(self) -> None:
         self._release(None)

@@ -16,6 +16,7 @@ from ..._compat.sizes import computed
 from ..stock import Form
 from ..symbolic import Size, hashable
 from ..traced import Traced
+from .late_writes import LateWrites
 
 EXAMPLE = "example_value"
 """The key under which Dynamo keeps a node's fake result."""
@@ -40,6 +41,7 @@ class GraphTracer:
         """What new nodes take over from the one that they stand for, such as its stack trace."""
         self.updates: dict[Node, Any] = {}
         """The running statistics that wait for their norm, by the node that stands for its table."""
+        self.late = LateWrites(graph)
 
     def faking(self) -> contextlib.AbstractContextManager[None]:
         return faking(self._example)
