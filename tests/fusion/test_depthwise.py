@@ -102,7 +102,7 @@ def test_autocast_rounds_the_filters_and_a_replay_reads_them_anew():
 
 def test_a_new_size_needs_no_new_kernel():
     sizes = [(1, 8, 1, 1), (3, 72, 17, 5), (256, 1152, 7, 7), (1, 32, 1024, 1333)]
-    launches = [module._launch(size, (size[1], 1, 3, 3), size, (1, 1), (1, 1), torch.float16) for size in sizes]
+    launches = [module.launch_for(size, (size[1], 1, 3, 3), size, (1, 1), (1, 1), torch.float16) for size in sizes]
     assert len({launch.variant for launch in launches}) == 1
 
 

@@ -61,6 +61,10 @@ class Run:
         """For a norm that has a bias and no weight, torch's second gradient raises or is wrong."""
         return self.new(*shape) if self.random.random() < 0.75 or self.mode == "penalty" else None
 
+    def maybe_weight(self, size):
+        """On a GPU, torch's first gradient raises too."""
+        return self.new(size) if self.requires_grad and DEVICE == "cuda" else self.maybe(size)
+
     def like(self, x):
         """Another tensor of the program with this shape, or one that broadcasts to it."""
         same = [other for other in self.pool if other.shape == x.shape]
@@ -111,8 +115,10 @@ def normalise(run, x):
     return pick(
         [
             lambda: F.group_norm(safe, pick([1, 2, size]), run.new(size), run.maybe(size), 0.1),
-            lambda: F.instance_norm(batch, weight=run.maybe(size), bias=run.maybe(size), eps=0.1),
-            lambda: F.batch_norm(x, *(run.new(size, positive=True) for _ in "mv"), run.maybe(size), run.maybe(size)),
+            lambda: F.instance_norm(batch, weight=run.maybe_weight(size), bias=run.maybe(size), eps=0.1),
+            lambda: F.batch_norm(
+                x, *(run.new(size, positive=True) for _ in "mv"), run.maybe_weight(size), run.maybe(size)
+            ),
             lambda: F.batch_norm(x, None, None, run.new(size), run.new(size), training=True, eps=0.1),
             lambda: F.batch_norm(x, *(run.new(size, positive=True) for _ in "mv"), *run.new(2, size), True, 0.3, 0.1),
             lambda: F.layer_norm(last, (size,), run.maybe(size), run.maybe(size), 0.1).movedim(-1, 1),
@@ -358,6 +364,13 @@ def convolve_first(run, x):
     return getattr(F, f"conv{x.dim() - 2}d")(x, weight, run.new(4))
 
 
+@pytest.fixture
+def repeatable(monkeypatch):
+    """Otherwise two runs of stock's transposed convolution may differ in their last bit."""
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+
+
+@pytest.mark.usefixtures("repeatable")
 @pytest.mark.parametrize("mode", ["inference", "gradients", "penalty", "checkpoint", "hook", "exact"])
 @settings(max_examples=settings().max_examples)
 @given(

@@ -188,13 +188,18 @@ def test_a_convolution_of_pairs_at_any_even_width(frozen):
     ids=["module", "dilated", "lists", "apart"],
 )
 def test_windows_of_a_max_pool_that_overlap_take_torchs_kernels_with_dynamic_sizes(pool, is_opaque):
-    stock = Block()
-    stock.forward = lambda x: stock.second(pool(stock.first(x)))
+    conv = nn.Conv2d(8, 8, 3, bias=False).to(DEVICE, torch.half)
+    conv.weight.data = small_integers(8, 8, 3, 3)
+
+    def function(x):
+        return pool(conv(x))
+
     with compiling() as compiler:
-        ours = compiled(stock, dynamic=True, fullgraph=True)
-        for plane in ((11, 13), (15, 17)):
-            results = ours(x := doubles(2, 4, *plane).requires_grad_()), stock(x)
-            assert_as_stock(*[(y, torch.autograd.grad(y.sin().sum(), x)[0].contiguous()) for y in results])
+        ours = compiled(function, dynamic=True, fullgraph=True)
+        for plane in ((11, 13), (17, 19)):  # With `ceil_mode`, torch guards on the remainder by the stride.
+            results = ours(x := small_integers(2, 8, *plane).requires_grad_()), function(x)
+            grad = small_integers(*results[0].shape)
+            torch.testing.assert_close(*[(each, *torch.autograd.grad(each, x, grad)) for each in results])
     assert [graph["max_pool"] for graph in compiler.graphs] == [is_opaque]
 
 

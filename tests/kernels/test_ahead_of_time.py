@@ -132,7 +132,7 @@ def modulated(plan, x, small, *options, **steps):
 
 def depthwise(shape, taps, stride, dtype=torch.bfloat16):
     result, rank = (*shape[:2], *(size // stride for size in shape[2:])), len(shape) - 2
-    return depthwises._launch(shape, (shape[1], 1, *[taps] * rank), result, (stride,) * rank, (1,) * rank, dtype)
+    return depthwises.launch_for(shape, (shape[1], 1, *[taps] * rank), result, (stride,) * rank, (1,) * rank, dtype)
 
 
 def last(*shape):
