@@ -277,6 +277,22 @@ def test_autocast_and_grad_mode_inside_the_graph():
 
 
 @kernels
+@pytest.mark.parametrize("outer", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_inference_mode_inside_the_graph(outer):
+    def function(x):
+        with torch.inference_mode():
+            inner = block(x)
+        return inner + 0, block(x)
+
+    block, x = Block(), doubles(2, 4, 5, 6)
+    with compiling() as compiler, outer():
+        found, expected = compiled(function, fullgraph=True)(x), function(x)
+    assert_as_stock(found, expected)
+    assert [each.requires_grad for each in found] == [False, outer is torch.enable_grad]
+    assert compiler.calls["convolution"] == 4
+
+
+@kernels
 def test_each_graph_between_breaks_is_fused():
     block = Block()
 

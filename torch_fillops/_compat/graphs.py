@@ -25,8 +25,6 @@ SWITCHES = {
     _C._set_grad_enabled,
     torch.amp.autocast_mode._enter_autocast,
     torch.amp.autocast_mode._exit_autocast,
-    torch.autograd.grad_mode._enter_inference_mode,
-    torch.autograd.grad_mode._exit_inference_mode,
     torch.set_autocast_enabled,
     torch.set_autocast_dtype,
 }
@@ -47,6 +45,18 @@ _OF_TRANSFORMS = (
 _CALLING_ONCE = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "invoke_subgraph", "wrap")
 
 _constants: set[str] = set()
+
+
+def with_grad_mode_for_inference_mode(graph: Graph) -> None:
+    """AOTAutograd keeps no more of inference mode than that, and fails at any view of an input that is taken in it."""
+    is_enabled, before = torch.is_grad_enabled(), {}
+    for node in graph.nodes:
+        if node.target is torch.autograd.grad_mode._enter_inference_mode:
+            before[node], node.target, node.args = is_enabled, _C._set_grad_enabled, (not node.args[0],)
+        elif node.target is torch.autograd.grad_mode._exit_inference_mode:
+            node.target, node.args = _C._set_grad_enabled, (before[node.args[0]],)
+        if node.target is _C._set_grad_enabled:
+            is_enabled = node.args[0]
 
 
 def is_of_transform(target: object) -> bool:

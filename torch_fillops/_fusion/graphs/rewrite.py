@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from ..._compat.graphs import SWITCHES, depends_on_data, log_usage
+from ..._compat.graphs import SWITCHES, depends_on_data, log_usage, with_grad_mode_for_inference_mode
 from ..._compat.subclasses import storage_id
 from ..._core.backend import uses_kernels
 from ..._library.elided import OPAQUE_COPY
@@ -57,6 +57,7 @@ def rewrite(module: GraphModule) -> int:
 
     The result is the number of convolutions that the rules took.
     """
+    with_grad_mode_for_inference_mode(module.graph)
     rewriter = _Rewriter(module)
     with contextlib.ExitStack() as stack:  # The graph may leave grad mode and autocast as it has set them.
         stack.callback(TRACER.reset, TRACER.set(rewriter.tracer))
