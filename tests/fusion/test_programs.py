@@ -366,7 +366,7 @@ def convolve_first(run, x):
 
 @pytest.fixture
 def repeatable(monkeypatch):
-    """Otherwise two runs of stock's transposed convolution may differ in their last bit."""
+    """Otherwise cuDNN does not promise the same bits from two runs of a transposed convolution."""
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
 
 

@@ -31,7 +31,7 @@ SWITCHES = {
 """The nodes that change grad mode or autocast."""
 
 copy_each = torch._foreach_copy_
-"""Inductor makes one kernel of these copies, and of the pointwise steps that give their sources."""
+"""Inductor puts many such copies in one kernel, with the pointwise steps that give their sources."""
 
 log_usage = _C._log_api_usage_once
 """A node that gives nothing, and changes nothing either."""

@@ -95,6 +95,11 @@ def expected_count(shape: Iterable[int]) -> int:
     return math.prod(map(expected, shape))
 
 
+def expected_layout(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
+    """Its shape and its strides."""
+    return [*map(expected, tensor.shape)], [*map(expected, tensor.stride())]
+
+
 def identical(first: object, second: object) -> bool:
     """Whether they are equal for all sizes, where a false answer only costs speed. It adds no guard."""
     return hash(first) == hash(second) and first == second

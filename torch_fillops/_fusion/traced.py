@@ -15,7 +15,7 @@ from torch import Tensor
 from .._compat.subclasses import without_function_protocol
 from ..geometry.index_maps import IndexMap
 from ..geometry.integers import contiguous_strides, reach
-from .symbolic import expected, expected_count, hashable, identical
+from .symbolic import expected, expected_count, expected_layout, hashable, identical
 
 
 class Tracer(Protocol):
@@ -79,7 +79,7 @@ def may_write_parts() -> bool:
 
 def zeros_like_expected(tensor: Tensor) -> Tensor:
     """A real tensor, as a traced one is expected to be."""
-    shape, strides = ([*map(expected, numbers)] for numbers in (tensor.shape, tensor.stride()))
+    shape, strides = expected_layout(tensor)
     return torch.zeros(reach(shape, strides), dtype=tensor.dtype, device=tensor.device).as_strided(shape, strides)
 
 

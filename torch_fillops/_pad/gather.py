@@ -56,7 +56,7 @@ def gather(input: Tensor, recipe: Recipe, value: Scalar = 0, prefix: Tensor | No
             gather_fallback(result, input, prefix, mapping, stored_element(value, input))
             return resolve_like(result, input)
     else:
-        plan = gather_plan(input, recipe, prefix)
+        plan = plan_for(input, recipe, prefix)
         result = empty_like(input, plan.shape, plan.strides)
         if plan.launch is not None:
             _launch(plan, result, input, value, prefix)
@@ -67,7 +67,7 @@ def gather(input: Tensor, recipe: Recipe, value: Scalar = 0, prefix: Tensor | No
 
 def gather_into(out: Tensor, input: Tensor, recipe: Recipe, value: Scalar, prefix: Tensor | None) -> None:
     """``gather`` on the kernels, into the view that the mapping describes. All three hold their bits alike."""
-    plan = gather_plan(input, recipe, prefix, out)
+    plan = plan_for(input, recipe, prefix, out)
     if plan.launch is None:
         fill_view(out, value)
     else:
@@ -97,7 +97,7 @@ def gather_route(
 
     Without a place for a value, that is 0.
     """
-    shape, strides, offset, _, prefix_offset, _, launch = gather_plan(input, recipe, prefix, out)
+    shape, strides, offset, _, prefix_offset, _, launch = plan_for(input, recipe, prefix, out)
     if launch is None:
         return None
     device, dtype, prefix_at = input.get_device(), input.dtype, -1 if prefix is None else prefix_at
@@ -129,7 +129,7 @@ def plan_gather(mapping: Mapping, itemsize: int, *starts: int, out_start: int | 
     )
 
 
-def gather_plan(input: Tensor, recipe: Recipe, prefix: Tensor | None, out: Tensor | None = None) -> GatherPlan:
+def plan_for(input: Tensor, recipe: Recipe, prefix: Tensor | None, out: Tensor | None = None) -> GatherPlan:
     of_prefix = () if prefix is None else (prefix.data_ptr() % VECTOR_BYTES,)
     out_start = None if out is None else out.data_ptr() % VECTOR_BYTES
     return _plan(*recipe, input.itemsize, out_start, input.data_ptr() % VECTOR_BYTES, *of_prefix)

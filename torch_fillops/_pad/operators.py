@@ -36,7 +36,7 @@ from ..geometry.pad import (
 )
 from . import decompositions
 from .backward import filled_parts, pad_backward, pad_backward_plan, pad_backward_route
-from .gather import GatherPlan, Recipe, gather, gather_plan, gather_route
+from .gather import GatherPlan, Recipe, gather, gather_route, plan_for
 
 Format = torch.memory_format | None
 
@@ -102,7 +102,7 @@ def _pad_route(
 
 
 def _pad_plan(input: Tensor, pad: Sequence[int], mode: str, _: object, prefix: Tensor | None, *rest: Any) -> GatherPlan:
-    return gather_plan(input, _recipe(input, pad, mode, prefix, *rest), prefix)
+    return plan_for(input, _recipe(input, pad, mode, prefix, *rest), prefix)
 
 
 def check_pad_value(input: Tensor, mode: str, value: Scalar | None, *, readable: bool) -> None:

@@ -57,9 +57,14 @@ def default_thread_dim(triton_version: str) -> int:
     return 0 if triton_version.startswith("3.6.") else 1
 
 
+def current_target() -> Any:
+    """The ``GPUTarget`` of this thread's GPU. The first call builds Triton's driver."""
+    return triton.runtime.driver.active.get_current_target()
+
+
 def gpu_backend() -> str:
-    """The name of Triton's backend for the current GPU. The first call builds Triton's driver."""
-    return triton.runtime.driver.active.get_current_target().backend
+    """The name of Triton's backend for the current GPU."""
+    return current_target().backend
 
 
 def why_not_direct(backend: str) -> str | None:

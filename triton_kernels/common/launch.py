@@ -14,7 +14,8 @@ import triton.language as tl
 
 from . import internals
 from .driver import Binder, LoadedKernel
-from .variant import Variant, current_target, split_layout
+from .internals import current_target
+from .variant import Variant, split_layout
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
 

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from triton.compiler import ASTSource
 
+from .internals import current_target
 from .records import Constant, Rule
 
 _COMPILED_IN = (Rule, Constant)
@@ -96,11 +97,6 @@ class Variant:
         if own.get("WAITS"):
             options["launch_pdl"] = True
         return triton.compile(ASTSource(self.kernel, signature, constants), target, options)
-
-
-def current_target() -> Any:
-    """The ``GPUTarget`` of this thread's GPU."""
-    return triton.runtime.driver.active.get_current_target()
 
 
 def split_layout(

@@ -18,7 +18,7 @@ from ..._library.declaration import Kernel
 from ..._library.portable import OPERATORS
 from ...geometry.integers import reach
 from ..convolutions.depthwise import launch_for
-from ..symbolic import expected
+from ..symbolic import expected, expected_layout
 from .operators import DEPTHWISE
 
 if HAS_TRITON:
@@ -55,7 +55,7 @@ def _as_expected(example: Any) -> Any:
     """A number, or a meta tensor that begins as far into its storage."""
     if not isinstance(example, Tensor):
         return example.node.hint if isinstance(example, torch.types.py_sym_types) else example
-    shape, strides = ([*map(expected, numbers)] for numbers in (example.shape, example.stride()))
+    shape, strides = expected_layout(example)
     offset = expected(example.storage_offset())
     storage = torch.empty(offset + reach(shape, strides), dtype=example.dtype, device="meta")
     return storage.as_strided(shape, strides, offset)

@@ -26,7 +26,8 @@ from ..convolutions.depthwise import convolve_depthwise
 from ..convolutions.frames import in_parts
 from ..convolutions.layouts import grouped_product
 from ..convolutions.shrink import convolve_pairs
-from ..symbolic import Size, expected, expected_count
+from ..rules.table import as_ints
+from ..symbolic import Size, expected, expected_count, expected_layout
 from ..traced import laid_out, outermost_first
 from ..values.base import channels_last_strides
 from ..values.passes import fused_pass, measuring_pass
@@ -110,8 +111,8 @@ def _in_its_layout(operands: Operands[Tensor], norm: Norm, keep: bool) -> tuple[
         modes = f"constant,{norm.pad_mode}" if "," in norm.pad_mode else norm.pad_mode
         result, table = _in_its_layout(images, norm._replace(pad=norm.pad and (0, 0, *norm.pad), pad_mode=modes), keep)
         return result.squeeze(3), table
-    strides, layout = channels_last_strides(x.shape), ([*map(expected, each)] for each in (x.shape, x.stride()))
-    x = laid_out(x, strides) if suggested_order(*layout) == row_major(x.dim()) else x
+    strides = channels_last_strides(x.shape)
+    x = laid_out(x, strides) if suggested_order(*expected_layout(x)) == row_major(x.dim()) else x
     if residual is not None and expected(residual.stride(1)) != 1:
         residual = laid_out(residual, strides)
     return normalize(operands._replace(input=x, residual=residual), norm, keep)
@@ -161,7 +162,7 @@ def _max_pool(
 ) -> Tensor:
     """With dynamic sizes, Inductor's backward pass of windows that overlap takes three times as long as torch's."""
     steps = kernel_size, stride or kernel_size, padding, dilation
-    window, stride, *others = ([*each, *each][:2] if isinstance(each, Sequence) else [each, each] for each in steps)
+    window, stride, *others = (as_ints(each, 2) for each in steps)
     overlaps = any(expected(taps) > expected(step) for taps, step in zip(window, stride, strict=True))
     if overlaps and x.dim() == 4 and expected(x.stride(1)) == 1 and _is_dynamic(x) and _is_recorded(x):
         return tracer.add(operators.MAX_POOL, x, window, stride, *others, ceil_mode)[0]

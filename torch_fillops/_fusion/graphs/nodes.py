@@ -21,7 +21,7 @@ from ..effects import Writes, tensors_in, trains, writes_of, written_by
 from ..rules import RULES
 from ..rules.table import NEVER, Rule, Work, input_bytes
 from ..stock import Form
-from ..symbolic import expected, hashable
+from ..symbolic import expected, expected_layout, hashable
 from .tracer import EXAMPLE
 
 _RUNNING_AT = {F.batch_norm: 1, torch.batch_norm: 3, F.instance_norm: 1, torch.instance_norm: 3}
@@ -138,5 +138,4 @@ def starting(module: GraphModule) -> dict[Node, float]:
 def _expected_of(node: Node) -> Any:
     if not is_ordinary(example := example_of(node)):
         return None if isinstance(example, Tensor) else expected(example)
-    shape, strides = ([*map(expected, numbers)] for numbers in (example.shape, example.stride()))
-    return torch.empty_strided(shape, strides, dtype=example.dtype, device="meta")
+    return torch.empty_strided(*expected_layout(example), dtype=example.dtype, device="meta")
