@@ -57,7 +57,7 @@ def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             reference = _outcome(case._replace(autocasts=False), copy.deepcopy(stock).float(), x.detach().float())
         # These take many threads, which would slow the host in the next case's turn.
-        errors = {name: float(f"{_error(result[-1], reference[-1]):.4g}") for name, result in results.items()}
+        errors = {name: float(f"{relative_error(result[-1], reference[-1]):.4g}") for name, result in results.items()}
         models.clear()
         stock.zero_grad()
         torch.cuda.empty_cache()
@@ -82,10 +82,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add_jobs_option(parser)
     parser.add_argument("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
     options = parser.parse_args(argv)
-    results: dict[str, Any] = describe_setup(parser) | {"jobs": options.jobs, "models": {}}
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        results["versions"]["diffusers"] = importlib.metadata.version("diffusers")
-
+    results = setup_with_diffusers(parser) | {"jobs": options.jobs, "models": {}}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     work = functools.partial(measure, compiled=not options.no_compile)
     names = options.name or [*(TRAINING_CASES if options.training else INFERENCE_CASES)]
@@ -94,6 +91,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         results["models"][row.pop("name")] = row
         print(f"{row['title']:30} ms: {row['ms']}, first call in s: {row['first_call_s']}", flush=True)
         options.output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def setup_with_diffusers(parser: argparse.ArgumentParser) -> dict[str, Any]:
+    setup = describe_setup(parser)
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        setup["versions"]["diffusers"] = importlib.metadata.version("diffusers")
+    return setup
 
 
 def _times(case: ModelCase, models: Mapping[str, torch.nn.Module], x: Tensor) -> tuple[dict[str, float], float]:
@@ -125,7 +129,7 @@ def _outcome(case: ModelCase, model: torch.nn.Module, x: Tensor) -> list[Tensor]
     return [result.cpu(), torch.cat(gradients).cpu()] if gradients else [result.cpu()]
 
 
-def _error(result: Tensor, reference: Tensor) -> float:
+def relative_error(result: Tensor, reference: Tensor) -> float:
     return float((result - reference).norm(dtype=torch.float64) / reference.norm(dtype=torch.float64))
 
 

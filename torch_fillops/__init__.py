@@ -15,6 +15,7 @@ from ._fusion.explain import explain
 from ._fusion.optimize import Report, optimize, restore
 from ._library.portable import decompositions
 from ._norms.functions import batch_norm, channel_norm, epilogue, group_norm, instance_norm
+from ._norms.partials import merge_partials, norm_partials
 from ._norms.reshape import add_field_dim, drop_field_dim, norm_reshape, norm_unreshape, resolve_partials_dtype
 from ._norms.stats import norm_stats, whiten
 from ._pad.forms import pad_dim, pad_dims, pad_to
@@ -47,6 +48,8 @@ __all__ = [
     "full",
     "group_norm",
     "instance_norm",
+    "merge_partials",
+    "norm_partials",
     "norm_reshape",
     "norm_stats",
     "norm_unreshape",

@@ -2,8 +2,6 @@
 
 import contextlib
 import copy
-import functools
-import inspect
 import itertools
 import math
 
@@ -22,17 +20,14 @@ from ..norms.reference import Call
 from ..norms.steps import by_name
 from ..op_calls import Sample, assert_results
 from ..op_db import ROWS
-from .ranks import Ranks, communicates
+from ..ranks import Ranks, communicates, mesh, on_every_rank
 
-if not dist.is_available():
-    pytest.skip("needs torch.distributed", allow_module_level=True)
-
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+# isort: split
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-BODIES = {}
 PLACEMENTS = {
     "replicate": Replicate(),
     **{f"shard {dim}": Shard(dim) for dim in range(4)},
@@ -46,31 +41,8 @@ STRIDED = pytest.param("strided", marks=pytest.mark.skipif(torch.__version__ < "
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    yield (started := Ranks(tmp_path_factory))
+    yield (started := Ranks(tmp_path_factory, 2))
     started.stop()
-
-
-def run_body(name, options):
-    BODIES[name](**options)
-
-
-def on_both_ranks(body):
-    def test(ranks, **options):
-        ranks.run(run_body, body.__name__, options)
-
-    BODIES[body.__name__] = body
-    test.__signature__ = inspect.Signature(
-        [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
-            for name in ["ranks", *inspect.signature(body).parameters]
-        ]
-    )
-    return test
-
-
-@functools.cache
-def mesh(*shape):
-    return init_device_mesh("cpu", shape or (2,))
 
 
 def spread(x, placement):
@@ -131,7 +103,7 @@ FILLS = [
 
 
 @pytest.mark.parametrize("name", [row.name for row in ROWS if Sample(row).tensors])
-@on_both_ranks
+@on_every_rank
 def test_every_operator_takes_a_dtensor(name):
     (sample,) = (Sample(row, "cpu") for row in ROWS if row.name == name)
     first, *others = sample.tensors
@@ -142,7 +114,7 @@ def test_every_operator_takes_a_dtensor(name):
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("inference", [False, True])
-@on_both_ranks
+@on_every_rank
 def test_fills_write_each_shard_with_no_communication(placement, inference):
     for fill, reference in FILLS:
         x = spread(expected := numbers(), placement)
@@ -157,7 +129,7 @@ def test_fills_write_each_shard_with_no_communication(placement, inference):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("placement", ["shard 0", "shard 1", "shard 2", "sum"])
-@on_both_ranks
+@on_every_rank
 def test_shards_on_a_gpu_come_out_as_those_on_a_cpu(placement):
     """Both ranks may share one GPU, since nothing here communicates."""
     gpus = DeviceMesh.from_group(dist.group.WORLD, "cuda")
@@ -173,7 +145,7 @@ def test_shards_on_a_gpu_come_out_as_those_on_a_cpu(placement):
         assert_same_bits(actual.to_local(), expected.to_local())
 
 
-@on_both_ranks
+@on_every_rank
 def test_one_rank_of_a_sum_writes_the_value():
     x = fo.fill_(spread(numbers(), "sum"), 7)
     assert_same_bits(x.to_local(), torch.full(SHAPE, 0.0 if dist.get_rank() else 7.0).double())
@@ -183,7 +155,7 @@ def test_one_rank_of_a_sum_writes_the_value():
     )
 
 
-@on_both_ranks
+@on_every_rank
 def test_any_regions_of_a_tensor_that_is_sharded_twice():
     for shape, dims in itertools.product([(2, 1), (1, 2)], itertools.product(range(3), repeat=2)):
         expected, regions = numbers(3, 4, 5), torch.randint(61, (4, 2)).sort().values
@@ -193,7 +165,7 @@ def test_any_regions_of_a_tensor_that_is_sharded_twice():
         assert_holds(x, expected)
 
 
-@on_both_ranks
+@on_every_rank
 def test_the_placements_of_fsdp_over_tensor_parallelism():
     x = distribute_tensor(expected := numbers(6, 2), mesh(1, 2), [_StridedShard(0, split_factor=2), Shard(0)])
     expected = expected.index_fill(0, torch.tensor([2, 3]), 0)
@@ -214,7 +186,7 @@ def test_a_rank_owns_the_positions_that_chunking_gives_it(size, splits):
     assert [position for pair in ranges for position in range(*pair)] == positions.tolist()
 
 
-@on_both_ranks
+@on_every_rank
 def test_a_list_of_mixed_placements_takes_one_launch():
     tensors = [*(spread(numbers(), placement) for placement in PLACEMENTS), numbers()]
     values = [*range(1, len(tensors)), 0.5]
@@ -230,7 +202,7 @@ def test_a_list_of_mixed_placements_takes_one_launch():
     assert not any(whole(tensor).any() for tensor in tensors)
 
 
-@on_both_ranks
+@on_every_rank
 def test_every_rank_refuses_bad_input_before_any_write():
     first, small = spread(before := numbers(), "shard 0"), spread(torch.ones(3, dtype=torch.int8), "sum")
     with pytest.raises(ValueError, match="must fit"):
@@ -253,7 +225,7 @@ def test_every_rank_refuses_bad_input_before_any_write():
     assert_holds(first, before)
 
 
-@on_both_ranks
+@on_every_rank
 def test_a_rank_outside_the_mesh_does_nothing():
     x = distribute_tensor(numbers(), DeviceMesh("cpu", [0]), [Shard(0)])
     padded = fo.group_norm(fo.pad(fo.zero_regions_(fo.fill_(x, 2), [(0, 1)], dim=0), (1, 0)), 1)
@@ -280,7 +252,7 @@ def assert_acts_like(ours, reference, inputs, placements, *, local, grads=True):
 
 
 @pytest.mark.parametrize("placement", ["replicate", "shard 0", "shard 1", "shard 3"])
-@on_both_ranks
+@on_every_rank
 def test_gradients_pass_through_fills(placement):
     def ours(x, value):
         return fo.zero_regions_(x * 2, [(1, 4)], dim=3) + fo.fill_(x * 3, value)
@@ -293,7 +265,7 @@ def test_gradients_pass_through_fills(placement):
 
 
 @pytest.mark.parametrize("placement", [*list(PLACEMENTS)[:-1], STRIDED])
-@on_both_ranks
+@on_every_rank
 def test_pad(placement):
     def with_value(x, value):
         return F.pad(x - value, (2, -1, 0, 0)) + value
@@ -322,7 +294,7 @@ def test_pad(placement):
     ],
     ids=str,
 )
-@on_both_ranks
+@on_every_rank
 def test_pad_with_a_prefix(placements, local):
     def reference(x, prefix):
         return F.pad(torch.cat([prefix, x], 2), (1, 1), value=2)
@@ -368,7 +340,7 @@ NORMS = {
 
 @pytest.mark.parametrize("placement", ["replicate", "shard 0", "shard 1", "shard 2", "shard 3", "sum", STRIDED])
 @pytest.mark.parametrize("name", NORMS)
-@on_both_ranks
+@on_every_rank
 def test_norms(name, placement):
     ours, reference, free = NORMS[name]
     local = placement == "replicate" or getattr(PLACEMENTS[placement], "dim", None) in free
@@ -382,7 +354,7 @@ def test_norms(name, placement):
 
 @pytest.mark.parametrize("placement", ["shard 0", "shard 1", "shard 2", "shard 3", "sum"])
 @pytest.mark.parametrize("kind", ["none", "instance", "given"])
-@on_both_ranks
+@on_every_rank
 def test_the_operands_of_the_steps_follow_the_shards(kind, placement):
     call = Call("instance" if kind == "given" else kind, act="snake")
     operands = dict(x=numbers(4, 3, 4, 6), input_bias=numbers(4, 3), scale=numbers(1, 3, 4, 3), shift=numbers(3))
@@ -396,7 +368,7 @@ def test_the_operands_of_the_steps_follow_the_shards(kind, placement):
 
 
 @pytest.mark.parametrize("of_out", ["shard 0", "shard 1", "replicate", None])
-@on_both_ranks
+@on_every_rank
 def test_out_keeps_its_placement(of_out):
     x = spread(before := numbers(3, 4, 5), "shard 0")
     for write, expected in [
@@ -415,7 +387,7 @@ def test_out_keeps_its_placement(of_out):
 
 @pytest.mark.parametrize("placement", ["shard 0", "shard 1", "sum"])
 @pytest.mark.parametrize("of_statistics", [None, "replicate", "shard 0"])
-@on_both_ranks
+@on_every_rank
 def test_running_statistics_are_those_of_the_whole_batch(placement, of_statistics):
     for ours, theirs in ((fo.batch_norm, F.batch_norm), (fo.instance_norm, F.instance_norm)):
         x, expected = numbers(3, 3, 4), [numbers(3), numbers(3).abs()]
@@ -429,7 +401,7 @@ def test_running_statistics_are_those_of_the_whole_batch(placement, of_statistic
 
 @pytest.mark.parametrize("placement", ["shard 0", "shard 1", "shard 2", "sum"])
 @pytest.mark.parametrize("batch", [3, 4])
-@on_both_ranks
+@on_every_rank
 def test_statistics_and_whitening(placement, batch):
     for kind, groups, reference, local in [
         (("group", 2), 2, lambda x: F.group_norm(x, 2), placement == "shard 0" and batch == 4),
@@ -447,7 +419,7 @@ def test_statistics_and_whitening(placement, batch):
         )
 
 
-@on_both_ranks
+@on_every_rank
 def test_results_keep_channels_last():
     x = numbers(2, 4, 3, 3).contiguous(memory_format=torch.channels_last)
     x = DTensor.from_local(x, mesh(), [Shard(0)])
@@ -456,7 +428,7 @@ def test_results_keep_channels_last():
         assert result.to_local().is_contiguous(memory_format=torch.channels_last)
 
 
-@on_both_ranks
+@on_every_rank
 def test_the_other_operators_gather_their_input():
     def reshaped(x):
         return x.view(3, 2, 2, 5).movedim(2, 0).flatten(1, 2)
@@ -468,7 +440,7 @@ def test_the_other_operators_gather_their_input():
 
 @pytest.mark.graphs
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@on_both_ranks
+@on_every_rank
 def test_compiled(backend):
     def ours(x, buffer):
         fo.fill_regions_(buffer, [(30, 90)], 2)
@@ -483,7 +455,7 @@ def test_compiled(backend):
 
 
 @pytest.mark.parametrize("early", [True, False])
-@on_both_ranks
+@on_every_rank
 def test_zero_grad_and_optimize_under_fsdp(early):
     layers = [torch.nn.Conv1d(2, 3, 3, padding=1, padding_mode="reflect"), torch.nn.GroupNorm(1, 3), torch.nn.SiLU()]
     stock = torch.nn.Sequential(*layers, torch.nn.Conv1d(3, 1, 1)).double()  # The last leaves a rank no rows.
@@ -508,7 +480,7 @@ def test_zero_grad_and_optimize_under_fsdp(early):
 
 
 @pytest.mark.parametrize("units", ["blocks", "layers"])
-@on_both_ranks
+@on_every_rank
 def test_training_steps_under_fsdp(units):
     """A block ends with a norm, whose parameters are not gathered while the next block's backward pass runs."""
     blocks = ([torch.nn.Conv2d(4, 4, 3, padding=1), torch.nn.GroupNorm(2, 4), torch.nn.SiLU()] for _ in range(4))
@@ -530,7 +502,7 @@ def test_training_steps_under_fsdp(units):
 
 
 @pytest.mark.parametrize("option", ["find_unused_parameters", "static_graph", "gradient_as_bucket_view"])
-@on_both_ranks
+@on_every_rank
 def test_optimize_under_ddp(option):
     layers = [torch.nn.Conv2d(2, 4, 3), torch.nn.GroupNorm(2, 4), torch.nn.SiLU(), torch.nn.Conv2d(4, 2, 1)]
     stock, x = torch.nn.Sequential(*layers).double(), torch.randn(2, 2, 5, 5).double()

@@ -380,11 +380,15 @@ def repeatable(monkeypatch):
     sizes=st.sampled_from(SIZES),
 )
 def test_a_random_program_gives_what_stock_gives(mode, seed, shape, count, sizes):
+    check_program(mode, seed, shape, count, sizes, exact=mode == "exact")
+
+
+def check_program(mode, seed, shape, count, sizes, **options):
     choices = seed, shape, count, mode, mode in ("inference", "exact") or may_overwrite(seed, shape, count, mode)
     expected, gradients, errors = outcome(lambda function: function, *choices)
     # By the rules, while they are recorded, and from their replays.
     with with_sizes(**sizes), mock.patch.object(Trial, "margin", return_value=1):
-        outcomes = [outcome(lambda f: program(f, exact=mode == "exact"), *choices) for _ in range(3)]
+        outcomes = [outcome(lambda f: program(f, **options), *choices) for _ in range(3)]
     for found in outcomes:
         assert found[2] == errors
         assert_as_stock(found[0], expected, 0 if mode == "exact" else 10 * TOLERANCE)

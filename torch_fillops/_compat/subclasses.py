@@ -92,6 +92,16 @@ def is_innermost(mode: object) -> bool:
     return (count := _C._len_torch_function_stack()) > 0 and _C._get_function_stack_at(count - 1) is mode
 
 
+@contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Leave every mode for a while, and let one that is entered meanwhile see all calls."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(_C._len_torch_function_stack()):
+            stack.enter_context(without_innermost_mode())
+        stack.enter_context(_C._EnableTorchFunction())
+        yield
+
+
 def saving_hook() -> object:
     """The function that packs the tensors which autograd saves, as in a checkpoint, or None."""
     return (hooks := _saved_tensor_hooks(False)) and hooks[0]

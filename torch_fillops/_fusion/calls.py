@@ -26,6 +26,7 @@ from .._core.backend import uses_kernels
 from .._core.gate import PLAIN_TYPES
 from . import sizes
 from .context import Context
+from .cuts.schedule import Cuts, Schedule
 from .deferred import Deferred, twin_of
 from .effects import tensors_in
 from .payoff import Sizes, Trial
@@ -48,12 +49,19 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-@dataclass(slots=True)
-class Settings:
-    """What an optimized module holds. All after ``always`` is learnt from its calls, by the name of the method."""
+class Choices(NamedTuple):
+    """The arguments of ``optimize``."""
 
     exact: Exactness
     always: bool = False
+    cuts: Cuts | None = None
+
+
+@dataclass(slots=True)
+class Settings:
+    """What an optimized module holds. All after its choices is learnt from its calls, by the name of the method."""
+
+    choices: Choices
     modules: int = 0
     known: dict[tuple[str, bool], Sizes] = field(default_factory=dict)
     """Also by grad mode."""
@@ -68,11 +76,6 @@ class Settings:
     idle_in_checkpoint: dict[int, bool] = field(default_factory=dict)
     """Whether its first call of each size there made no tensor large enough. That stands, so both runs agree."""
 
-    @property
-    def chosen(self) -> tuple[Exactness, bool]:
-        """What a copy or a pickle keeps."""
-        return self.exact, self.always
-
 
 class Call(NamedTuple):
     """``method(*args, **kwargs)``, where the first argument is the module."""
@@ -85,6 +88,10 @@ class Call(NamedTuple):
 
     def plainly(self) -> Any:
         return self.method(*self.args, **self.kwargs)
+
+    def described(self) -> str:
+        found = (f"{tuple(each.shape)} {each.dtype} on {each.device.type}" for each in tensors_in(self[3:]))
+        return f"{self.name.strip('_')}({', '.join(found)}){' with gradients' * torch.is_grad_enabled()}"
 
     def size(self) -> tuple[int, Tensor | None]:
         """The bytes of all tensors among the arguments, and the first that the kernels can read."""
@@ -102,11 +109,15 @@ def run(
         return _outermost(Call(settings, name, method, args, kwargs))
     if scope is _STOCK or scope.was_disturbed:
         return method(*args, **kwargs)
-    if settings.exact is None:
+    exact, _, cuts = settings.choices
+    if exact is None:
         with _outside(scope):
             return _within(_STOCK, Call(settings, name, method, args, kwargs), "its module is not optimized")
-    if scope.exact is not settings.exact:
-        with scope.switched(settings.exact):
+    if scope.cuts != cuts and thread.hook is None:
+        with _outside(scope):
+            return _within(None, Call(settings, name, method, args, kwargs))
+    if scope.exact is not exact:
+        with scope.switched(exact):
             return method(*args, **kwargs)
     if scope.is_waiting and thread.observer is thread.hook is None and is_innermost(scope):
         result = _while_waiting(scope, Call(settings, name, method, args, kwargs))
@@ -120,11 +131,15 @@ def run(
 def _outermost(call: Call) -> Any:
     """Where the module opens no scope and does not decide for stock either, its blocks decide for themselves."""
     (settings, name, *_), (size, first) = call, call.size()
-    if first is None or settings.exact is None or name in settings.disturbed:
+    exact, always, cuts = settings.choices
+    if (schedule := cuts and Schedule(cuts)) and schedule.ranks:
+        always = True  # Ranks with different cards would judge a trial differently.
+        schedule.ranks.check_alike(call.described())
+    if first is None or exact is None or name in settings.disturbed:
         return call.plainly()
     records = torch.is_grad_enabled()
     known = settings.known.get((name, records)) or settings.known.setdefault((name, records), Sizes())
-    always = settings.always or not sizes.LEAST_BYTES or torch.are_deterministic_algorithms_enabled()
+    always = always or not sizes.LEAST_BYTES or torch.are_deterministic_algorithms_enabled()
     if size < known.loses_below and not always:
         if size >= known.is_long_from:
             return call.plainly()
@@ -135,7 +150,10 @@ def _outermost(call: Call) -> Any:
     if (records and has_forward_hooks(members_of(call.args[0]))) or _has_compiled_parts(call):
         return call.plainly()
     is_trial = size < known.gains_from and not always
-    result = _within(scope := _new_scope(Trial if is_trial else Scope, settings, first), call)
+    scope = _new_scope(Trial if is_trial else Scope, settings, first)
+    if schedule:
+        scope.follow(schedule)
+    result = _within(scope, call)
     if scope.was_disturbed:
         settings.disturbed.add(name)
     elif is_trial and isinstance(scope, Trial):
@@ -167,7 +185,7 @@ def _in_checkpoint(call: Call, hook: object) -> Any:
         call = call._replace(args=tuple(twin_of(arg) if type(arg) is Deferred else arg for arg in call.args))
         thread.hook, (size, first) = hook, call.size()
         is_small = size < sizes.LEAST_CHECKPOINTED_BYTES // 4 or settings.idle_in_checkpoint.get(size)
-        if first is None or settings.exact is None or is_small:
+        if first is None or settings.choices.exact is None or is_small:
             return _within(_STOCK, call, "it is in a checkpoint, and too small to gain")
         if not is_in_backward():
             members = members_of(module)
@@ -218,7 +236,7 @@ def _new_scope(kind: type[Scope], settings: Settings, first: Tensor, least_bytes
     before_compiling(_abandon)
     least_bytes = max(least_bytes, sizes.LEAST_BYTES, sizes.BYTES_FOR_EACH_MODULE * settings.modules)
     build = thread.observer.scope if thread.observer else kind
-    return build(Context(first.device, thread.hook), settings.exact, least_bytes)
+    return build(Context(first.device, thread.hook), settings.choices.exact, least_bytes)
 
 
 def _abandon(_: object) -> None:
@@ -228,9 +246,10 @@ def _abandon(_: object) -> None:
 
 
 def _within(scope: Any, call: Call, reason: str | None = None) -> Any:
+    """With no scope, the module decides as if nothing had called it."""
     outer = thread.scope, thread.reason
     thread.scope, thread.reason = scope, reason
     try:
-        return call.plainly() if scope is _STOCK else scope.run(call.plainly)
+        return _outermost(call) if scope is None else call.plainly() if scope is _STOCK else scope.run(call.plainly)
     finally:
         thread.scope, thread.reason = outer

@@ -16,7 +16,8 @@ from torch.nn.utils.parametrize import is_parametrized
 from .._compat.compiler import skip_in_dynamo
 from .._compat.dispatcher import dynamo_is_waiting
 from .._compat.modules import CALL, REPLICATE
-from .calls import Settings, run
+from .calls import Choices, Settings, run
+from .cuts.schedule import Cuts
 from .scope import Exactness
 
 METHODS = ("encode", "decode")
@@ -38,7 +39,7 @@ class _Bound:
         self.settings = settings
 
     def __deepcopy__(self, memo: Any) -> "_Bound":
-        return type(self)(copy.deepcopy(self.module(), memo), Settings(*self.settings.chosen))
+        return type(self)(copy.deepcopy(self.module(), memo), Settings(self.settings.choices))
 
 
 class _Call(_Bound):
@@ -68,7 +69,7 @@ class _Replicate(_Bound):
 
 
 class _Reduce(_Bound):
-    """A pickle or a copy holds the stock module, and names only ``new_module``."""
+    """A pickle or a copy holds the stock module, and names only ``new_module``. A mesh belongs to its processes."""
 
     __slots__ = ()
 
@@ -79,7 +80,8 @@ class _Reduce(_Bound):
         build, *rest = stock.__reduce_ex__(max(protocol, 2))
         if build is not copyreg.__newobj__ or rest[0] != (kind,):  # type: ignore[attr-defined]
             return build, *rest
-        return new_module, (kind, *self.settings.chosen), *rest[1:]
+        exact, always, cuts = self.settings.choices
+        return new_module, (kind, exact, always, bool(cuts and cuts.low_memory)), *rest[1:]
 
 
 def _bind(module: Module, settings: Settings) -> None:
@@ -87,10 +89,10 @@ def _bind(module: Module, settings: Settings) -> None:
     vars(module)[_REDUCE] = _Reduce(module, settings)
 
 
-def attach(module: Module, exact: Exactness, always: bool = False) -> None:
-    _bind(module, Settings(exact, always))
+def attach(module: Module, choices: Choices) -> None:
+    _bind(module, Settings(choices))
     kind: Any = type(module)
-    if exact is not None and _methods_of(kind) and not is_parametrized(module):
+    if choices.exact is not None and _methods_of(kind) and not is_parametrized(module):
         module.__class__ = _with_methods(kind)
 
 
@@ -102,9 +104,9 @@ def detach(module: Module) -> None:
         module.__class__ = stock
 
 
-def new_module(kind: Any, exact: Exactness, always: bool = False) -> Module:
+def new_module(kind: Any, exact: Exactness, always: bool = False, low_memory: bool = False) -> Module:
     """An empty optimized module. Pickles name this function."""
-    attach(module := object.__new__(kind), exact, always)
+    attach(module := object.__new__(kind), Choices(exact, always, Cuts(low_memory) if low_memory else None))
     return module
 
 

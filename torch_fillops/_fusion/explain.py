@@ -18,6 +18,9 @@ from .._core.backend import uses_kernels
 from . import sizes
 from .calls import thread
 from .context import Context
+from .cuts.bands import GATHERS
+from .cuts.ranks import Ranks
+from .cuts.schedule import Schedule
 from .effects import Writes, tensors_in, writes_of
 from .payoff import Trial, is_arithmetic
 from .rules import RULES
@@ -46,7 +49,13 @@ class Explanation:
     fused: Counter[str] = field(default_factory=Counter)
     """The number of fused passes of each kind, and of the convolutions that were shrunk in each way."""
     unfused: list[Unfused] = field(default_factory=list)
-    """The operators that moved a large tensor through torch, most bytes first, but no convolution or product."""
+    """The operators that moved a large tensor through torch, most bytes first, but no convolution or product.
+
+    With a mesh, it also has every operator for which a tensor was gathered.
+    """
+    sent: Counter[str] = field(default_factory=Counter)
+    """With a mesh, the bytes that this rank sent to others, for each purpose."""
+    collectives: Counter[str] = field(default_factory=Counter)
 
     def __repr__(self) -> str:
         lines = ["Fused:" if self.fused else "Nothing was fused."]
@@ -56,6 +65,9 @@ class Explanation:
             lines.append(f"  {nbytes / 1e6:9.1f} MB  {calls} x {operator} in {module or 'the model'}: {reason}")
         if len(self.unfused) > _SHOWN:
             lines.append(f"  and {len(self.unfused) - _SHOWN} more")
+        lines += ["Sent to other ranks:"] * bool(self.sent)
+        for purpose, nbytes in self.sent.most_common():
+            lines.append(f"  {nbytes / 1e6:9.1f} MB  {self.collectives[purpose]} x {purpose}")
         return "\n".join(lines)
 
 
@@ -76,6 +88,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         stack.enter_context(register_module_forward_hook(observer.leave, always_call=True))
         with observer:
             report.result = function(*args, **kwargs)
+    for ranks in observer.ranks:
+        report.sent.update(ranks.sent)
+        report.collectives.update(ranks.collectives)
     found = (Unfused(*key, nbytes, observer.calls[key]) for key, nbytes in observer.nbytes.most_common())
     report.unfused = list(found)
     return report
@@ -90,6 +105,9 @@ class _Observer(TorchFunctionMode):
         self.calls: Counter[tuple[str, str, str]] = Counter()
         self.declined: str | None = None
         """Why the scope has left the present call to torch."""
+        self.ranks: list[Ranks] = []
+        """Those of each scope that has a mesh."""
+        self._gathered = 0
         self._names: dict[Module, str] = {}
         self._running: list[Module] = []
         self._thread = threading.get_ident()
@@ -115,10 +133,27 @@ class _Observer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not (torch.compiler.is_dynamo_compiling() or is_arithmetic(func) or _is_ours(func)):
+        if not (torch.compiler.is_dynamo_compiling() or is_arithmetic(func) or _is_ours(func) or self._has_gathered()):
             with without_function_protocol():
                 self._note(func, [*tensors_in((args, kwargs or {}))], [*tensors_in([result])], kwargs or {})
         return result
+
+    def _has_gathered(self) -> int:
+        """The bytes that have been sent for gathers since ``note_gathers`` last ran."""
+        return sum(ranks.sent[GATHERS] for ranks in self.ranks) - self._gathered
+
+    def note_gathers(self, func: Any) -> None:
+        """Those since its last call were for this function. With none, they were for the results of the model."""
+        nbytes = self._has_gathered()
+        self._gathered += nbytes
+        if nbytes and func is not None:
+            self._add(
+                getattr(func, "__name__", str(func)), "it has no rule for bands, so its input was gathered", nbytes
+            )
+
+    def _add(self, name: str, reason: str, nbytes: int) -> None:
+        self.nbytes[key := (name, self._names[self._running[-1]] if self._running else "", reason)] += nbytes
+        self.calls[key] += 1
 
     def _note(self, func: Any, inputs: list[Tensor], results: list[Tensor], kwargs: dict[str, Any]) -> None:
         name, storages = getattr(func, "__name__", str(func)), set(map(storage_id, inputs))
@@ -131,9 +166,7 @@ class _Observer(TorchFunctionMode):
             return
         sizes_ = [tensor.numel() * tensor.itemsize for tensor in (*inputs, *results) if not tensor.is_meta]
         if inputs and max(sizes_, default=-1) >= sizes.LEAST_BYTES:
-            key = name, self._names[self._running[-1]] if self._running else "", self._reason(func, results[0])
-            self.nbytes[key] += sum(sizes_)
-            self.calls[key] += 1
+            self._add(name, self._reason(func, results[0]), sum(sizes_))
 
     def _reason(self, func: Any, result: Tensor) -> str:
         if not uses_kernels(result):
@@ -160,7 +193,18 @@ class _Explained(Trial):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._observer.declined = None
-        return super().__torch_function__(func, types, args, kwargs)
+        result = super().__torch_function__(func, types, args, kwargs)
+        self._observer.note_gathers(func)
+        return result
+
+    def follow(self, schedule: Schedule) -> None:
+        super().follow(schedule)
+        self._observer.ranks += filter(None, [schedule.ranks])
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        result = super().run(call)
+        self._observer.note_gathers(None)
+        return result
 
     def decline(self, reason: str) -> Any:
         self._observer.declined = reason

@@ -12,6 +12,7 @@ from .._compat.autograd import tangents_are_on
 from .._compat.subclasses import saving_hook, storage_id, without_function_protocol, without_saving_hook
 from .bridge import hand_over
 from .context import Context
+from .cuts.schedule import Schedule
 from .deferred import Deferred, State, fill, make_plain, with_aliases
 from .effects import tensors_in
 from .saved import Saved
@@ -26,6 +27,7 @@ class Keeper:
         self.was_disturbed = False
         """Whether the model used a second stream or a compiler, either of which makes deferring slow."""
         self.bridges = True
+        self.schedule: Schedule | None = None
         self.on_lending: Callable[[], None] = lambda: None
         """Called when a tensor is lent, so that a consumer may have taken its history."""
         self._tensors: list[weakref.ref[Deferred]] = []
@@ -68,6 +70,8 @@ class Keeper:
             values = (state.value, state.aliases.value) if state.aliases else (state.value,)
             return any(is_written(leaf.tensor) for value in values for leaf in value.leaves() if leaf.memory.is_shown)
 
+        if self.schedule and self.context.is_current():
+            self.schedule.run_readers(is_written)
         for tensor in self._alive():
             if (state := tensor.state).owner is None or not reads(state):
                 continue

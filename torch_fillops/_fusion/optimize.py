@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -11,7 +11,13 @@ from torch.nn import Module
 
 from .._compat.modules import BatchNormBase, InstanceNormBase, is_compiled
 from .._core.backend import uses_kernels
+from ..errors import ArgumentError
+from .calls import Choices
+from .cuts.schedule import Cuts
 from .entries import METHODS, PART, attach, detach
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 _SPATIAL = (nn.GroupNorm, BatchNormBase, InstanceNormBase, nn.Upsample)
 _WITH_FAST_PATH = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -49,31 +55,33 @@ class Report:
         return "\n".join([*lines, *self.notes])
 
 
-class _Choices(NamedTuple):
-    exact: bool
-    always: bool
-
-    def described(self) -> str:
-        steps = "its pads and concatenations" if self.exact else "the steps between its convolutions"
-        return f"fuses {steps}, where {'its tensors are large' if self.always else 'a call gains from it'}"
-
-
-def optimize(model: object, *, exact: bool = False, always: bool = False) -> Report:
+def optimize(
+    model: object,
+    *,
+    exact: bool = False,
+    always: bool = False,
+    low_memory: bool = False,
+    mesh: "DeviceMesh | None" = None,
+) -> Report:
     """Make ``model`` fuse the steps between its convolutions, in place. It may also hold modules, as a pipeline does.
 
     The model's own code still runs, and its parameters, state dict and hooks stay as they are. With ``exact``, every
     result keeps its bits. With ``always``, it also fuses where the host's time would outweigh the gain, which suits a
     CUDA graph, or training that is short of memory. A second call replaces what the first did.
 
+    The other two are for inference. With ``low_memory``, large tensors are computed in strips. With a ``mesh`` of one
+    dim, every rank passes the same input, computes a band of each large tensor, and gets the whole result.
+
     >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.InstanceNorm2d(4), torch.nn.ReLU())
     >>> optimize(model).changed
     {'': 'fuses the steps between its convolutions, where a call gains from it'}
     """
     report, seen, roots = Report(), set[Module](), _modules_in(model)
+    choices = Choices(bool(exact), bool(always), _cuts(bool(exact), bool(low_memory), mesh))
     for _, root in roots:
         _clear(root)
     for name, root in roots:
-        _visit(root, name, _Choices(bool(exact), bool(always)), report, seen, is_root=True)
+        _visit(root, name, choices, report, seen, is_root=True)
     firsts = (next(root.parameters(), None) for _, root in roots)
     devices = {first.device for first in firsts if first is not None and not uses_kernels(first)}
     if report.changed and devices:
@@ -97,7 +105,29 @@ def restore(model: object) -> None:
     for _, root in _modules_in(model):
         _clear(root)
         if PART in vars(root):  # Its parent would go on fusing its operators.
-            attach(root, None)
+            attach(root, Choices(None))
+
+
+def _cuts(exact: bool, low_memory: bool, mesh: "DeviceMesh | None") -> Cuts | None:
+    if mesh is not None:
+        from torch.distributed.device_mesh import DeviceMesh
+
+        if not isinstance(mesh, DeviceMesh):
+            raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}")
+        if mesh.ndim != 1 or mesh.get_coordinate() is None:
+            raise ArgumentError(f"mesh must have one dim and include this rank, got {mesh}")
+    if exact and (low_memory or mesh is not None):
+        raise ArgumentError("exact=True keeps every bit, which low_memory and mesh cannot: they change the rounding")
+    mesh = mesh if mesh is not None and mesh.size() > 1 else None
+    return Cuts(low_memory, mesh) if low_memory or mesh is not None else None
+
+
+def _described(choices: Choices) -> str:
+    (low_memory, mesh), always = choices.cuts or Cuts(), choices.always
+    steps = "its pads and concatenations" if choices.exact else "the steps between its convolutions"
+    where = "its tensors are large" if always or mesh is not None else "a call gains from it"
+    cuts = ["strips"] * low_memory + ([] if mesh is None else [f"bands on {mesh.size()} ranks"])
+    return f"fuses {steps}, where {where}" + f", and infers in {' of '.join(cuts)}" * bool(cuts)
 
 
 def _modules_in(model: object) -> list[tuple[str, Module]]:
@@ -126,7 +156,7 @@ def _clear(root: Module) -> None:
 
 
 def _visit(
-    module: Module, name: str, choices: _Choices, report: Report, seen: set[Module], is_root: bool = False
+    module: Module, name: str, choices: Choices, report: Report, seen: set[Module], is_root: bool = False
 ) -> None:
     """Any block may be called by itself, so each gets an entry. A layer gets one only if it is the whole model."""
     if module in seen:
@@ -142,7 +172,7 @@ def _visit(
     elif is_compiled(module) and not any(hasattr(module, method) for method in METHODS):
         reason = "it is compiled, and the compiler is given the stock operators"
     elif has_fast_path:
-        attach(module, None)
+        attach(module, Choices(None))
         reason = "torch takes its fast path only while nothing watches its operators"
     else:
         reason = None
@@ -151,8 +181,8 @@ def _visit(
         return
     children = [*module.named_children()]
     if is_root or (children and type(module).forward is not Module.forward and _has_spatial_layers(module)):
-        attach(module, *choices)
-        report.changed[name], report.classes[name] = choices.described(), type(module).__name__
+        attach(module, choices)
+        report.changed[name], report.classes[name] = _described(choices), type(module).__name__
     for own_name, child in children:
         _visit(child, f"{name}.{own_name}" if name else own_name, choices, report, seen)
 

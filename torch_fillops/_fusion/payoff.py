@@ -49,7 +49,7 @@ class Trial(Scope):
         super().__init__(context, exact, least_bytes)
         self.host_s = self.saved_bytes = self.other_bytes = 0.0
         """The bytes that stock moves in passes that we fuse, and its other work in units of a byte's time."""
-        self.launches = 0
+        self.launches = self.largest = 0
         self._applied = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -76,7 +76,7 @@ class Trial(Scope):
         if work is Work.NONE or is_idle_cast or is_other_view or result.is_nested:
             return
         nbytes = result.numel() * result.dtype.itemsize
-        self.launches += 1
+        self.launches, self.largest = self.launches + 1, max(self.largest, nbytes)
         self.host_s += _CONVOLUTION_S if work is Work.CONVOLUTION else _LAUNCH_S
         if self._applied and work is not Work.KEPT:
             self.saved_bytes += _STOCK_PASSES * _SLOWER.get(name, 1) * nbytes
@@ -100,7 +100,8 @@ class Trial(Scope):
             backward = (_WITH_BACKWARD - 1) * (other + saved / _STOCK_PASSES)
             nbytes = min(nbytes * _WITH_BACKWARD, ((saved + other) * _WITH_BACKWARD - backward) / _IN_FORWARD)
             nbytes /= 2 if self.exact else 1  # Most operators then keep their nodes, whose time is not counted.
-        return nbytes / bytes_per_second(self.device) / (self.host_s + modules * _MODULE_S)
+        of_strips = self.largest / max(self.schedule.least_bytes, 1) if self.schedule else 0  # They gain memory.
+        return max(nbytes / bytes_per_second(self.device) / (self.host_s + modules * _MODULE_S), of_strips)
 
 
 def is_arithmetic(func: Any) -> bool:

@@ -64,6 +64,8 @@ def replayed(owner: Any, context: str, func: Any, args: Any, kwargs: Any, apply:
         first = first[-1]
     if type(first) is Deferred and first.state.owner is owner:
         key = func, context, first.state.value.tag or _tag_of(first.state.value)
+    elif isinstance(first, Value):
+        key = func, context, first.tag or _tag_of(first)
     else:
         key = func, context, first.shape if type(first) is Tensor and not first.is_nested else None
     if (known := _replays.get(key)) is None:
@@ -87,7 +89,9 @@ def replayed(owner: Any, context: str, func: Any, args: Any, kwargs: Any, apply:
 def _tag_of(value: Value) -> object:
     """One object for all values that differ only in their tensors and inputs."""
     description: Any
-    if (tensor := value.tensor) is None:
+    if (tensor := value.tensor) is None and value.is_sealed:
+        description = None
+    elif tensor is None:
         own = repr([getattr(value, name) for name in type(value).__slots__])
         description = own, tuple(part is None for part in value.inputs)
     else:
@@ -151,6 +155,8 @@ class _Script:
         return f"c[{len(self._constants) - 1}]"
 
     def _built(self, value: Value) -> str:
+        if value.is_sealed:
+            raise _Unrepeatable
         names = ["shape", "dtype", "inputs", "tensor", *(type(value).__slots__ if value.tensor is None else ["memory"])]
         fields = {name: self.text(getattr(value, name)) for name in names} | {"tag": self.text(_tag_of(value))}
         if type(value) is Given:
@@ -218,6 +224,8 @@ class _Recorder(TorchFunctionMode):
             elif kind in _SEQUENCES:
                 self._unless(f"type({variable}) is not {{}} or len({variable}) != {len(arg)}", kind)
                 self._test_all(variable, arg, plain)
+            elif isinstance(arg, Value):
+                self._test_value(variable, arg)
             elif not (kind is Deferred or is_ordinary(arg)):
                 raise _Unrepeatable
             elif self._is_new(variable, arg):
@@ -244,7 +252,8 @@ class _Recorder(TorchFunctionMode):
             if (member := getattr(value, name)) is not SHOWN:
                 self._script.lines.append(f"{(own := self._script.variable())} = {variable}.{name}")
                 self._is_new(own, member)
-        for own, part in zip(self._unpacked(f"{variable}.inputs", len(value.inputs)), value.inputs, strict=True):
+        inputs = () if value.is_sealed else value.inputs
+        for own, part in zip(self._unpacked(f"{variable}.inputs", len(inputs)), inputs, strict=True):
             if part is not None:
                 self._test_value(own, part)
 
@@ -275,7 +284,9 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def _kept(self, value: Value) -> None:
-        if value in self._old:
+        if value.is_sealed:
+            self._is_whole = False
+        elif value in self._old:
             self._write("{}.keep({}, {}).tag = {}", value, value.tensor, value.memory, _tag_of(value))
 
     def _write(self, line: str, *things: Any) -> None:

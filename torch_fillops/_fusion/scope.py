@@ -1,6 +1,7 @@
 """The mode that is active while an optimized model runs. It applies the rules, and looks out for writes."""
 
 import contextlib
+import gc
 import itertools
 import sys
 import traceback
@@ -19,6 +20,7 @@ from .._core.cache import Table
 from . import sizes
 from .bridge import origin_of
 from .context import Context
+from .cuts.schedule import Cuts, Schedule
 from .deferred import Deferred, add_alias, deferred, overwrite, set_apart
 from .effects import (
     Writes,
@@ -69,6 +71,7 @@ class Scope(Keeper, TorchFunctionMode):
     """One call of an optimized model, in one thread. When it ends, every deferred tensor has become a plain one."""
 
     replays = True
+    cuts: Cuts | None = None
 
     def __init__(self, context: Context, exact: Exactness, least_bytes: int) -> None:
         super().__init__(context)
@@ -81,6 +84,11 @@ class Scope(Keeper, TorchFunctionMode):
         self._has_convolved = False
         self._unread: Callable[[], Tensor | None] = _nothing
         """The tensor that a loop is filling by index, until there is a new value that could read it."""
+
+    def follow(self, schedule: Schedule) -> None:
+        """Leave large steps to a schedule. A model begins to fuse no later than that takes a step."""
+        self.schedule, self.cuts, schedule.number = schedule, schedule.cuts, self.number
+        self.least_bytes = min(self.least_bytes, schedule.least_bytes)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs is None:
@@ -141,8 +149,12 @@ class Scope(Keeper, TorchFunctionMode):
             self._saved = Saved()
         if self._has_convolved and self._compacts:
             self._compact()
+        name = context.name
+        if schedule := self.schedule:
+            name, schedule.context = name + schedule.name, name if self.replays else None
+            schedule.catch_up()
         if self.replays:
-            result = replayed(self, context.name, func, args, kwargs, self._by_rule)
+            result = replayed(self, name, func, args, kwargs, self._by_rule)
         else:
             result = self._by_rule(func, args, kwargs)
         self._has_convolved = rule.work is _CONVOLUTION
@@ -169,6 +181,8 @@ class Scope(Keeper, TorchFunctionMode):
     def _defer(self, described: Described) -> Tensor:
         value, form, base, target, origin = described
         self._unread = _nothing
+        if self.schedule and base is None:
+            value = self.schedule.adopted(value)
         if value.holds_more:
             self._compacts.append(weakref.ref(value))
         if target is not None:
@@ -207,6 +221,8 @@ class Scope(Keeper, TorchFunctionMode):
         self.settle_all()
 
     def run(self, call: Callable[[], Any]) -> Any:
+        if self.schedule and self.schedule.ranks:
+            return self._run_on_ranks(call)
         try:
             with self:
                 result = call()
@@ -218,6 +234,20 @@ class Scope(Keeper, TorchFunctionMode):
                 self.settle_all()
             raise
         self.settle_all()
+        return result
+
+    def _run_on_ranks(self, call: Callable[[], Any]) -> Any:
+        """Ranks must agree on which tensors are alive, so no garbage is collected meanwhile.
+
+        After an error nothing is computed, since the other ranks may have had none.
+        """
+        with contextlib.ExitStack() as stack:
+            if gc.isenabled():
+                stack.callback(gc.enable)
+            gc.disable()
+            with self:
+                result = call()
+            self.settle_all()
         return result
 
 

@@ -18,7 +18,10 @@ _SCORES_FOR_EACH_ELEMENT = 4
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """For three tensors of one shape, ``[B, positions, width]``. A mode sees this call whole."""
+    """For three tensors of ``[B, positions, width]``. A mode sees this call whole.
+
+    Without gradients, there may be fewer queries than keys.
+    """
     if has_torch_function_unary(queries):
         return handle_torch_function(attend, (queries,), queries, keys, values)
     return _Attend.apply(queries, keys, values)
@@ -29,9 +32,9 @@ class _Attend(torch.autograd.Function):
     @torch.autocast("cuda", enabled=False)
     def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         ctx.save_for_backward(queries, keys, values)
-        result, (keys, values) = queries.new_empty(queries.shape), _aligned(keys, values)
-        for rows in _chunks(queries):
-            torch.bmm(_weights(queries, keys, rows).to(values.dtype), values, out=result[:, rows])
+        result, count, (keys, values) = queries.new_empty(queries.shape), keys.shape[1], _aligned(keys, values)
+        for rows in _chunks(queries, count):
+            torch.bmm(_weights(queries[:, rows], keys, count).to(values.dtype), values, out=result[:, rows])
         return result
 
     @staticmethod
@@ -47,8 +50,8 @@ def gradients_of_attention(
     """All three are contiguous."""
     of_queries, scale, (keys, values) = queries.new_empty(queries.shape), keys.shape[2] ** -0.5, _aligned(keys, values)
     of_keys, of_values = (keys.new_zeros(keys.shape, dtype=torch.float32) for _ in range(2))
-    for rows in _chunks(queries):
-        weights = _weights(queries, keys, rows)
+    for rows in _chunks(queries, queries.shape[1]):
+        weights = _weights(queries[:, rows], keys, queries.shape[1])
         _product(weights.to(grad.dtype).mT, grad[:, rows], into=of_values)
         of_scores = _product(grad[:, rows], values.mT, scale)
         of_scores = torch.ops.aten._softmax_backward_data(of_scores, weights, -1, torch.float32).to(grad.dtype)
@@ -67,13 +70,16 @@ def _aligned(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     return (F.pad(keys, widths), F.pad(values, widths)) if any(widths) else (keys, values)
 
 
-def _chunks(queries: Tensor) -> Iterator[slice]:
-    count = _SCORES_FOR_EACH_ELEMENT * queries.shape[2]
-    return (slice(first, first + count) for first in range(0, queries.shape[1], count))
+def _chunks(queries: Tensor, keys: int) -> Iterator[slice]:
+    """No chunk has fewer rows than a query has elements, so that the products stay fast."""
+    _, positions, width = queries.shape
+    count = width * min(max(round(_SCORES_FOR_EACH_ELEMENT * positions / keys), 1), _SCORES_FOR_EACH_ELEMENT)
+    return (slice(first, first + count) for first in range(0, positions, count))
 
 
-def _weights(queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
-    scores, positions = _product(queries[:, rows], keys.mT, keys.shape[2] ** -0.5), queries.shape[1]
+def _weights(queries: Tensor, keys: Tensor, positions: int) -> Tensor:
+    """Only so many of the keys are real."""
+    scores = _product(queries, keys.mT, keys.shape[2] ** -0.5)
     if keys.shape[1] > positions:
         scores[..., positions:].fill_(-math.inf)
     return scores.softmax(-1)

@@ -18,9 +18,9 @@ from .._library.dispatch import caller
 from ..geometry.norm import Matrices, parse_grouping, parse_matrices
 from ..geometry.norm_steps import StepLayouts, arranged
 from ..geometry.norm_views import norm_index_bits
-from .call import Described, Norm, NormCall, Operands, check_input
+from .call import TABLE_ROWS, Described, Norm, NormCall, Operands, check_input
 from .fallback import moments
-from .layouts import Key, describe, float_bits, layouts_in
+from .layouts import Key, describe, float_bits, layouts_in, table_addresses
 from .operators import through_operator
 from .reduction import Reduction, outputs_of, reduction_of
 from .reshape import resolve_partials_dtype
@@ -118,19 +118,31 @@ def check_stats(
 
 
 def _stats(call: StatsCall) -> tuple[Tensor, Tensor]:
-    input, kind, num_groups, eps, strided, unbiased, dtype = call
-    if not (uses_kernels(input) and input.numel()):
-        check_storages(input)
+    if not (uses_kernels(call.input) and call.input.numel()):
+        check_storages(call.input)
         return _stats_fallback(call)
+    (reduction, total, dtype, _), device, address = _prepared(call)
+    mean, inv_std = empty_on(device, (total,), (1,), dtype), empty_on(device, (total,), (1,), dtype)
+    reduction.run_alone(device, address, 0, (mean.data_ptr(), inv_std.data_ptr(), 0), float_bits(call.eps))
+    return mean, inv_std
+
+
+def measured_table(call: StatsCall) -> Tensor:
+    """All the rows of a norm's table, for an input that is not empty, on a device with kernels."""
+    (reduction, total, dtype, _), device, address = _prepared(call)
+    table = empty_on(device, (TABLE_ROWS, total), (total, 1), dtype)
+    reduction.run_alone(device, address, 0, table_addresses(table.data_ptr(), total, dtype), float_bits(call.eps))
+    return table
+
+
+def _prepared(call: StatsCall) -> tuple[_Plan, int, int]:
+    """The plan, and the input's device and address."""
+    input, kind, num_groups, _, strided, unbiased, dtype = call
     (address,), key = describe([input])
     if dtype is not None:  # Outside the cache, since it may warn.
         dtype = resolve_partials_dtype(input.dtype, dtype)
-    reduction, total, dtype, span = _plan(key, kind, num_groups, strided, unbiased, dtype)
-    check_storage(input, span)
-    device = input.get_device()
-    mean, inv_std = empty_on(device, (total,), (1,), dtype), empty_on(device, (total,), (1,), dtype)
-    reduction.run_alone(device, address, 0, (mean.data_ptr(), inv_std.data_ptr(), 0), float_bits(eps))
-    return mean, inv_std
+    check_storage(input, (plan := _plan(key, kind, num_groups, strided, unbiased, dtype)).reach)
+    return plan, input.get_device(), address
 
 
 @planned
@@ -170,15 +182,18 @@ class _Stats(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, mean_grad: Tensor, inv_std_grad: Tensor) -> tuple[Tensor, None]:
-        """Within each statistic the gradient is ``(input - mean) * slope + level``, which ``whiten``'s kernel gives."""
         (input, mean, inv_std), (kind, num_groups, strided) = ctx.saved_tensors, ctx.grouping
         dtype, count = (
             torch.promote_types(mean.dtype, torch.float32),
             check_stats(input, kind, num_groups, strided)[0].elements,
         )
         slope = inv_std_grad.to(dtype) * inv_std.to(dtype) ** 3 / (ctx.correction - count)
-        level = mean_grad.to(dtype) / count
-        return through_operator(_parse_whiten(input, mean, slope, kind, num_groups, strided, offset=level)), None
+        return sloped(input, ctx.grouping, mean, slope, mean_grad.to(dtype) / count), None
+
+
+def sloped(input: Tensor, grouping: tuple[str, int | None, bool], mean: Tensor, slope: Tensor, level: Tensor) -> Tensor:
+    """``(input - mean) * slope + level``, by ``whiten``'s kernel. The gradient of any statistic has this form."""
+    return through_operator(_parse_whiten(input, mean, slope, *grouping, offset=level))
 
 
 def _stats_recorded(below: Kernel, call: StatsCall) -> tuple[Tensor, Tensor]:

@@ -72,7 +72,9 @@ def _plan_write(key: Key, norm: Norm) -> Plan | None:
     """That of a call whose statistics are given, as three rows of the table."""
     layouts, count = layouts_in(key), len(Operands._fields)
     operands: Operands[TensorLayout] = Operands._make(layouts[:count])
-    checked = check_call(operands, operands.input.strides, norm)
+    # Only an instance norm that measures its input needs more than one element, so a strip of one row is no error.
+    grouped = norm._replace(kind="group", num_groups=operands.input.shape[1]) if norm.kind == "instance" else norm
+    checked = check_call(operands, operands.input.strides, grouped)
     total, sums = checked.matrices.total, checked.sums
     starts = table_addresses(0, total, sums)
     rows: Any = [((total,), (1,), sums, operands.input.device, start % VECTOR_BYTES) for start in starts]

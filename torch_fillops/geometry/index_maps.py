@@ -7,7 +7,7 @@ The source's elements are numbered in row-major order, whatever its layout. So a
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .integers import contiguous_strides, merged
@@ -32,6 +32,10 @@ class IndexMap(NamedTuple):
 
 def strided(shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> IndexMap:
     return IndexMap(tuple(_joined([dim]) for dim in zip(shape, strides, strict=True)), offset)
+
+
+def of_factors(dims: Iterable[Sequence[tuple[int, int]]]) -> IndexMap:
+    return IndexMap(tuple(map(_joined, dims)))
 
 
 def identity(shape: Sequence[int]) -> IndexMap:
@@ -71,7 +75,7 @@ def composed(outer: IndexMap, inner: IndexMap) -> IndexMap | None:
 def repeated(shape: Sequence[int], each: Sequence[int], whole: Sequence[int]) -> IndexMap:
     """Along each dim, every element comes ``each`` times in a row, and then all of them come ``whole`` times."""
     dims = zip(identity(shape).dims, each, whole, strict=True)
-    return IndexMap(tuple(_joined([(inner, 0), *factors, (outer, 0)]) for factors, inner, outer in dims))
+    return of_factors([(inner, 0), *factors, (outer, 0)] for factors, inner, outer in dims)
 
 
 def repeats_of(source: IndexMap) -> tuple[int, ...]:

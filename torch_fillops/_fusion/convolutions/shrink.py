@@ -5,6 +5,7 @@ Filters that are derived from the model's are derived at every call, since a wri
 
 import math
 import operator
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -25,16 +26,24 @@ from .record import Convolution
 _RUN = 8
 
 
-def convolved(conv: Convolution, bias: Value | None) -> Value:
+def launched(conv: Convolution, bias: Value | None) -> Value:
+    """Run a convolution that has been shrunk."""
     if conv.transposed:
         return run(conv, bias)
+    result = _in_pairs(conv) if _has_few_filters(conv) else _in_runs(conv) or with_ends_apart(conv)
+    return run(conv, bias) if result is None else with_bias(result, bias)
+
+
+def convolved(
+    conv: Convolution, bias: Value | None, launch: Callable[[Convolution, Value | None], Value] = launched
+) -> Value:
+    if conv.transposed:
+        return launch(conv, bias)
     conv = _with_own_padding(of_one_frame(conv))
     if math.prod(conv.kernel + conv.stride) == 1 and not any(conv.padding) and max(each := repeats_of(conv.input)) > 1:
         count_pass("convolution before upsampling")
-        return repeated(run(conv._replace(input=unrepeated(conv.input, each)), bias), each)
-    conv = _of_upsampled(conv) or _of_few_channels(conv) or conv
-    result = _in_pairs(conv) if _has_few_filters(conv) else _in_runs(conv) or with_ends_apart(conv)
-    return run(conv, bias) if result is None else with_bias(result, bias)
+        return repeated(launch(conv._replace(input=unrepeated(conv.input, each)), bias), each)
+    return launch(_of_upsampled(conv) or _of_few_channels(conv) or conv, bias)
 
 
 def _positions(conv: Convolution) -> int:
@@ -105,7 +114,7 @@ def _in_runs(conv: Convolution) -> Value | None:
     (filters, channels, *kernel), shape = conv.weight.shape, conv.shape
     if filters > 4 or len(kernel) != 2 or min(kernel) < 7 or math.prod(conv.stride + conv.dilation) * conv.groups > 1:
         return None
-    if conv.transposed or channels % 32 or conv.input.dtype.itemsize > 2:
+    if channels % 32 or conv.input.dtype.itemsize > 2:
         return None
     if _positions(conv) < 16 * sizes.LEAST_POSITIONS or shape[-1] % _RUN:
         return None
@@ -118,12 +127,7 @@ def _in_runs(conv: Convolution) -> Value | None:
 def _has_few_filters(conv: Convolution) -> bool:
     """On Hopper, cuDNN has only older kernels in 3-d for up to 48 filters of 16 bits, and for 96."""
     (filters, channels, *kernel), weight = conv.weight.shape, conv.weight
-    if (
-        conv.transposed
-        or len(kernel) < 3
-        or kernel[-1] != 3
-        or math.prod(conv.stride + conv.dilation) * conv.groups > 1
-    ):
+    if len(kernel) < 3 or kernel[-1] != 3 or math.prod(conv.stride + conv.dilation) * conv.groups > 1:
         return False
     if channels % 8 or conv.padding[-1] > 1 or conv.input.dtype.itemsize > 2:
         return False

@@ -18,6 +18,7 @@ from ..._compat.subclasses import storage_id
 from ..._core.backend import uses_kernels
 from ..._library.elided import OPAQUE_COPY
 from .. import sizes
+from ..cuts.schedule import Schedule
 from ..deferred import Aliases, Deferred, deferred
 from ..effects import tensors_in
 from ..rules.table import Described, Rule, Work, applied, operand
@@ -72,6 +73,8 @@ def rewrite(module: GraphModule) -> int:
 
 class _Rewriter:
     """The ``Site`` of the rules, and the ``Owner`` of their deferred tensors."""
+
+    schedule: Schedule | None = None
 
     bridges = False
     device: torch.device

@@ -28,6 +28,7 @@ from .table import (
     input_bytes,
     is_number,
     operand,
+    postponing,
     rule,
     spellings,
     target_of,
@@ -44,7 +45,7 @@ class _Call:
         self, site: Site, function: Callable[..., Tensor], args: Sequence[Any], in_place: bool = False
     ) -> None:
         self.function, self.args, self.target = function, args, target_of(args[0]) if in_place else None
-        self.values: list[Value] = []
+        self.site, self.values = site, list[Value]()
         shapes, probed = [], []
         for arg in args:
             if arg is None or is_number(arg):
@@ -66,11 +67,13 @@ class _Call:
         return written(Described(value, self.form), self.target)
 
     def formula(self, term: Term | None) -> Result:
-        """With no term, torch's operator runs now."""
+        """With no term, torch's operator runs now, unless a schedule takes it."""
         values = iter(self.values)
         arguments = [next(values) if isinstance(arg, Tensor) else arg for arg in self.args]
         if term is not None and self.target is None:
             return Described(Formula(self.form.shape, self.form.dtype, self.function, arguments, term), self.form)
+        if schedule := postponing(self.site, self.form):
+            return self.described(schedule.formula("pointwise", self.form, self.function, arguments))
         result = self.function(*[each.read() if isinstance(each, Value) else each for each in arguments])
         return (
             computed(result, self.form) if self.target is None else self.described(Computed(result.to(self.form.dtype)))

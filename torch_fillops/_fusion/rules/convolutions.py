@@ -1,4 +1,4 @@
-"""Convolutions. They run at once, and leave their bias to the chain that follows."""
+"""Convolutions. They run at once unless a schedule takes them, and leave their bias to the chain that follows."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..traced import TRACER
 from ..values.base import Value
 from ..values.chains import converted
 from ..views import with_gradient_in_its_layout
-from .table import NEVER, Arguments, Described, Site, Work, as_ints, image, rule, vector
+from .table import NEVER, Arguments, Described, Site, Work, as_ints, image, postponing, rule, vector
 
 _RANKS = {F.conv1d: 3, F.conv2d: 4, F.conv3d: 5, F.conv_transpose1d: 3, F.conv_transpose2d: 4, F.conv_transpose3d: 5}
 
@@ -90,6 +90,8 @@ def _applied(
     conv = Convolution(converted(value, dtype), with_gradient_in_its_layout(filters.read()), *options)
     if TRACER.get():  # No host waits for it.
         return Described(convolved(conv, biases), form)
+    if schedule := postponing(site, conv.input, form):
+        return Described(convolved(conv, biases, schedule.convolution), form)
     is_small = form.shape.numel() * dtype.itemsize < sizes.LEAST_BYTES
     if is_small and type(input) is not Deferred:
         raise Unsure("its result is small")

@@ -14,7 +14,20 @@ from ..values.base import pending, read_optional
 from ..values.chains import Chain, Options, measured, normed
 from ..values.gathers import moved
 from .patterns import channel_normed
-from .table import Described, Site, as_dim, computed, image, image_bytes, input_bytes, is_bare, is_number, rule, vector
+from .table import (
+    Described,
+    Site,
+    as_dim,
+    computed,
+    image,
+    image_bytes,
+    input_bytes,
+    is_bare,
+    is_number,
+    postponing,
+    rule,
+    vector,
+)
 
 _NORMALIZE_EPS = 1e-12
 """``F.normalize`` holds a length at ``eps`` or more, and ours adds it. They agree only while it is this small."""
@@ -139,6 +152,9 @@ def _last_dim(site: Site, input: Any, shape: Any, weight: Any, bias: Any, option
     count = 2 if options.norm == "layer" else 1
     form = result_form(function, form.shape, form, (min(form.shape[-1], 2),), *forms[:count])
     if last == 2 and not pending(moved(value, last, 1), Chain):
+        if schedule := postponing(site, form):
+            arguments = value, tuple(shape), *(weights, biases)[:count], options.eps
+            return Described(schedule.formula("of rows", form, function, arguments), form)
         vectors = map(read_optional, (weights, biases)[:count])
         return computed(function(value.read(), shape, *vectors, options.eps), form)
     return Described(channel_normed(value, last, options, form.dtype, weight=weights, bias=biases), form)

@@ -14,7 +14,7 @@ from ..stock import Unsure, blank, is_dense, result_form, suggests_row_major
 from ..values.base import Computed
 from ..values.recipes import saving_less
 from ..views import same_layout
-from .table import Described, Site, Work, computed, image, is_bare, operand, rule, spellings
+from .table import Described, Site, Work, computed, image, is_bare, operand, postponing, rule, spellings
 
 
 def _first(site: Site, input: Any, *others: Any) -> Any:
@@ -42,6 +42,11 @@ def _linear(site: Site, func: Any, input: Any, weight: Any, bias: Any = None) ->
         bias is not None and operand(site, bias)[1].shape != weight.shape[:1]
     ):
         raise Unsure("its weight is no matrix, or its bias no vector")
+    if (schedule := postponing(site, form)) and len(form.shape) > 2 and weight.shape[1] == form.shape[-1]:
+        vectors = [operand(site, tensor) for tensor in (weight, bias) if tensor is not None]
+        dtype = result_form(F.linear, form.shape, form.contiguous(form.shape), *(each for _, each in vectors)).dtype
+        form = form._replace(dtype=dtype).contiguous((*form.shape[:-1], weight.shape[0]))
+        return Described(schedule.formula("of rows", form, F.linear, [value, *(each for each, _ in vectors)]), form)
     x = value.read_as(form.contiguous(form.shape).strides)
     if x.dim() < 4:
         return func(x, weight, bias)
@@ -107,6 +112,14 @@ def _described_only(site: Site, func: Any, input: Any, *args: Any, **kwargs: Any
 def _requires_grad(site: Site, func: Any, input: Deferred) -> bool:
     _first(site, input)
     return input.state.origin is not None
+
+
+@rule([Tensor.__eq__, Tensor.__ne__], Work.NONE, is_exact=True)
+def _compared(site: Site, func: Any, input: Any, other: Any) -> bool:
+    """A model's list of caches may hold a marker in place of a tensor."""
+    if not (other is None or type(other) is str):
+        raise Unsure("it compares elements")
+    return func is Tensor.__ne__
 
 
 @rule(spellings("detach"), Work.NONE)

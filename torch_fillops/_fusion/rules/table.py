@@ -1,6 +1,7 @@
 """What a rule is, and how it reads its arguments."""
 
 import enum
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -12,6 +13,7 @@ from ..._core.gate import PLAIN_TYPES, is_ordinary
 from ..._core.routes import Arguments as Arguments
 from ..._norms.reshape import NORM_DTYPES
 from ..bridge import Origin
+from ..cuts.schedule import Schedule
 from ..deferred import Deferred
 from ..stock import Form, Unsure
 from ..symbolic import INTEGERS
@@ -64,6 +66,9 @@ class Described(NamedTuple):
 
 class Site(Protocol):
     """What a rule needs of the scope."""
+
+    schedule: Schedule | None
+    """That of a model which runs in strips or in bands."""
 
     @property
     def device(self) -> torch.device: ...
@@ -160,6 +165,12 @@ def written(described: Described, target: Deferred | None) -> Described:
 def computed(result: Tensor, form: Form) -> Described | Tensor:
     """A new tensor that torch's operator has just given. It needs no deferring if it has stock's layout."""
     return result if result.stride() == form.strides else Described(Computed(result), form)
+
+
+def postponing(site: Site, *sized: Value | Form) -> Schedule | None:
+    """The schedule, if it takes a step that reads and gives tensors of these sizes."""
+    schedule = site.schedule
+    return schedule if schedule and schedule.takes(max(math.prod(t.shape) * t.dtype.itemsize for t in sized)) else None
 
 
 def as_dim(dim: Any, rank: int) -> int:

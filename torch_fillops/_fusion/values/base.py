@@ -2,7 +2,7 @@
 
 import contextvars
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -49,6 +49,8 @@ class Value:
     """Whether it is a copy of a part of a larger value, which stays in memory for as long as this one is pending."""
     is_linear: Any = False
     """Whether its gradient does not depend on the elements of its inputs."""
+    is_sealed = False
+    """Whether the rules take it as it is, and never look at its inputs."""
 
     def __init__(self, shape: Shape, dtype: torch.dtype, inputs: Any) -> None:
         self.shape, self.dtype, self.inputs = shape, dtype, inputs
@@ -98,13 +100,25 @@ class Value:
             kept(self)
         return self
 
+    def rebuilt(self: Kind, inputs: Iterable["Value | None"], shape: Shape) -> Kind:
+        """A pending value that does the same to other inputs."""
+        value, own = object.__new__(type(self)), self.inputs
+        Value.__init__(value, shape, self.dtype, tuple.__new__(type(own), inputs))
+        for name in type(self).__slots__:
+            setattr(value, name, getattr(self, name))
+        return value
+
     def requires_grad(self) -> bool:
         return any(leaf.tensor.requires_grad for leaf in self.leaves())  # type: ignore[union-attr]
 
     def parts(self) -> list["Value"]:
         """Itself, and all that it would compute or read."""
-        parts = [self]
+        parts, opened = [self], set()
         for part in parts:
+            if part.is_sealed:  # Many paths may lead to it.
+                if part in opened:
+                    continue
+                opened.add(part)
             parts += filter(None, part.inputs)
         return parts
 

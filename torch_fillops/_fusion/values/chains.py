@@ -57,7 +57,7 @@ class Inputs(NamedTuple):
     input_bias: Value | None = None
     mean: Value | None = None
     var: Value | None = None
-    """A batch norm's running statistics. In training it has only a ``mean``, which is the table of its own."""
+    """A batch norm's running statistics. A norm that has been measured has only a ``mean``, which is its table."""
     weight: Value | None = None
     bias: Value | None = None
     scale: Value | None = None
@@ -108,6 +108,11 @@ class Chain(Value):
         """Whether each operand but the source is ``[C]``, so that the steps suit any part of the source's batch."""
         return all(len(value.shape) == 1 for value in self.inputs[1:] if value)
 
+    @property
+    def is_unmeasured(self) -> bool:
+        """Whether it has a norm that needs statistics of whole planes, and has not been given them."""
+        return self.options.norm in ("group", "frame", "instance") and not self.inputs.mean
+
     def cast(self, dtype: torch.dtype) -> Value | None:
         if self.only_adds_a_bias and not self.inputs.input_bias and self.inputs.source.dtype == dtype:
             return self.inputs.source if self.dtype.itemsize > dtype.itemsize else None
@@ -148,7 +153,7 @@ class Chain(Value):
                 added = _zeros(x)  # It costs nothing, and the norms with and without a bias then share their kernel.
         if factor != 1:
             weight = _vector(x, factor) if weight is None else _precise(weight) * factor
-        if name == "batch" and var is None:
+        if var is None:
             table, mean = mean, None
         count_pass(f"{name}_norm" if name else "epilogue")
         norm = Norm(
@@ -269,7 +274,7 @@ def as_line(operand: Value, shape: Sequence[int]) -> Value | None:
     return reshaped(operand, operand.shape[1:2] if operand.shape[0] == 1 else operand.shape[:2])
 
 
-def _smallest(operand: Value) -> Value:
+def smallest(operand: Value) -> Value:
     """A scale or a shift before its upsampling, which the kernels do as they read it."""
     return unrepeated(operand, repeats_of(operand))
 
@@ -283,7 +288,7 @@ def added(value: Value, operand: Value, dtype: torch.dtype) -> Value:
     """``operand`` has the rank of ``value``, and broadcasts to its shape."""
     if line := as_line(operand, value.shape):
         return _with_line(*_opened(value), line, value, dtype)
-    if (field := _smallest(operand)).shape != value.shape:
+    if (field := smallest(operand)).shape != value.shape:
         inputs, options = _opened(value, "shift")
         return Chain(inputs._replace(shift=field), options, dtype)
     (inputs, options), (residual, bias) = _opened(value, "residual"), without_bias(operand)
@@ -309,7 +314,7 @@ def multiplied(value: Value, operand: Value, dtype: torch.dtype) -> Value:
     inputs, options = _opened(value, "scale", "shift", "residual")
     if line and len(line.shape) == 1 and options.norm and not (inputs.weight or inputs.bias):
         return Chain(inputs._replace(weight=line), options, dtype)
-    return Chain(inputs._replace(scale=line or _smallest(operand)), options, dtype)
+    return Chain(inputs._replace(scale=line or smallest(operand)), options, dtype)
 
 
 def scaled_norm(value: Value, number: float, dtype: torch.dtype) -> Value | None:

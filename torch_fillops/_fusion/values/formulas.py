@@ -43,6 +43,10 @@ class Formula(Value):
         self.arguments = tuple(Tensor if isinstance(argument, Value) else argument for argument in arguments)
         self.function, self.term = function, (term.name, term.dim, term.eps)
 
+    @property
+    def operands(self) -> Sequence[Value]:
+        return self.inputs[: self.arguments.count(Tensor)]
+
     def prepare(self) -> None:
         """The values of its term may never be needed."""
 

@@ -1,24 +1,31 @@
-"""Two processes on loopback that run a function together. They stay up between tests, since starting takes seconds."""
+"""Processes on loopback that run a function together. They stay up between tests, since starting takes seconds."""
 
 import contextlib
 import datetime
+import functools
+import importlib
+import inspect
 import multiprocessing
 import os
 import socket
 import traceback
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-WORLD = 2
+if not dist.is_available():
+    pytest.skip("needs torch.distributed", allow_module_level=True)
+
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 
-def _serve(rank, store, pipe):
+def _serve(rank, world, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     torch.set_num_threads(1)
     patience = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", store=dist.FileStore(store, WORLD), rank=rank, world_size=WORLD, timeout=patience)
+    dist.init_process_group("gloo", store=dist.FileStore(store, world), rank=rank, world_size=world, timeout=patience)
     while True:
         function, args = pipe.recv()
         torch.manual_seed(0)
@@ -30,15 +37,16 @@ def _serve(rank, store, pipe):
 
 
 class Ranks:
-    def __init__(self, folders):
-        self.folders, self.processes, self.pipes = folders, [], []
+    def __init__(self, folders, world):
+        self.folders, self.world, self.processes, self.pipes = folders, world, [], []
 
     def run(self, function, *args):
         if not self.processes:
             context, store = multiprocessing.get_context("spawn"), str(self.folders.mktemp("ranks") / "store")
-            for rank in range(WORLD):
+            for rank in range(self.world):
                 ours, theirs = context.Pipe()
-                self.processes.append(context.Process(target=_serve, args=(rank, store, theirs), daemon=True))
+                own = rank, self.world, store, theirs
+                self.processes.append(context.Process(target=_serve, args=own, daemon=True))
                 self.processes[-1].start()
                 self.pipes.append(ours)
                 theirs.close()
@@ -52,7 +60,7 @@ class Ranks:
                 waiting.remove(ready[0])
                 failure = ready[0].recv()
                 assert failure is None, failure
-        except BaseException:  # The other rank may be waiting in a collective.
+        except BaseException:  # Another rank may be waiting in a collective.
             self.stop()
             raise
 
@@ -61,6 +69,39 @@ class Ranks:
             process.kill()
             process.join()
         self.processes, self.pipes = [], []
+
+
+_BODIES = {}
+
+
+def _run_body(module, name, options):
+    importlib.import_module(module)
+    _BODIES[module, name](**options)
+
+
+def on_every_rank(body):
+    """A test that runs its body on the ``ranks`` of its module's fixture."""
+
+    def test(ranks, **options):
+        ranks.run(_run_body, body.__module__, body.__name__, options)
+
+    _BODIES[body.__module__, body.__name__] = body
+    names = ["ranks", *inspect.signature(body).parameters]
+    test.__signature__ = inspect.Signature([inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names])
+    return test
+
+
+@functools.cache
+def mesh(*shape):
+    """By default it has all the ranks in one dim."""
+    return init_device_mesh("cpu", shape or (dist.get_world_size(),))
+
+
+@functools.cache
+def mesh_of(count):
+    """The first so many ranks, or None on the others."""
+    first = DeviceMesh("cpu", [*range(count)])
+    return first if dist.get_rank() < count else None
 
 
 class _Collectives(TorchDispatchMode):

@@ -1,0 +1,91 @@
+"""Measure large decodes on a GPU: stock, in diffusers' tiles, after ``optimize``, and in strips with ``low_memory``."""
+
+import argparse
+import copy
+import functools
+import json
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torch_fillops as fo
+
+from . import timing
+from .model_cases import LARGE_CASES, ModelCase
+from .models import relative_error, setup_with_diffusers
+from .turns import Turn, add_jobs_option, in_turns
+
+_MOST_ROUNDS, _SECONDS = 15, 1.0
+"""Each of our two contenders is timed for about so long, and at least once."""
+_ONLY_IN_STRIPS = {"kl_8192"}
+
+
+def measure(name: str, turn: Turn) -> dict[str, Any]:
+    case = LARGE_CASES[name]
+    stock, x, _ = case.prepared()
+    models: dict[str, Any] = {name: copy.deepcopy(stock) for name in ("strips", "optimize", "tiles")} | {"stock": stock}
+    fo.optimize(models["optimize"])
+    fo.optimize(models["strips"], low_memory=True)
+    models["tiles"].enable_tiling()
+    if name in _ONLY_IN_STRIPS:
+        with turn:
+            return {"name": name, "title": case.title, "strips": _once(case, models["strips"], x)[0]}
+    case.call(models["strips"], x)  # It compiles most kernels, and needs little memory.
+    torch.cuda.empty_cache()
+    with turn:
+        row, results = {}, {}
+        for contender, model in models.items():
+            for _ in range(1 + (contender in ("strips", "optimize"))):
+                case.call(model, x)
+            row[contender], results[contender] = _once(case, model, x)
+        calls = {name: functools.partial(case.call, models[name], x) for name in ("strips", "optimize")}
+        rounds = range(min(int(1e3 * _SECONDS / row["strips"]["ms"]), _MOST_ROUNDS))
+        times = [{name: 1e3 * timing.seconds(call) for name, call in calls.items()} for _ in rounds]
+        for contender in calls:
+            row[contender]["ms"] = round(statistics.median([row[contender]["ms"], *(t[contender] for t in times)]), 2)
+        reference, row["reference"] = _reference(case, stock, x, row["stock"]["peak_bytes"])
+        for contender, result in results.items():
+            row[contender]["error"] = float(f"{relative_error(result.to(x.device), reference):.4g}")
+        del reference
+        torch.cuda.empty_cache()
+    return {"name": name, "title": case.title, **row}
+
+
+def _once(case: ModelCase, model: Any, x: Tensor) -> tuple[dict[str, Any], Tensor]:
+    """The figures of one call, and its result on the CPU."""
+    results, seconds = [], []
+    peak = timing.peak_bytes(lambda: seconds.append(timing.seconds(lambda: results.append(case.call(model, x)))))
+    assert results[0].isfinite().all()
+    result = results.pop().cpu()
+    torch.cuda.empty_cache()  # Short of memory, cuDNN would pick a slow plan and keep it.
+    return {"ms": round(1e3 * seconds[0], 2), "peak_bytes": peak}, result
+
+
+def _reference(case: ModelCase, stock: Any, x: Tensor, peak: int) -> tuple[Tensor, str]:
+    """An untiled decode in fp32. It is stock's where that fits, and else that of ``optimize`` without strips."""
+    model, fits = copy.deepcopy(stock).float(), 2.2 * peak < torch.cuda.mem_get_info()[0]
+    if not fits:
+        fo.optimize(model)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        return case.call(model, x.float()), "stock" if fits else "optimize"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.strips", description=__doc__)
+    parser.add_argument("--name", nargs="+", choices=LARGE_CASES, default=[*LARGE_CASES], help="run these decodes")
+    add_jobs_option(parser)
+    parser.add_argument("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
+    options = parser.parse_args(argv)
+    results = setup_with_diffusers(parser) | {"jobs": options.jobs, "strips": {}}
+    for row in in_turns(measure, options.name, options.jobs, fresh=True):
+        print(row, flush=True)
+        results["strips"][row.pop("name")] = row
+        options.output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""A tensor of which each rank holds a band of rows."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..._norms.partials import combined
+from ...geometry.integers import dense_strides, memory_order
+from ...geometry.rows import overlap, union, widened
+from ..values.base import Computed, Shape, Strides, Value, copy_into, empty
+from .ranks import Ranks
+from .rows import Pieces
+
+GATHERS = "gathers"
+"""The purpose of a gather that nothing else has named."""
+
+_MARGIN = 2
+"""A band has room for so many rows of its neighbours on each side. Only a wider border takes a copy of the band."""
+
+
+def with_margins(shape: Shape, dim: int, ranks: Ranks) -> Shape:
+    """The shape of the buffer for this rank's band."""
+    return *shape[:dim], len(ranks.bands(shape[dim])[ranks.rank]) + 2 * _MARGIN, *shape[dim + 1 :]
+
+
+class Band(Value):
+    """Its input is a buffer ``with_margins``. Reading it gathers the whole tensor."""
+
+    __slots__ = ("bands", "border", "dim", "purpose", "ranks")
+
+    def __init__(self, shape: Shape, buffer: Value, dim: int, ranks: Ranks, border: int, purpose: str) -> None:
+        super().__init__(shape, buffer.dtype, (buffer,))
+        self.dim, self.ranks, self.purpose, self.bands = dim, ranks, purpose, ranks.bands(shape[dim])
+        self.border = border
+        """How many rows of its margins every rank has."""
+
+    @property
+    def own(self) -> range:
+        return self.bands[self.ranks.rank]
+
+    def view(self, rows: range) -> Tensor:
+        return self.inputs[0].read().narrow(self.dim, rows.start - self.own.start + _MARGIN, len(rows))
+
+    def compute(self, strides: Strides | None, out: Tensor | None = None) -> Tensor:
+        buffer, dim = self.inputs[0].read(), self.dim
+        order = memory_order(buffer.shape, buffer.stride())
+        longest = range(self.own.start, self.own.start + max(map(len, self.bands)))  # It may end in the margin.
+        stack = self.ranks.all_gather(self.view(longest).movedim(1, -1).contiguous(), self.purpose).movedim(-1, 2)
+        out = empty(buffer, self.shape, strides or dense_strides(self.shape, order), self.dtype) if out is None else out
+        for rows, band in zip(self.bands, stack, strict=True):
+            copy_into(out.narrow(dim, rows.start, len(rows)), band.narrow(dim, 0, len(rows)))
+        return out
+
+    def provide(self, pieces: Pieces, wanted: Sequence[Sequence[range]]) -> None:
+        """Give ``pieces`` the rows that this rank wants. Each rank also knows those that the others want."""
+        pairs = zip(self.bands, wanted, strict=True)
+        reach = max((max(own.start - r.start, r.stop - own.stop) for own, each in pairs for r in each), default=0)
+        if reach <= _MARGIN:
+            self._fill_margins(reach)
+            pieces.starts, pieces.inputs = (self.own.start - _MARGIN,), (Computed(self.inputs[0].read()),)
+            return
+        wanted, buffer = [*map(union, wanted)], self.inputs[0].read()
+        shapes = ((*self.shape[: self.dim], len(r), *self.shape[self.dim + 1 :]) for r in wanted[self.ranks.rank])
+        order = memory_order(buffer.shape, buffer.stride())
+        outs = [empty(buffer, shape, dense_strides(shape, order), self.dtype) for shape in shapes]
+        self._fetch(wanted, outs)
+        pieces.starts, pieces.inputs = tuple(r.start for r in wanted[self.ranks.rank]), tuple(map(Computed, outs))
+
+    def _fill_margins(self, border: int) -> None:
+        if border <= self.border:
+            return
+        wanted = []
+        for own in self.bands:
+            old, new = (widened(own, width, self.shape[self.dim]) for width in (self.border, border))
+            wanted.append([range(new.start, old.start), range(old.stop, new.stop)])
+        self._fetch(wanted, [*map(self.view, wanted[self.ranks.rank])])
+        self.border = border
+
+    def _fetch(self, wanted: Sequence[Sequence[range]], outs: Sequence[Tensor]) -> None:
+        """``outs`` has a tensor for each range that this rank wants."""
+        rank = self.ranks.rank
+        sent = [[self.view(part) for rows in each if (part := overlap(rows, self.own))] for each in wanted]
+        received = [
+            [
+                out.narrow(self.dim, part.start - rows.start, len(part))
+                for rows, out in zip(wanted[rank], outs, strict=True)
+                if (part := overlap(rows, band))
+            ]
+            for band in self.bands
+        ]
+        for out, piece in zip(received[rank], sent[rank], strict=True):
+            copy_into(out, piece)
+        sent[rank] = received[rank] = []
+        self.ranks.exchange(sent, received, self.inputs[0].read())
+
+    def merged(self, table: Tensor, eps: float) -> Tensor:
+        """A norm's table of statistics for the whole tensor, from that of this rank's band."""
+        mean, inv_std, offset, variance = self.ranks.all_gather(table, "partials").double().unbind(1)
+        counts = torch.stack([torch.full_like(mean[0], len(rows)) for rows in self.bands])  # Only their ratios matter.
+        count, mean, squares = combined(torch.stack([counts, mean - offset / inv_std, variance * counts], 1))
+        inv_std, rounded = (squares / count + eps).rsqrt(), mean.to(table.dtype)
+        return torch.stack([rounded, inv_std, (rounded - mean) * inv_std, squares / count]).to(table.dtype)

@@ -1,0 +1,61 @@
+"""Writing a value a strip at a time, into new memory or over a tensor that it reads."""
+
+from collections import deque
+
+from torch import Tensor
+
+from ..._compat.subclasses import storage_id
+from ...geometry.rows import overlap, strips_of
+from ...kernels.common.records import ceil_div
+from .. import sizes
+from ..values.base import Computed, Memory, Value, channels_last_strides, copied, count_pass, pending
+from ..values.chains import Chain
+from .rows import cut
+
+_USUAL_COUNT = 8
+"""The input and the result of a strip then add a quarter of a tensor to the peak, and its borders little work."""
+_MOST_BYTES = 2**30
+"""No convolution then reaches 2^31 elements, past which cuDNN lacks its fast kernels."""
+
+
+def strip_count(nbytes: int) -> int:
+    """For a step whose largest tensor has this size."""
+    return max(min(nbytes // max(sizes.LEAST_STRIP_BYTES, 1), _USUAL_COUNT), ceil_div(nbytes, _MOST_BYTES))
+
+
+def write_strips(value: Value, out: Tensor, dim: int, first: int, count: int, spent: Value | None) -> None:
+    """``out`` is for the rows from ``first`` on. It is new, or holds the same rows of the ``spent`` leaf of the value.
+
+    A strip is then held back until no later one needs the rows that it replaces.
+    """
+    strips = strips_of(range(first, first + out.shape[dim]), count)
+    cuts = deque(cut(value, dim, rows) for rows in strips)
+    needed = [[read.rows for read in reads if read.source is spent and read.dim == dim] for _, reads in cuts]
+    held: dict[range, Value] = {}
+    for at, rows in enumerate(strips):
+        if len(strips) > 1:
+            count_pass("strip")
+        held[rows] = cuts.popleft()[0]
+        if spent:
+            held[rows] = _apart_from(held[rows], out.narrow(dim, rows.start - first, len(rows)))
+        for ready in [
+            own for own in held if not any(overlap(own, read) for later in needed[at + 1 :] for read in later)
+        ]:
+            held.pop(ready).write(out.narrow(dim, ready.start - first, len(ready)), Memory())
+
+
+def _apart_from(strip: Value, out: Tensor) -> Value:
+    """The strip, once it reads nothing more of the storage of ``out``, unless a kernel does so in place."""
+
+    def shares(value: Value | None) -> bool:
+        return value is not None and storage_id(value.read()) == storage_id(out)
+
+    def is_out(value: Value) -> bool:
+        return all(read(value.read()) == read(out) for read in (Tensor.size, Tensor.stride, Tensor.storage_offset))
+
+    if chain := pending(strip, Chain):
+        in_place = chain.inputs.source, chain.inputs.residual
+        others = chain.inputs._replace(source=None, residual=None)  # type: ignore[arg-type]
+        if all(is_out(value) for value in in_place if value and shares(value)) and not any(map(shares, others)):
+            return strip
+    return Computed(copied(strip.read(), channels_last_strides(strip.shape))) if shares(strip) else strip
