@@ -96,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--name", nargs="+", choices=LARGE_CASES, default=_NAMES, help="run these decodes")
     parser.add_argument("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
     options = parser.parse_args(argv)
-    results = setup_with_diffusers(parser) | {"bands": {}}
+    results: dict[str, Any] = setup_with_diffusers(parser) | {"bands": {}}
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_rank, (folder, options.name), SHARING)
         for name in options.name:

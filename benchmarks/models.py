@@ -82,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add_jobs_option(parser)
     parser.add_argument("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
     options = parser.parse_args(argv)
-    results = setup_with_diffusers(parser) | {"jobs": options.jobs, "models": {}}
+    results: dict[str, Any] = setup_with_diffusers(parser) | {"jobs": options.jobs, "models": {}}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     work = functools.partial(measure, compiled=not options.no_compile)
     names = options.name or [*(TRAINING_CASES if options.training else INFERENCE_CASES)]

@@ -37,7 +37,8 @@ def measure(name: str, turn: Turn) -> dict[str, Any]:
     case.call(models["strips"], x)  # It compiles most kernels, and needs little memory.
     torch.cuda.empty_cache()
     with turn:
-        row, results = {}, {}
+        row: dict[str, Any] = {}
+        results = {}
         for contender, model in models.items():
             for _ in range(1 + (contender in ("strips", "optimize"))):
                 case.call(model, x)
@@ -80,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add_jobs_option(parser)
     parser.add_argument("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
     options = parser.parse_args(argv)
-    results = setup_with_diffusers(parser) | {"jobs": options.jobs, "strips": {}}
+    results: dict[str, Any] = setup_with_diffusers(parser) | {"jobs": options.jobs, "strips": {}}
     for row in in_turns(measure, options.name, options.jobs, fresh=True):
         print(row, flush=True)
         results["strips"][row.pop("name")] = row

@@ -229,6 +229,12 @@ def group_gradients(grad, _, x, weight, *rest):
     return torch.func.vjp(lambda x, weight: epilogue(group_norm(x, weight)), x, weight)[1](grad)
 
 
+def group_partials(x, _, groups):
+    rows = x.reshape(len(x) * groups, -1)
+    mean = rows.mean(1)
+    return torch.stack([torch.full_like(mean, rows.shape[1]), mean, (rows - mean[:, None]).square().sum(1)])
+
+
 def group_stats(x, *_):
     variance, mean = torch.var_mean(x.reshape(4, -1), 1, correction=0)
     return mean, (variance + 1e-5).rsqrt()
@@ -243,6 +249,7 @@ NORMS = [
     Row("norm_reshape", lambda: (last(2, 4, 3, 3), "group", 2), lambda x, *_: x.reshape(4, 2, 3, 3).transpose(0, 1)),
     Row("norm_unreshape", lambda: (leaf(4, 2, 3), "layer", [2, 4, 3]), lambda x, *_: x.transpose(0, 1)),
     Row("norm_stats", lambda: (last(2, 4, 3, 3), "group", 2), group_stats),
+    Row("norm_partials", lambda: (last(2, 4, 3, 3), "group", 2), group_partials),
     Row(
         "whiten",
         lambda: (last(2, 4, 1, 3), leaf(2), leaf(2), "layer"),

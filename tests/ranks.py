@@ -7,6 +7,7 @@ import importlib
 import inspect
 import multiprocessing
 import os
+import re
 import socket
 import traceback
 
@@ -94,7 +95,9 @@ def on_every_rank(body):
 @functools.cache
 def mesh(*shape):
     """By default it has all the ranks in one dim."""
-    return init_device_mesh("cpu", shape or (dist.get_world_size(),))
+    return init_device_mesh(
+        "cpu", shape or (dist.get_world_size(),), mesh_dim_names=("outer", "inner")[-len(shape) or -1 :]
+    )
 
 
 @functools.cache
@@ -104,16 +107,20 @@ def mesh_of(count):
     return first if dist.get_rank() < count else None
 
 
+_SENDS = re.compile("all_|scatter|broadcast")
+
+
 class _Collectives(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.seen = []
+        self.seen, self.sizes = [], []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented  # It comes back as operators on the shards.
         if "c10d" in func.namespace or func.namespace == "_dtensor":
             self.seen.append(str(func))
+            self.sizes += [args[0].nbytes] if isinstance(args[0], torch.Tensor) and _SENDS.search(str(func)) else []
         return func(*args, **(kwargs or {}))
 
 
@@ -123,3 +130,12 @@ def communicates(expected):
     with _Collectives() as mode:
         yield
     assert bool(mode.seen) == expected, mode.seen
+
+
+@contextlib.contextmanager
+def sends_at_most(nbytes):
+    """Assert that the block runs a collective, and that this rank gives no more than this to all of them together."""
+    with _Collectives() as mode:
+        yield
+    assert mode.sizes
+    assert sum(mode.sizes) <= nbytes, mode.sizes

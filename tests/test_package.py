@@ -86,3 +86,10 @@ def test_importing_loads_no_compiler_and_owns_no_other_name():
 )
 def test_the_examples(name, checks):
     assert run_python(f"examples/{name}.py", interpret=INTERPRET).count(f"matches torch (backend: {BACKEND})") == checks
+
+
+def test_the_example_for_torchrun():
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    output = run_python(*torchrun, "examples/decode_on_ranks.py", interpret=INTERPRET)
+    assert f"matches torch (backend: {BACKEND})" in output
+    assert ("x borders" in output) == (BACKEND != "torch")

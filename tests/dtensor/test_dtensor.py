@@ -270,7 +270,7 @@ def test_pad(placement):
     def with_value(x, value):
         return F.pad(x - value, (2, -1, 0, 0)) + value
 
-    local, grads = placement != "shard 3", placement not in ("avg", "max")
+    local, grads = None if placement == "shard 3" else True, placement not in ("avg", "max")
     for ours, reference, others in [
         (lambda x: fo.pad(x, (2, 1, 0, 0), "reflect"), lambda x: F.pad(x, (2, 1, 0, 0), "reflect"), []),
         (lambda x: fo.pad_to(x, 9, value=4), lambda x: F.pad(x, (0, 4), value=4), []),
@@ -278,7 +278,7 @@ def test_pad(placement):
     ]:
         inputs, placements = [numbers(), *others], [placement, *[None] * len(others)]
         result = assert_acts_like(ours, reference, inputs, placements, local=local, grads=grads)
-        assert result.placements == (PLACEMENTS[placement] if local else Replicate(),)
+        assert result.placements == (PLACEMENTS[placement],)
 
 
 @pytest.mark.parametrize(
@@ -344,10 +344,13 @@ NORMS = {
 def test_norms(name, placement):
     ours, reference, free = NORMS[name]
     local = placement == "replicate" or getattr(PLACEMENTS[placement], "dim", None) in free
+    local = (
+        None if (name, placement) == ("channel", "shard 3") else local
+    )  # Whether its pad moves rows depends on sizes.
     for shape, of_parameters in (((3, 3, 4, 5), "replicate"), ((1, 1, 4, 3), None)):
         inputs = [numbers(*shape), numbers(shape[1]), numbers(shape[1])]
         result = assert_acts_like(ours, reference, inputs, [placement, *[of_parameters] * 2], local=local)
-        assert result.placements == (PLACEMENTS[placement] if local else Replicate(),)
+        assert result.placements == (Replicate() if placement == "sum" else PLACEMENTS[placement],)
     with torch.inference_mode():
         assert_holds(ours(spread(inputs[0], placement), *inputs[1:]), reference(*inputs))
 
@@ -364,7 +367,8 @@ def test_the_operands_of_the_steps_follow_the_shards(kind, placement):
     local = placement in ("shard 0", "shard 1") or (placement == "shard 2" and kind != "instance")
     placements = [placement if x.shape == inputs[0].shape else None for x in inputs]
     result = assert_acts_like(ours, torchs, inputs, placements, local=local)
-    assert result.placements == (PLACEMENTS[placement] if local else Replicate(),)
+    is_gathered = placement in ("shard 3", "sum")  # The scale is upsampled along dim 3.
+    assert result.placements == (Replicate() if is_gathered else PLACEMENTS[placement],)
 
 
 @pytest.mark.parametrize("of_out", ["shard 0", "shard 1", "replicate", None])
@@ -385,7 +389,7 @@ def test_out_keeps_its_placement(of_out):
         fo.epilogue(x, scale=x, out=x)
 
 
-@pytest.mark.parametrize("placement", ["shard 0", "shard 1", "sum"])
+@pytest.mark.parametrize("placement", ["shard 0", "shard 1", "shard 2", "sum"])
 @pytest.mark.parametrize("of_statistics", [None, "replicate", "shard 0"])
 @on_every_rank
 def test_running_statistics_are_those_of_the_whole_batch(placement, of_statistics):
@@ -439,9 +443,11 @@ def test_the_other_operators_gather_their_input():
 
 
 @pytest.mark.graphs
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    ("backend", "placement"), [("aot_eager", "shard 3"), ("inductor", "shard 0"), ("inductor", "shard 3")]
+)
 @on_every_rank
-def test_compiled(backend):
+def test_compiled(backend, placement):
     def ours(x, buffer):
         fo.fill_regions_(buffer, [(30, 90)], 2)
         return fo.group_norm(fo.pad(x, (1, 1), "circular"), 1)
@@ -449,7 +455,7 @@ def test_compiled(backend):
     buffer = spread(expected := numbers(), "shard 3")
     compiled = torch.compile(ours, backend=backend, fullgraph=True)
     reference = lambda x: F.group_norm(F.pad(x, (1, 1, 0, 0), "circular"), 1)  # noqa: E731
-    assert_acts_like(lambda x: compiled(x, buffer), reference, [numbers()], ["shard 0"], local=None)
+    assert_acts_like(lambda x: compiled(x, buffer), reference, [numbers()], [placement], local=None)
     expected.view(-1)[30:90] = 2
     assert_holds(buffer, expected)
 

@@ -13,9 +13,14 @@ from .._library.autograd import differentiate
 from .._library.declaration import Kernel, Operator
 from .._library.dispatch import written_tensors
 from .._norms.operators import through_operator
-from . import fills, norms, pads, shards
+from . import fills, norms, pads, shards, statistics
 
-_RULES: dict[str, Kernel] = {**fills.RULES, "pad": pads.pad, "norm_stats": norms.norm_stats}
+_RULES: dict[str, Kernel] = {
+    **fills.RULES,
+    "pad": pads.pad,
+    "norm_partials": statistics.norm_partials,
+    "norm_stats": statistics.norm_stats,
+}
 """By the name of the operator. Each takes all of its arguments as keywords."""
 
 

@@ -89,16 +89,18 @@ def moved(placements: Placements, dims: dict[int, int]) -> list[Placement]:
     return [Shard(dims[dim]) if (dim := dim_of(placement)) in dims else Replicate() for placement in placements]
 
 
+def placed(tensor: Tensor, mesh: DeviceMesh, placements: Placements) -> DTensor:
+    tensor = distributed(tensor, mesh)
+    return tensor if tuple(placements) == tensor.placements else tensor.redistribute(mesh, placements)
+
+
 def local(tensor: Tensor, mesh: DeviceMesh, placements: Placements, summed: Sequence[bool] = ()) -> Tensor:
     """This rank's part under ``placements``. Its gradient is a partial sum along the mesh dims that are ``summed``."""
-    tensor = distributed(tensor, mesh)
-    if tuple(placements) != tensor.placements:
-        tensor = tensor.redistribute(mesh, placements)
     gradients = [
         placement if dim_of(placement) is not None else Partial() if is_summed else Replicate()
         for placement, is_summed in zip(placements, summed or [False] * mesh.ndim, strict=True)
     ]
-    return tensor.to_local(grad_placements=gradients)
+    return placed(tensor, mesh, placements).to_local(grad_placements=gradients)
 
 
 def joined(

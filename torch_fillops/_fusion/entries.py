@@ -68,8 +68,21 @@ class _Replicate(_Bound):
         return replica
 
 
+class _Local:
+    """A mesh belongs to its processes. So a copy of a module shares it, and a pickle has None in its place."""
+
+    def __init__(self, mesh: Any) -> None:
+        self.mesh = mesh
+
+    def __deepcopy__(self, memo: Any) -> "_Local":
+        return self
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
 class _Reduce(_Bound):
-    """A pickle or a copy holds the stock module, and names only ``new_module``. A mesh belongs to its processes."""
+    """A pickle or a copy holds the stock module, and names only ``new_module``."""
 
     __slots__ = ()
 
@@ -81,7 +94,8 @@ class _Reduce(_Bound):
         if build is not copyreg.__newobj__ or rest[0] != (kind,):  # type: ignore[attr-defined]
             return build, *rest
         exact, always, cuts = self.settings.choices
-        return new_module, (kind, exact, always, bool(cuts and cuts.low_memory)), *rest[1:]
+        low_memory, mesh = cuts or Cuts()
+        return new_module, (kind, exact, always, low_memory, None if mesh is None else _Local(mesh)), *rest[1:]
 
 
 def _bind(module: Module, settings: Settings) -> None:
@@ -104,9 +118,12 @@ def detach(module: Module) -> None:
         module.__class__ = stock
 
 
-def new_module(kind: Any, exact: Exactness, always: bool = False, low_memory: bool = False) -> Module:
+def new_module(
+    kind: Any, exact: Exactness, always: bool = False, low_memory: bool = False, local: _Local | None = None
+) -> Module:
     """An empty optimized module. Pickles name this function."""
-    attach(module := object.__new__(kind), Choices(exact, always, Cuts(low_memory) if low_memory else None))
+    cuts = Cuts(low_memory, local and local.mesh) if low_memory or local else None
+    attach(module := object.__new__(kind), Choices(exact, always, cuts))
     return module
 
 

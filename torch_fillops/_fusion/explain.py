@@ -18,8 +18,7 @@ from .._core.backend import uses_kernels
 from . import sizes
 from .calls import thread
 from .context import Context
-from .cuts.bands import GATHERS
-from .cuts.ranks import Ranks
+from .cuts.ranks import GATHERS, Ranks
 from .cuts.schedule import Schedule
 from .effects import Writes, tensors_in, writes_of
 from .payoff import Trial, is_arithmetic

@@ -21,7 +21,7 @@ LEAST_FILTER_BYTES = LEAST_BYTES * 4
 """The same for copies of filters, which all share one kernel."""
 
 LEAST_STRIP_BYTES = LEAST_BYTES * 32
-"""The host takes as long for a smaller strip as the GPU. So a tensor is cut only if it has twice as many."""
+"""The host takes as long for a smaller strip as the GPU. So a tensor is cut only if it has over twice as many."""
 
 LEAST_POSITIONS = LEAST_BYTES // 128
 """A convolution with fewer outputs for each filter takes less time than deriving other filters for it would."""

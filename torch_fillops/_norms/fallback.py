@@ -135,10 +135,19 @@ def update_running(
     running: Running, table: Tensor, input: Tensor, write: Callable[[Tensor, Tensor], object] = Tensor.copy_
 ) -> None:
     """Blend in the statistics of ``input``. Where every sample has its own, their average counts."""
-    if not input.numel():
-        return
-    count = input.numel() // table.shape[1]
-    mean, *_, variance = table.unflatten(1, (-1, running.mean.shape[0])).mean(1)
+    if input.numel():
+        blend_running(running, table[0], table[-1], input.numel() // table.shape[1], write)
+
+
+def blend_running(
+    running: Running,
+    mean: Tensor,
+    variance: Tensor,
+    count: int,
+    write: Callable[[Tensor, Tensor], object] = Tensor.copy_,
+) -> None:
+    """For statistics of ``count`` elements each."""
+    mean, variance = (row.unflatten(0, (-1, running.mean.shape[0])).mean(0) for row in (mean, variance))
     for old, new in ((running.mean, mean), (running.var, variance + variance / (count - 1))):
         write(old, (1 - running.momentum) * old.to(new.dtype) + running.momentum * new)
 

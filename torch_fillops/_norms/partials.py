@@ -54,15 +54,15 @@ def merge_partials(
 
 def combined(stack: Tensor) -> Tensor:
     """The partials of all the parts along dim 0 together."""
-    counts, (_, means, squares) = stack[:, 0].detach(), stack.unbind(1)
+    counts, means, squares = stack[:, 0].detach(), stack[:, 1], stack[:, 2]
     mean = (counts * means).sum(0) / (count := counts.sum(0)).clamp(min=1)
     return torch.stack([count, mean, (squares + counts * (means - mean).square()).sum(0)])
 
 
 def concluded(partials: Tensor, eps: float, unbiased: bool = False) -> tuple[Tensor, Tensor]:
     """The mean and ``inv_std``. Like those of ``norm_stats``, they are NaN for no elements."""
-    count, mean, squares = partials.unbind(0)
-    return mean.where(count > 0, torch.nan), (squares / (count.detach() - unbiased).clamp(min=0) + eps).rsqrt()
+    count, mean, squares = partials[0].detach(), partials[1], partials[2]
+    return mean.where(count > 0, torch.nan), (squares / (count - int(unbiased)).clamp(min=0) + eps).rsqrt()
 
 
 def partials_of(input: Tensor, matrices: Matrices, dtype: torch.dtype) -> Tensor:
@@ -131,7 +131,7 @@ class _Partials(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         input, (count, mean, _) = ctx.saved_tensors
-        return sloped(input, ctx.grouping, mean, 2 * grad[2], grad[1] / count.detach()), None
+        return sloped(input, ctx.grouping, mean, 2 * grad[2], grad[1] / count.detach().clamp(min=1)), None
 
 
 _PARTIALS = declare(

@@ -1,6 +1,10 @@
-"""The positions of a dim that one rank holds."""
+"""The positions of a dim that one rank holds, before a pad and after it."""
 
-from ..kernels.common.records import ceil_div
+from typing import NamedTuple
+
+from ..kernels.common.records import Rule, ceil_div
+from .pad import Border
+from .rows import overlap
 
 Ranges = tuple[tuple[int, int], ...]
 """Half-open, in rising order."""
@@ -20,3 +24,49 @@ def _chunk(ranges: Ranges, count: int, number: int) -> Ranges:
             parts.append((first, last))
         skipped -= end - begin
     return tuple(parts)
+
+
+def shards_of(size: int, count: int) -> list[range]:
+    """The positions of each rank of a plain shard."""
+    length = ceil_div(size, count)
+    return [overlap(range(rank * length, (rank + 1) * length), range(size)) for rank in range(count)]
+
+
+class PaddedShard(NamedTuple):
+    """One rank's positions of a padded dim, in order. They count the elements of any prefix, and then the input's."""
+
+    lower: int
+    """So many constants come first, and ``upper`` ones last."""
+    before: list[int]
+    kept: range
+    """Elements that the rank holds already."""
+    after: list[int]
+    upper: int
+
+
+def padded_shards(size: int, prefix: int, border: Border, count: int) -> list[PaddedShard]:
+    """Both the input, of this ``size``, and the result are divided among ``count`` ranks."""
+    (lower, upper, mode), extent, found = border, prefix + size, []
+    for held, own in zip(shards_of(size, count), shards_of(extent + lower + upper, count), strict=True):
+        whole = range(own.start - lower, own.stop - lower)
+        read = whole if mode.rereads else overlap(whole, range(extent))
+        kept = overlap(read, range(held.start + prefix, held.stop + prefix)) or range(read.stop, read.stop)
+        before, after = (
+            [_element(at, extent, border) for at in positions]
+            for positions in (range(read.start, kept.start), range(kept.stop, read.stop))
+        )
+        constants = min(read.start - whole.start, len(whole))
+        found.append(PaddedShard(constants, before, kept, after, len(whole) - constants - len(read)))
+    return found
+
+
+def _element(position: int, extent: int, border: Border) -> int:
+    """The element that a pad reads, for a position that counts from the first element."""
+    lower, upper, mode = border
+    if mode.mirrors:
+        phase = position % max(2 * (extent - 1 + mode.repeats_edge), 1)
+        return min(phase, 2 * (extent - 1) + mode.repeats_edge - phase)
+    if mode.rule is Rule.PERIODIC:  # It wraps what the crops leave.
+        first = max(-lower, 0)
+        return first + (position - first) % (extent - first + min(upper, 0))
+    return min(max(position, 0), extent - 1)

@@ -16,6 +16,7 @@ from ..traced import Traced
 from ..values.base import Computed, Shape, Value, channels_last_strides, count_pass, empty, pending
 from ..values.joins import Edge, Padded
 from ..views import view_of
+from .filters import derivation
 from .layouts import can_run_into, run_into
 from .record import Convolution
 
@@ -31,6 +32,7 @@ def _unpadded(conv: Convolution) -> tuple[Value, Edge] | None:
     return pad.with_edges([*pad.edges[:2], Edge(), *pad.edges[3:]]), edge
 
 
+@derivation
 def _folded(weight: Tensor, edge: Edge) -> Tensor:
     """The filters for one frame of the result, whose first and last taps meet this much of the pad."""
     before, after, mode = edge

@@ -22,6 +22,7 @@ from ..values.recipes import saving_less
 from ..views import same_layout
 from .cliffs import is_cliff
 from .depthwise import depthwise
+from .filters import are_shared, derivation
 from .record import Convolution
 
 
@@ -183,8 +184,9 @@ def _in_2d(x: Tensor, weight: Tensor, conv: Convolution) -> Tensor:
     return _convolve(x, weight, stride, padding, dilation, conv.transposed, extra, conv.groups)
 
 
+@derivation
 def _channels_last(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """torch makes this copy itself, at a third of our speed. That matters only for the largest filters."""
+    """torch makes this copy itself, at a third of our speed. That matters for the largest filters, and in strips."""
     layout = channels_last_format(weight.dim())
     if weight.dtype != dtype:
         return weight.to(dtype, memory_format=layout)
@@ -193,4 +195,4 @@ def _channels_last(weight: Tensor, dtype: torch.dtype) -> Tensor:
     if weight.nbytes >= sizes.LEAST_FILTER_BYTES > 0 and type(weight) is not Traced:  # Inductor's copy is as fast.
         count_pass("copy")
         return pad(weight, (), memory_format=layout)
-    return weight if weight.is_contiguous() else weight.contiguous(memory_format=layout)
+    return weight if weight.is_contiguous() and not are_shared() else weight.contiguous(memory_format=layout)

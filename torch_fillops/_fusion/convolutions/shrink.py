@@ -19,6 +19,7 @@ from ..values.base import Computed, Shape, Value, channels_last_strides, count_p
 from ..values.chains import with_bias
 from ..values.gathers import repeated, repeats_of, unrepeated, unshuffled
 from ..values.joins import Edge, Padded, padded
+from .filters import derivation
 from .frames import of_one_frame, with_ends_apart
 from .layouts import run
 from .record import Convolution
@@ -146,16 +147,20 @@ def _in_pairs(conv: Convolution) -> Value:
     With channels last, input and result are then only views. It takes 4/3 of the arithmetic, in a much faster kernel.
     """
     count_pass("convolution of pairs")
-    (filters, _, *kernel), zeros = conv.weight.shape, conv.padding[-1]
-    more = [0, 0] * len(kernel) + [0, -filters % 4]
-    taps = torch.stack([F.pad(conv.weight, [first, 1 - first, *more]) for first in (0, 1)]).flatten(0, 1)
-    weight = taps.unflatten(-1, (2, 2)).movedim(-1, 1).flatten(1, 2)
+    filters, zeros, weight = conv.weight.shape[0], conv.padding[-1], _of_pairs(conv.weight)
     x = conv.input.read_as(channels_last_strides(conv.input.shape))
     if type(x) is Traced:
         singles = handle_torch_function(convolve_pairs, (x,), x, weight, conv.padding)
     else:
         singles = convolve_pairs(x, weight, conv.padding)
     return Computed(singles[:, :filters, ..., zeros : zeros + conv.shape[-1]])
+
+
+@derivation
+def _of_pairs(weight: Tensor) -> Tensor:
+    more = [0, 0] * (weight.dim() - 2) + [0, -weight.shape[0] % 4]
+    taps = torch.stack([F.pad(weight, [first, 1 - first, *more]) for first in (0, 1)]).flatten(0, 1)
+    return taps.unflatten(-1, (2, 2)).movedim(-1, 1).flatten(1, 2)
 
 
 def convolve_pairs(x: Tensor, weight: Tensor, padding: Shape) -> Tensor:

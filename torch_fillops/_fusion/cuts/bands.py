@@ -12,9 +12,6 @@ from ..values.base import Computed, Shape, Strides, Value, copy_into, empty
 from .ranks import Ranks
 from .rows import Pieces
 
-GATHERS = "gathers"
-"""The purpose of a gather that nothing else has named."""
-
 _MARGIN = 2
 """A band has room for so many rows of its neighbours on each side. Only a wider border takes a copy of the band."""
 
@@ -29,7 +26,7 @@ class Band(Value):
 
     __slots__ = ("bands", "border", "dim", "purpose", "ranks")
 
-    def __init__(self, shape: Shape, buffer: Value, dim: int, ranks: Ranks, border: int, purpose: str) -> None:
+    def __init__(self, shape: Shape, buffer: Value, dim: int, ranks: Ranks, border: int, purpose: str | None) -> None:
         super().__init__(shape, buffer.dtype, (buffer,))
         self.dim, self.ranks, self.purpose, self.bands = dim, ranks, purpose, ranks.bands(shape[dim])
         self.border = border
@@ -44,9 +41,9 @@ class Band(Value):
 
     def compute(self, strides: Strides | None, out: Tensor | None = None) -> Tensor:
         buffer, dim = self.inputs[0].read(), self.dim
-        order = memory_order(buffer.shape, buffer.stride())
+        order, purpose = memory_order(buffer.shape, buffer.stride()), self.purpose or self.ranks.reader
         longest = range(self.own.start, self.own.start + max(map(len, self.bands)))  # It may end in the margin.
-        stack = self.ranks.all_gather(self.view(longest).movedim(1, -1).contiguous(), self.purpose).movedim(-1, 2)
+        stack = self.ranks.all_gather(self.view(longest).movedim(1, -1).contiguous(), purpose).movedim(-1, 2)
         out = empty(buffer, self.shape, strides or dense_strides(self.shape, order), self.dtype) if out is None else out
         for rows, band in zip(self.bands, stack, strict=True):
             copy_into(out.narrow(dim, rows.start, len(rows)), band.narrow(dim, 0, len(rows)))
@@ -94,10 +91,11 @@ class Band(Value):
         sent[rank] = received[rank] = []
         self.ranks.exchange(sent, received, self.inputs[0].read())
 
-    def merged(self, table: Tensor, eps: float) -> Tensor:
-        """A norm's table of statistics for the whole tensor, from that of this rank's band."""
-        mean, inv_std, offset, variance = self.ranks.all_gather(table, "partials").double().unbind(1)
-        counts = torch.stack([torch.full_like(mean[0], len(rows)) for rows in self.bands])  # Only their ratios matter.
-        count, mean, squares = combined(torch.stack([counts, mean - offset / inv_std, variance * counts], 1))
-        inv_std, rounded = (squares / count + eps).rsqrt(), mean.to(table.dtype)
-        return torch.stack([rounded, inv_std, (rounded - mean) * inv_std, squares / count]).to(table.dtype)
+
+def merged_table(table: Tensor, size: int, eps: float, ranks: Ranks) -> Tensor:
+    """A norm's table of statistics for a tensor of so many rows, from that of this rank's band."""
+    mean, inv_std, offset, variance = ranks.all_gather(table, "partials").double().unbind(1)
+    counts = torch.stack([torch.full_like(mean[0], len(rows)) for rows in ranks.bands(size)])  # Only ratios matter.
+    count, mean, squares = combined(torch.stack([counts, mean - offset / inv_std, variance * counts], 1))
+    inv_std, rounded = (squares / count + eps).rsqrt(), mean.to(table.dtype)
+    return torch.stack([rounded, inv_std, (rounded - mean) * inv_std, squares / count]).to(table.dtype)

@@ -23,7 +23,7 @@ from ..values.base import (
 )
 from ..values.chains import Chain
 from ..values.passes import measuring_pass
-from .bands import GATHERS, Band, with_margins
+from .bands import Band, merged_table, with_margins
 from .convolved import Convolved
 from .ranks import Ranks
 from .rows import Pieces, cut, input_dims
@@ -50,12 +50,12 @@ class _Own(Memory):
 class Job(Value):
     """Its one input is its recipe. Once it has run it has a tensor, or else its input is a ``Band``."""
 
-    __slots__ = ("dim", "has_run", "is_contiguous", "is_inlined", "is_queued", "purpose", "runner")
+    __slots__ = ("dim", "has_run", "is_contiguous", "is_inlined", "purpose", "runner")
     is_sealed = True
 
-    def __init__(self, recipe: Value, runner: Runner, is_contiguous: bool = False, purpose: str = GATHERS) -> None:
+    def __init__(self, recipe: Value, runner: Runner, is_contiguous: bool = False, purpose: str | None = None) -> None:
         super().__init__(recipe.shape, recipe.dtype, (recipe,))
-        self.runner, self.purpose, self.has_run, self.is_queued = runner, purpose, False, False
+        self.runner, self.purpose, self.has_run = runner, purpose, False
         self.dim = _dim_to_cut(recipe)
         self.is_contiguous = is_contiguous or self.dim == 1
         self.is_inlined: bool | None = None
@@ -85,13 +85,15 @@ class Job(Value):
         (recipe,), dim, ranks = self.inputs, self.dim, self.runner.ranks
         self.has_run, self.inputs = True, ()
         ranks = ranks if ranks and dim is not None and self.shape[dim] >= ranks.count else None
-        largest = max(part.nbytes for part in steps_of(recipe, inlined=True) if part is recipe or _is_step(part))
-        count = strip_count(largest // (ranks.count if ranks else 1)) if self.runner.low_memory else 1
+        count = strip_count(_largest_bytes(recipe) // (ranks.count if ranks else 1)) if self.runner.low_memory else 1
         if dim is None or (count <= 1 and ranks is None):
             recipe.read()
             self.inputs = (recipe,)
             return
-        border, copier = int(recipe.holds_more), _Copier()  # A cache comes with the border that its reader will want.
+        border, copier = (
+            int(recipe.holds_more),
+            _Copier(self.runner.ranks),
+        )  # A cache comes with the border that its reader will want.
         recipe = copier.copy(recipe, dim)  # What only the original held is freed by this.
         rows = [widened(band, border, self.shape[dim]) for band in ranks.bands(self.shape[dim])] if ranks else []
         copier.provide(recipe, dim, rows)
@@ -107,8 +109,10 @@ class Job(Value):
         self.inputs = (stored,)
 
 
-def _is_step(value: Value) -> bool:
-    return value.tensor is None and (type(value) is not Job or is_inlined(value))
+def _largest_bytes(recipe: Value) -> int:
+    """Of all that its steps give, and that its convolutions read."""
+    steps = [part for part in steps_of(recipe, inlined=True)[1:] if part.tensor is None and type(part) is not Job]
+    return max(max(s.nbytes, s.inputs[0].nbytes if type(s) is Convolved else 0) for s in (recipe, *steps))
 
 
 def is_inlined(value: Value) -> bool:
@@ -122,6 +126,10 @@ def steps_of(recipe: Value, inlined: bool = False) -> list[Value]:
         if type(part) is not Job or (inlined and is_inlined(part)):
             parts += filter(None, part.inputs)
     return parts
+
+
+def waits_for_job(value: Value) -> bool:
+    return any(type(part) is Job and part.tensor is None for part in steps_of(value))
 
 
 def _dim_to_cut(recipe: Value) -> int | None:
@@ -159,7 +167,8 @@ class _Copier:
     like: Tensor
     """Any tensor on the job's device."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: Ranks | None) -> None:
+        self._ranks = ranks
         self._copies = weakref.WeakKeyDictionary[Value, dict[int | None, Value]]()
         self._leaves: list[_Leaf] = []
         self._bands: list[tuple[Band, Pieces]] = []
@@ -181,7 +190,7 @@ class _Copier:
             tensor = value.read()
             return self._leaf(Given(tensor) if value.memory.is_shown else Computed(tensor), dim, value)
         if type(value) is Chain and value.is_unmeasured:
-            _measure(value)
+            _measure(value, self._ranks)
         return value.rebuilt(map(self.copy, value.inputs, dims), value.shape)
 
     def _leaf(self, copy: Value, dim: int | None, original: Value) -> Value:
@@ -206,17 +215,19 @@ class _Copier:
         return None, None
 
 
-def _measure(chain: Chain) -> None:
+def _measure(chain: Chain, ranks: Ranks | None) -> None:
     """Give a norm the statistics of its whole source. Its elements stay what they were."""
     (source, bias, *_), (name, groups, eps, *_) = chain.inputs, chain.options
-    band = source.band() if type(source) is Job else None
-    band = band if band and band.dim > 1 + (name == "frame") else None
-    # Unlike an instance norm, a group norm takes a band of one element.
-    norm = Norm(
-        "frame" if name == "frame" else "group", groups or chain.shape[1], False, eps, None, (), "constant", chain.dtype
-    )
-    table = measuring_pass(norm, 0.0, band.view(band.own) if band else source.read(), read_optional(bias), None, None)
-    chain.inputs, chain.tag = (
-        chain.inputs._replace(mean=Computed(band.merged(table, eps or 0) if band else table)),
-        None,
-    )
+    kind = "frame" if name == "frame" else "group"  # Unlike an instance norm, that takes a band of one element.
+    norm = Norm(kind, groups or chain.shape[1], False, eps, None, (), "constant", chain.dtype)
+    dim = source.dim if type(source) is Job else _dim_to_cut(source)
+    if ranks and waits_for_job(source) and dim and dim > 1 + (kind == "frame") and source.shape[dim] >= ranks.count:
+        copier, bands = _Copier(ranks), ranks.bands(source.shape[dim])
+        copier.provide(source := copier.copy(source, dim), dim, bands)
+        table = measuring_pass(
+            norm, 0.0, cut(source, dim, bands[ranks.rank])[0].read(), read_optional(bias), None, None
+        )
+        table = merged_table(table, source.shape[dim], eps or 0, ranks)
+    else:
+        table = measuring_pass(norm, 0.0, source.read(), read_optional(bias), None, None)
+    chain.inputs, chain.tag = chain.inputs._replace(mean=Computed(table)), None

@@ -14,6 +14,9 @@ from ...geometry.rows import bands_of
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
+GATHERS, MIXING = "gathers", "steps that mix rows"
+"""The purpose of a gather for the model's code, and of one for a job."""
+
 
 class Ranks:
     """The ranks of one call of a model. Tensors travel as bytes, since not every backend takes every dtype."""
@@ -23,6 +26,8 @@ class Ranks:
         self.sent: Counter[str] = Counter()
         """The bytes that this rank has sent to others, for each purpose."""
         self.collectives: Counter[str] = Counter()
+        self.reader = GATHERS
+        """The purpose of any gather that is made now."""
 
     def bands(self, size: int) -> list[range]:
         return bands_of(size, self.count)

@@ -8,10 +8,11 @@ import torch
 
 from ..._core.cache import cached
 from ...geometry.rows import Placed, Window, convolution_reads, overlap, transposed_reads
+from ...kernels.common.records import ceil_div
 from ..values.base import Shape, Value
-from ..values.chains import Chain, Inputs, smallest
+from ..values.chains import Chain
 from ..values.formulas import Formula
-from ..values.gathers import Compact, Gather, gathered, narrowed, repeated
+from ..values.gathers import Compact, Gather, gathered, narrowed
 from ..values.joins import Concatenation, Edge, Padded, padded
 from .convolved import Convolved
 
@@ -92,16 +93,20 @@ def _chain_dims(chain: Chain, dim: int) -> Dims | None:
 
 
 def _chain_rows(cutter: _Cutter, chain: Chain, dims: Dims, dim: int, rows: range) -> Value:
-    """A scale or a shift stays small along ``dim`` only if these rows are whole repeats of its own."""
+    """The kernels upsample a scale or a shift by whole repeats. So rows that have a part of one take a pass apart."""
     assert not chain.is_unmeasured
-
-    def of(name: str, operand: Any, own: int | None) -> Value:
-        if own is None or name not in ("scale", "shift") or len(operand.shape) < 3:
-            return cutter.rows(operand, own, rows)
-        each = _replaced((1,) * len(operand.shape), own, chain.shape[dim] // operand.shape[own])
-        return smallest(cutter.rows(repeated(operand, each), own, rows))
-
-    return chain.rebuilt(map(of, Inputs._fields, chain.inputs, dims), _resized(chain.shape, dim, rows))
+    size, operands = chain.shape[dim], [*zip(chain.inputs, dims, strict=True)]
+    repeats = [1 if own is None else size // operand.shape[own] for operand, own in operands]  # type: ignore[union-attr]
+    for count in repeats:
+        first, end = ceil_div(rows.start, count) * count, rows.stop // count * count
+        if edge := next((at for at in (first, end) if rows.start < at < rows.stop), None):
+            halves = range(rows.start, edge), range(edge, rows.stop)
+            return Concatenation([cutter.rows(chain, dim, half) for half in halves], dim)
+    inputs = (
+        cutter.rows(operand, own, range(rows.start // count, ceil_div(rows.stop, count)))
+        for (operand, own), count in zip(operands, repeats, strict=True)
+    )
+    return chain.rebuilt(inputs, _resized(chain.shape, dim, rows))
 
 
 def _gather_dims(gather: Gather, dim: int) -> Dims | None:

@@ -8,12 +8,13 @@ from ..._compat.subclasses import storage_id
 from ...geometry.rows import overlap, strips_of
 from ...kernels.common.records import ceil_div
 from .. import sizes
+from ..convolutions.filters import sharing_filters
 from ..values.base import Computed, Memory, Value, channels_last_strides, copied, count_pass, pending
 from ..values.chains import Chain
 from .rows import cut
 
-_USUAL_COUNT = 8
-"""The input and the result of a strip then add a quarter of a tensor to the peak, and its borders little work."""
+_USUAL_COUNT = 6
+"""The input and the results of a strip then add half a tensor to the peak. More would mostly cost the host."""
 _MOST_BYTES = 2**30
 """No convolution then reaches 2^31 elements, past which cuDNN lacks its fast kernels."""
 
@@ -23,6 +24,7 @@ def strip_count(nbytes: int) -> int:
     return max(min(nbytes // max(sizes.LEAST_STRIP_BYTES, 1), _USUAL_COUNT), ceil_div(nbytes, _MOST_BYTES))
 
 
+@sharing_filters()
 def write_strips(value: Value, out: Tensor, dim: int, first: int, count: int, spent: Value | None) -> None:
     """``out`` is for the rows from ``first`` on. It is new, or holds the same rows of the ``spent`` leaf of the value.
 

@@ -24,6 +24,7 @@ from .table import (
     Work,
     as_dim,
     computed,
+    following,
     image_bytes,
     input_bytes,
     is_number,
@@ -72,7 +73,7 @@ class _Call:
         arguments = [next(values) if isinstance(arg, Tensor) else arg for arg in self.args]
         if term is not None and self.target is None:
             return Described(Formula(self.form.shape, self.form.dtype, self.function, arguments, term), self.form)
-        if schedule := postponing(self.site, self.form):
+        if schedule := postponing(self.site, self.form) or following(self.site, self.values):
             return self.described(schedule.formula("pointwise", self.form, self.function, arguments))
         result = self.function(*[each.read() if isinstance(each, Value) else each for each in arguments])
         return (

@@ -13,6 +13,7 @@ from ..._core.gate import PLAIN_TYPES, is_ordinary
 from ..._core.routes import Arguments as Arguments
 from ..._norms.reshape import NORM_DTYPES
 from ..bridge import Origin
+from ..cuts.jobs import waits_for_job
 from ..cuts.schedule import Schedule
 from ..deferred import Deferred
 from ..stock import Form, Unsure
@@ -171,6 +172,11 @@ def postponing(site: Site, *sized: Value | Form) -> Schedule | None:
     """The schedule, if it takes a step that reads and gives tensors of these sizes."""
     schedule = site.schedule
     return schedule if schedule and schedule.takes(max(math.prod(t.shape) * t.dtype.itemsize for t in sized)) else None
+
+
+def following(site: Site, values: Sequence[Value]) -> Schedule | None:
+    """The schedule, if reading these values would make it run its jobs early."""
+    return site.schedule if site.schedule and any(map(waits_for_job, values)) else None
 
 
 def as_dim(dim: Any, rank: int) -> int:

@@ -274,7 +274,7 @@ def as_line(operand: Value, shape: Sequence[int]) -> Value | None:
     return reshaped(operand, operand.shape[1:2] if operand.shape[0] == 1 else operand.shape[:2])
 
 
-def smallest(operand: Value) -> Value:
+def _smallest(operand: Value) -> Value:
     """A scale or a shift before its upsampling, which the kernels do as they read it."""
     return unrepeated(operand, repeats_of(operand))
 
@@ -288,7 +288,7 @@ def added(value: Value, operand: Value, dtype: torch.dtype) -> Value:
     """``operand`` has the rank of ``value``, and broadcasts to its shape."""
     if line := as_line(operand, value.shape):
         return _with_line(*_opened(value), line, value, dtype)
-    if (field := smallest(operand)).shape != value.shape:
+    if (field := _smallest(operand)).shape != value.shape:
         inputs, options = _opened(value, "shift")
         return Chain(inputs._replace(shift=field), options, dtype)
     (inputs, options), (residual, bias) = _opened(value, "residual"), without_bias(operand)
@@ -314,7 +314,7 @@ def multiplied(value: Value, operand: Value, dtype: torch.dtype) -> Value:
     inputs, options = _opened(value, "scale", "shift", "residual")
     if line and len(line.shape) == 1 and options.norm and not (inputs.weight or inputs.bias):
         return Chain(inputs._replace(weight=line), options, dtype)
-    return Chain(inputs._replace(scale=line or smallest(operand)), options, dtype)
+    return Chain(inputs._replace(scale=line or _smallest(operand)), options, dtype)
 
 
 def scaled_norm(value: Value, number: float, dtype: torch.dtype) -> Value | None:

@@ -1,0 +1,257 @@
+"""``optimize(model, low_memory=True)`` against stock, and the memory that it takes."""
+
+import copy
+import io
+import threading
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from torch import nn
+
+import torch_fillops as fo
+from torch_fillops._fusion.cuts import order, strips
+from torch_fillops._fusion.cuts.schedule import Schedule
+
+from ..fusion.autoencoders import AUTOENCODERS, decode, encode, small_autoencoder
+from ..fusion.models import GPU_SIZES, assert_as_stock, check, doubles, optimized, program, with_sizes
+from ..fusion.test_programs import check_program
+from ..helpers import BACKEND, DEVICE, assert_same_bits
+from .programs import CONVOLUTIONS, PAD_MODES, RANDOM_PROGRAMS, around_a_convolution, decoder
+
+pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore::FutureWarning")]
+
+
+@pytest.fixture(autouse=True)
+def _inference(full_precision, monkeypatch):
+    monkeypatch.setattr(strips, "_USUAL_COUNT", 3)  # A first, an inner and a last strip.
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def overwrites():
+    """For each tensor that is written in strips, whether that is over another."""
+    found, write = [], Schedule.write_strips
+    with mock.patch.object(Schedule, "write_strips", lambda *args: found.append(bool(args[-1])) or write(*args)):
+        yield found
+
+
+@given(**RANDOM_PROGRAMS)
+def test_a_random_program_gives_what_stock_gives(seed, shape, count, sizes):
+    check_program("inference", seed, shape, count, sizes, low_memory=True)
+
+
+@given(CONVOLUTIONS)
+def test_any_convolution_pad_and_upsampling(options):
+    function, x = around_a_convolution(**options)
+    assert check(function, x, low_memory=True).fused["strip"] >= 3
+
+
+@pytest.mark.parametrize("key", AUTOENCODERS)
+def test_every_autoencoder_decodes_as_stock_does(key, monkeypatch):
+    monkeypatch.setattr(strips, "_USUAL_COUNT", 2)
+    (model, sample), options = small_autoencoder(key), AUTOENCODERS[key].decoding
+    expected = decode(model, latent := encode(model, sample), *options)
+    fo.optimize(model, low_memory=True)
+    assert_as_stock(decode(model, latent, *options), expected, 1e-5 if sample.dtype == torch.float64 else 1e-3)
+
+
+@pytest.mark.parametrize("waiting", [0, 3, 64])
+def test_causal_caches_however_many_convolutions_may_wait(waiting, monkeypatch):
+    monkeypatch.setattr(order, "_MOST_CONVOLUTIONS", waiting)
+    model, sample = small_autoencoder("AutoencoderKLWan")
+    expected = decode(model, latent := encode(model, sample))
+    report = fo.explain(decode, optimized(model, low_memory=True), latent)
+    assert_as_stock(report.result, expected, 1e-5)
+    assert report.fused["strip"]
+
+
+@pytest.mark.parametrize("mode", ["zeros", *PAD_MODES[1:]])
+def test_a_residual_stream_is_written_over_itself(mode, overwrites):
+    assert check(decoder(mode=mode).forward, doubles(2, 2, 5, 3), low_memory=True).fused["strip"]
+    assert sum(overwrites) == 2 * 4  # Each block, in each of the calls.
+
+
+@pytest.mark.parametrize("mode", PAD_MODES)
+@pytest.mark.parametrize("taps", [3, 13])
+def test_a_convolution_over_its_input_waits_for_the_strips_that_read_those_rows(mode, taps, overwrites):
+    first, second = doubles(3, 3, 1), doubles(3, 3, taps)
+
+    def function(x):
+        return F.conv1d(F.pad(F.conv1d(x, first).tanh(), (taps // 2,) * 2, mode), second)
+
+    check(function, doubles(1, 3, 12), low_memory=True)
+    assert overwrites[:2] == [False, True]
+
+
+@pytest.mark.parametrize("held", ["tensor", "view", "step", "shown", "transposed", "flipped"])
+def test_nothing_is_written_over_what_can_still_be_seen(held, overwrites):
+    weight, bias = doubles(2, 2, 3, 3), doubles(2)
+
+    def function(x):
+        y = F.conv2d(x, weight, padding=1)
+        if held == "shown":
+            y.data_ptr()
+        kept = {"tensor": y, "view": y[:, :1], "step": y.relu(), "shown": y}.get(held)
+        other = {"transposed": y.transpose(2, 3), "flipped": torch.cat(y.chunk(2, 2)[::-1], 2)}.get(held, y)
+        total = F.conv2d(y, weight, bias, padding=1) + other
+        del y, other
+        return total.cumsum(0), kept
+
+    check(function, doubles(1, 2, 6, 6), low_memory=True)
+    assert overwrites[1] == (held == "flipped")
+
+
+def test_the_input_and_the_filters_are_read_before_the_model_writes_to_them():
+    def function(x, weight):
+        y = F.conv2d(F.conv2d(x, weight, padding=1), weight, padding=1)
+        x.zero_()
+        weight.data.mul_(2)
+        return y
+
+    assert check(function, doubles(1, 2, 6, 3), doubles(2, 2, 3, 3), low_memory=True).fused["strip"] == 6
+
+
+def test_a_tensor_that_nothing_reads_is_never_computed():
+    weight = doubles(2, 2, 3)
+    report = check(lambda x: [F.conv1d(x, weight), F.conv1d(x, 2 * weight)][1], doubles(1, 2, 8), low_memory=True)
+    assert report.fused["strip"] == 3
+
+
+def test_a_convolution_under_flags_of_its_own_runs_while_they_hold():
+    def function(x):
+        with torch.backends.cudnn.flags(enabled=False):
+            return F.conv1d(x, weight)
+
+    weight = doubles(2, 2, 3)
+    assert not check(function, doubles(1, 2, 8), low_memory=True).fused["strip"]
+
+
+def test_another_thread_can_read_a_tensor_that_is_waiting():
+    def function(x):
+        y, found = F.conv1d(F.group_norm(F.conv1d(x, weight), 1), weight), []
+        (thread := threading.Thread(target=lambda: found.append(y.neg()))).start()
+        thread.join()
+        return found[0]
+
+    weight = doubles(2, 2, 3)
+    check(function, doubles(1, 2, 12), low_memory=True)
+
+
+def test_a_tensor_whose_strips_failed_is_never_read():
+    def function(x):
+        y = F.conv1d(F.conv1d(x, weight, padding=1), weight, padding=1)
+        with mock.patch.object(strips, "_apart_from", side_effect=MemoryError), pytest.raises(MemoryError):
+            y.sum()
+        return y.sum()
+
+    weight = doubles(2, 2, 3)
+    with pytest.raises(RuntimeError, match="was lost"):
+        fo.explain(program(function, low_memory=True), doubles(1, 2, 8))
+
+
+def test_a_short_video_runs_layer_by_layer():
+    """Its caches would take more than all the frames of one layer."""
+
+    def function(video):
+        caches, results = [None] * 6, []
+        for x in video.split(4, 2):
+            for at, cache in enumerate(caches):
+                x = x.tanh()
+                joined = F.pad(x, (0, 0, 0, 0, 2, 0)) if cache is None else torch.cat([cache, x], 2)
+                caches[at], x = x[:, :, -2:].clone(), F.conv3d(joined, weight)
+            results.append(x)
+        return torch.cat(results, 2) * 2
+
+    weight, frames, write = doubles(2, 2, 3, 1, 1), [], Schedule.write_strips
+    with mock.patch.object(Schedule, "write_strips", lambda *args: frames.append(args[2].shape[2]) or write(*args)):
+        check(function, doubles(1, 2, 7, 2, 2), low_memory=True)
+    assert [count for count in frames if count > 2][:12] == [4, 3] * 6  # A cache has two.
+
+
+def test_small_tensors_are_not_cut_and_large_ones_are_by_their_size():
+    model, x = optimized(decoder(), low_memory=True, always=True), doubles(1, 2, 8, 4)
+    for strip, count in ((2048, 0), (2047, 2 * 6)):  # Six tensors have 4096 bytes, or are read from one that has.
+        with with_sizes(LEAST_STRIP_BYTES=strip):
+            assert fo.explain(model, x).fused["strip"] == count
+
+
+def test_a_call_that_would_gain_no_time_still_saves_its_memory():
+    model, x = optimized(decoder(), low_memory=True), doubles(1, 2, 8, 4)
+    with with_sizes(LEAST_BYTES=8, LEAST_STRIP_BYTES=1000):
+        assert all(fo.explain(model, x).fused["strip"] for _ in range(2))
+        assert [bool(fo.explain(model, x[..., :2, :]).fused) for _ in range(2)] == [True, False]
+
+
+def test_a_call_that_records_gradients_is_not_cut():
+    model, x = decoder(blocks=1), doubles(1, 2, 4, 2, requires_grad=True)
+    with torch.enable_grad():
+        report = fo.explain(optimized(model, low_memory=True), x)
+        torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (report.result, model(x))))
+    assert report.fused
+    assert not report.fused["strip"]
+
+
+@pytest.mark.parametrize("inner", [True, False])
+def test_a_part_of_a_model_may_have_another_setting(inner):
+    expected = (model := decoder())(x := doubles(1, 2, 4, 2))
+    fo.optimize(model, low_memory=not inner)
+    fo.optimize(model[3], low_memory=inner)
+    report = fo.explain(model, x)
+    assert_as_stock(report.result, expected)
+    assert report.fused["strip"] == (2 * 2 if inner else 2 * 5)
+
+
+def test_copies_and_pickles_keep_the_setting():
+    model, x = optimized(decoder(blocks=1), low_memory=True), doubles(1, 2, 4, 2)
+    torch.save(model, file := io.BytesIO())
+    for other in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        report = fo.explain(other, x)
+        assert report.fused["strip"]
+        assert_same_bits(report.result, model(x))
+
+
+def test_exact_is_refused_before_anything_changes():
+    model = optimized(nn.Conv1d(1, 1, 1).to(DEVICE), low_memory=True)
+    with pytest.raises(ValueError, match="exact=True keeps every bit"):
+        fo.optimize(model, exact=True, low_memory=True)
+    assert fo.explain(model, torch.ones(1, 1, 4, device=DEVICE)).fused["strip"]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_in_bf16_the_error_is_that_of_a_whole_tensor(autocast):
+    model, x = decoder(8, dtype=torch.float32), torch.randn(1, 2, 12, 4, device=DEVICE) + 3
+    expected, dtype = model(x), torch.float32 if autocast else torch.bfloat16
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+        ours, stock = (each.to(dtype)(x.to(dtype)) for each in (optimized(model, low_memory=True), model))
+    assert (ours.dtype, ours.stride()) == (stock.dtype, stock.stride())
+    assert (ours - expected).norm() <= 1.5 * (stock - expected).norm()
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_the_strips():
+    model, x = optimized(stock := decoder(), low_memory=True, always=True), doubles(1, 2, 6, 4)
+    model(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = model(x)
+    x.normal_()
+    graph.replay()
+    assert_as_stock(result, stock(x))
+
+
+@pytest.mark.huge
+def test_a_tensor_past_2_to_the_31_elements():
+    """Its input repeats every 64 rows, and so must its result. Statistics of any 64 rows are then those of all."""
+    model, tile = decoder(64, 1, "circular", torch.bfloat16), torch.randn(1, 2, 32, 2048, device=DEVICE).bfloat16()
+    for conv in (model[0], model[2], model[-1]):
+        conv.padding_mode = "circular"
+    with with_sizes(**GPU_SIZES):
+        result = optimized(model, low_memory=True)(tile.repeat(1, 1, 130, 1)).unflatten(2, (130, 64))
+    assert BACKEND == "triton"
+    assert 64 * result.numel() > 2**31
+    torch.testing.assert_close(
+        result.float(), model.float()(tile.float())[:, :, None].expand_as(result), atol=0.05, rtol=0
+    )
