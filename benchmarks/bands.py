@@ -40,6 +40,7 @@ def _rank(rank: int, folder: str, names: Sequence[str]) -> None:
         del report
         row["peak_bytes"] = timing.peak_bytes(functools.partial(case.call, model, x))
         torch.save(row, f"{folder}/{name}-{rank}")
+        print(f"Rank {rank} of {SHARING} has decoded {name}", flush=True)
         torch.cuda.empty_cache()
     dist.destroy_process_group()
 

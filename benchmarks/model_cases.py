@@ -269,6 +269,7 @@ def _large(name: str, size: str, *shape: int) -> ModelCase:
 LARGE_CASES = {
     **{f"kl_{side}": _large("kl", f"{side} x {side}", side // 8, side // 8) for side in (1024, 4096, 8192)},
     "qwen": _large("qwen", "1328 x 1328", 1, 166, 166),
+    "qwen_2656": _large("qwen", "2656 x 2656", 1, 332, 332),
     "wan": _large("wan", "9 frames of 720p", 3, 90, 160),
     "wan_long": _large("wan", "81 frames of 720p", 21, 90, 160),
     "cogvideox": _large("cogvideox", "9 frames of 720p", 3, 90, 160),

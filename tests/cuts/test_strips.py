@@ -174,7 +174,7 @@ def test_a_short_video_runs_layer_by_layer():
 
 def test_small_tensors_are_not_cut_and_large_ones_are_by_their_size():
     model, x = optimized(decoder(), low_memory=True, always=True), doubles(1, 2, 8, 4)
-    for strip, count in ((2048, 0), (2047, 2 * 6)):  # Six tensors have 4096 bytes, or are read from one that has.
+    for strip, count in ((2048, 0), (2047, 2 * 6), (1000, 3 * 6)):  # Six steps give or read a tensor of 4096 bytes.
         with with_sizes(LEAST_STRIP_BYTES=strip):
             assert fo.explain(model, x).fused["strip"] == count
 

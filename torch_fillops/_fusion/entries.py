@@ -122,7 +122,7 @@ def new_module(
     kind: Any, exact: Exactness, always: bool = False, low_memory: bool = False, local: _Local | None = None
 ) -> Module:
     """An empty optimized module. Pickles name this function."""
-    cuts = Cuts(low_memory, local and local.mesh) if low_memory or local else None
+    cuts = Cuts(low_memory, local.mesh if local else None) if low_memory or local else None
     attach(module := object.__new__(kind), Choices(exact, always, cuts))
     return module
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._norms.call import Norm
 from ...geometry.integers import contiguous_strides
 from ...geometry.rows import widened
+from .. import sizes
 from ..values.base import (
     Computed,
     Given,
@@ -22,19 +23,21 @@ from ..values.base import (
     read_optional,
 )
 from ..values.chains import Chain
+from ..values.gathers import Gather
 from ..values.passes import measuring_pass
 from .bands import Band, merged_table, with_margins
 from .convolved import Convolved
 from .ranks import Ranks
 from .rows import Pieces, cut, input_dims
-from .strips import strip_count
 
 
 class Runner(Protocol):
     """What a job needs of its schedule."""
 
-    low_memory: bool
+    least_bytes: int
     ranks: Ranks | None
+
+    def strip_count(self, nbytes: int, bands: int) -> int: ...
 
     def run_until(self, job: "Job") -> None: ...
 
@@ -85,8 +88,8 @@ class Job(Value):
         (recipe,), dim, ranks = self.inputs, self.dim, self.runner.ranks
         self.has_run, self.inputs = True, ()
         ranks = ranks if ranks and dim is not None and self.shape[dim] >= ranks.count else None
-        count = strip_count(_largest_bytes(recipe) // (ranks.count if ranks else 1)) if self.runner.low_memory else 1
-        if dim is None or (count <= 1 and ranks is None):
+        nbytes = largest_bytes(recipe)
+        if dim is None or (ranks is None and nbytes < self.runner.least_bytes):
             recipe.read()
             self.inputs = (recipe,)
             return
@@ -105,11 +108,12 @@ class Job(Value):
         if ranks:
             stored = Band(self.shape, stored, dim, ranks, border, self.purpose)
             out, first = stored.view(rows[ranks.rank]), rows[ranks.rank].start
-        self.runner.write_strips(recipe, out, dim, first, max(count, 1), spent)
+        count = self.runner.strip_count(nbytes, ranks.count if ranks else 1)
+        self.runner.write_strips(recipe, out, dim, first, count, spent)
         self.inputs = (stored,)
 
 
-def _largest_bytes(recipe: Value) -> int:
+def largest_bytes(recipe: Value) -> int:
     """Of all that its steps give, and that its convolutions read."""
     steps = [part for part in steps_of(recipe, inlined=True)[1:] if part.tensor is None and type(part) is not Job]
     return max(max(s.nbytes, s.inputs[0].nbytes if type(s) is Convolved else 0) for s in (recipe, *steps))
@@ -186,12 +190,16 @@ class _Copier:
         if type(value) is Job and (band := value.band()) and band.dim == dim:
             self._bands.append((band, pieces := Pieces(value.shape, value.dtype, band.dim)))
             return self._leaf(pieces, dim, band.inputs[0])
-        if dim is None or (dims := input_dims(value, dim)) is None:
+        if dim is None or (dims := input_dims(value, dim)) is None or self._is_small(value):
             tensor = value.read()
             return self._leaf(Given(tensor) if value.memory.is_shown else Computed(tensor), dim, value)
         if type(value) is Chain and value.is_unmeasured:
             _measure(value, self._ranks)
         return value.rebuilt(map(self.copy, value.inputs, dims), value.shape)
+
+    def _is_small(self, value: Value) -> bool:
+        """One copy of such a gather, as of a scale before its upsampling, costs less than one for each strip."""
+        return self._ranks is None and type(value) is Gather and largest_bytes(value) < sizes.LEAST_STRIP_BYTES
 
     def _leaf(self, copy: Value, dim: int | None, original: Value) -> Value:
         self.like = original.read()

@@ -14,19 +14,20 @@ import torch
 from torch import Tensor
 
 from ..._compat.subclasses import convolves_in_tf32, without_function_modes
+from ...kernels.common.records import ceil_div
 from .. import sizes
 from ..convolutions.record import Convolution
 from ..replay import replayed
 from ..stock import Form
-from ..values.base import Value, pending
+from ..values.base import Value
 from ..values.chains import Chain, behind_permutation, with_bias
 from ..values.formulas import Formula, Term
-from ..values.gathers import as_gather, permuted
+from ..values.gathers import Gather, as_gather, permuted
 from .convolved import Convolved
-from .jobs import Job, steps_of, waits_for_job
+from .jobs import Job, largest_bytes, steps_of, waits_for_job
 from .order import Entry, due, in_leanest_order
 from .ranks import MIXING, Ranks
-from .strips import write_strips
+from .strips import strip_count, write_strips
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -48,13 +49,12 @@ class Schedule:
     """The name of the scope's context, or None if it records no replays."""
 
     def __init__(self, cuts: Cuts) -> None:
-        self.cuts = cuts
-        self.low_memory, self.ranks = cuts.low_memory, None if cuts.mesh is None else Ranks(cuts.mesh)
+        self.cuts, self.ranks = cuts, None if cuts.mesh is None else Ranks(cuts.mesh)
         self.least_bytes = sizes.LEAST_BYTES if self.ranks else 2 * sizes.LEAST_STRIP_BYTES + 1
         self.name = f" cut from {self.least_bytes} {self.ranks is None}"
         """The same for all schedules under which rules do the same."""
         self._waiting, self._flags = list[Entry](), _flags()
-        self._has_grown, self._largest_frame = False, 0
+        self._has_grown, self._largest, self._largest_frame = False, 0, 0
 
     def takes(self, nbytes: int) -> bool:
         """A step that the model runs under flags of its own must run while those hold."""
@@ -70,9 +70,9 @@ class Schedule:
 
     def adopted(self, value: Value) -> Value:
         """A rule's result, as a job if it must be stored: a residual stream, or a cache of a part of a tensor."""
-        inner, order = behind_permutation(value) or (value, None)
-        is_sum = (chain := pending(inner, Chain)) and chain.inputs.residual
-        if torch.is_grad_enabled() or inner.tensor is not None or not (is_sum or inner.holds_more):
+        inner, order = (type(value) is Gather and behind_permutation(value)) or (value, None)
+        is_sum = type(inner) is Chain and inner.inputs and inner.inputs.residual
+        if not (is_sum or inner.holds_more) or inner.tensor is not None or torch.is_grad_enabled():
             return value
         if not (waits_for_job(inner) or any(self.takes(part.nbytes) for part in steps_of(inner))):
             return value
@@ -88,9 +88,10 @@ class Schedule:
             read.is_inlined = read.is_inlined is None and inlines and type(read.inputs[0]) is Convolved
         job = Job(recipe, self, is_contiguous, purpose)
         frame_bytes = job.nbytes // (job.shape[0] * (job.shape[2] if len(job.shape) == 5 else 1))
-        is_large = convolves and max(job.nbytes, recipe.inputs[0].nbytes) >= self.least_bytes
+        is_large = (nbytes := largest_bytes(recipe)) >= self.least_bytes and convolves
         self._waiting.append(Entry(weakref.ref(job), frozenset(map(weakref.ref, reads)), frame_bytes, is_large))
-        self._has_grown, self._largest_frame = True, max(self._largest_frame, frame_bytes)
+        self._largest, self._largest_frame = max(self._largest, nbytes), max(self._largest_frame, frame_bytes)
+        self._has_grown = True
         return job
 
     def _store_source(self, norm: Chain) -> None:
@@ -133,6 +134,11 @@ class Schedule:
                         stack.callback(setattr, self.ranks, "reader", self.ranks.reader)
                         self.ranks.reader = MIXING
                     job.run()
+
+    def strip_count(self, nbytes: int, bands: int) -> int:
+        """For a step that is first divided into so many bands."""
+        largest = max(self._largest, nbytes)
+        return strip_count(ceil_div(nbytes, bands), ceil_div(largest, bands)) if self.cuts.low_memory else 1
 
     def write_strips(self, *args: Any) -> None:
         if self.context is None:

@@ -13,15 +13,18 @@ from ..values.base import Computed, Memory, Value, channels_last_strides, copied
 from ..values.chains import Chain
 from .rows import cut
 
-_USUAL_COUNT = 6
-"""The input and the results of a strip then add half a tensor to the peak. More would mostly cost the host."""
+_USUAL_COUNT = 5
+"""The input and the results of a strip then add about half a tensor to the peak. More would mostly cost the host."""
 _MOST_BYTES = 2**30
 """No convolution then reaches 2^31 elements, past which cuDNN lacks its fast kernels."""
 
 
-def strip_count(nbytes: int) -> int:
-    """For a step whose largest tensor has this size."""
-    return max(min(nbytes // max(sizes.LEAST_STRIP_BYTES, 1), _USUAL_COUNT), ceil_div(nbytes, _MOST_BYTES))
+def strip_count(nbytes: int, largest: int) -> int:
+    """For a step of this size. The ``largest`` one so far sets the peak, so no other needs smaller strips."""
+    if not sizes.LEAST_STRIP_BYTES:
+        return _USUAL_COUNT
+    wanted = min(nbytes // sizes.LEAST_STRIP_BYTES, round(_USUAL_COUNT * nbytes / largest))
+    return max(wanted, ceil_div(nbytes, _MOST_BYTES))
 
 
 @sharing_filters()

@@ -93,7 +93,9 @@ class _Call:
             return len(value.shape) == len(shape) and value.shape == shape
 
         main, other = (b, a) if not is_whole(a) or (is_whole(b) and _steps(b) > _steps(a)) else (a, b)
-        if not is_whole(main) or len(shape) not in IMAGE_RANKS or (is_whole(other) and not _steps(main)):
+        # torch is as fast for one step alone. But a chain can write its strips straight into their place.
+        is_alone = is_whole(other) and not _steps(main) and not (extend is added and postponing(self.site, self.form))
+        if not is_whole(main) or len(shape) not in IMAGE_RANKS or is_alone:
             return self.formula(None)
         if len(other.shape) < len(shape):
             other = reshaped(other, (1,) * (len(shape) - len(other.shape)) + tuple(other.shape))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._core.gate import PLAIN_TYPES
 from .. import sizes
+from ..convolutions.frames import of_one_frame
 from ..convolutions.record import Convolution
 from ..convolutions.shrink import convolved
 from ..deferred import Deferred
@@ -90,7 +91,7 @@ def _applied(
     conv = Convolution(converted(value, dtype), with_gradient_in_its_layout(filters.read()), *options)
     if TRACER.get():  # No host waits for it.
         return Described(convolved(conv, biases), form)
-    if schedule := postponing(site, conv.input, form):
+    if site.schedule and (schedule := postponing(site, (conv := of_one_frame(conv)).input, form)):
         return Described(convolved(conv, biases, schedule.convolution), form)
     is_small = form.shape.numel() * dtype.itemsize < sizes.LEAST_BYTES
     if is_small and type(input) is not Deferred:

@@ -82,6 +82,12 @@ class Padded(Value):
         (source, prefix), (widths, modes) = self.inputs, _arguments(self.edges)
         if self._only_adds_frames and may_write_parts():
             return self._in_parts(strides, out)
+        rows = pending(source, Concatenation)
+        if rows and rows.dim == len(self.shape) - 2 == 3 and not (prefix or self.edges[3]) and may_write_parts():
+            # A strip of a video may be a few chains, each of which can write its own part of the pad.
+            whole = Concatenation([padded(part, self.edges, self.fill) for part in rows.inputs], rows.dim)
+            whole.memory = self.memory
+            return whole.compute(strides, out)
         before = read_optional(prefix)
         if (chain := pending(source, Chain)) and self.fills_zeros:
             result = chain.run(self.shape, strides, out, pad=widths, pad_mode=modes, prefix=before)
