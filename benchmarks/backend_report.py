@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from .markdown import number, setup_of_models, table
+from .markdown import Row, figure, number, ratio, setup_of_models, table
 
-Row = dict[str, Any]
 _TIMED = ("stock", "optimize", "inductor", "backend")
 
 
@@ -22,22 +21,13 @@ def tables(results: dict[str, Any]) -> str:
 
 
 def _speeds(row: Row) -> list[str]:
-    gain = _ratio(row, "ms", "inductor", "backend")
-    kept = (_ratio(row, name, "backend", "backend_dynamic") for name in ("ms", "busy_ms"))
-    times = (number(_figure(row, name, "ms"), 1) for name in _TIMED)
+    gain = ratio(row, "ms", "inductor", "backend")
+    kept = (ratio(row, name, "backend", "backend_dynamic") for name in ("ms", "busy_ms"))
+    times = (number(figure(row, name, "ms"), 1) for name in _TIMED)
     return [*times, number(gain, 2), *("" if share is None else f"{share:.0%}" for share in kept)]
 
 
 def _costs(row: Row) -> list[str]:
-    seconds = (number(_figure(row, name, "first_call_s"), 0) for name in ("backend", "inductor", "backend_dynamic"))
-    peaks = (number((peak := _figure(row, name, "peak_bytes")) and peak / 2**30, 2) for name in ("backend", "inductor"))
-    return [*seconds, *peaks, number(_ratio(row, "error", "backend", "stock"), 2)]
-
-
-def _figure(row: Row, contender: str, name: str) -> float | None:
-    return row.get(contender, {}).get(name)
-
-
-def _ratio(row: Row, name: str, first: str, second: str) -> float | None:
-    above, below = _figure(row, first, name), _figure(row, second, name)
-    return above / below if above is not None and below else None
+    seconds = (number(figure(row, name, "first_call_s"), 0) for name in ("backend", "inductor", "backend_dynamic"))
+    peaks = (number(figure(row, name, "peak_bytes", 2**30), 2) for name in ("backend", "inductor"))
+    return [*seconds, *peaks, number(ratio(row, "error", "backend", "stock"), 2)]

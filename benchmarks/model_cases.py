@@ -267,15 +267,15 @@ def _large(name: str, size: str, *shape: int) -> ModelCase:
 
 
 LARGE_CASES = {
-    **{f"kl_{side}": _large("kl", f"{side} x {side}", side // 8, side // 8) for side in (1024, 4096, 8192)},
+    **{f"kl_{side}": _large("kl", f"{side} x {side}", side // 8, side // 8) for side in (1024, 4096)},
     "qwen": _large("qwen", "1328 x 1328", 1, 166, 166),
     "qwen_2656": _large("qwen", "2656 x 2656", 1, 332, 332),
     "wan": _large("wan", "9 frames of 720p", 3, 90, 160),
     "wan_long": _large("wan", "81 frames of 720p", 21, 90, 160),
     "cogvideox": _large("cogvideox", "9 frames of 720p", 3, 90, 160),
     "cogvideox_long": _large("cogvideox", "25 frames of 720p", 7, 90, 160),
-    "hunyuan": _large("hunyuan", "13 frames of 720p", 4, 90, 160),
     "ltx": _large("ltx", "73 frames of 704 x 1280", 10, 22, 40),
     "dc": _large("dc", "2048 x 2048", 64, 64),
+    "kl_8192": _large("kl", "8192 x 8192", 1024, 1024),
 }
 """The decodes of ``benchmarks.strips`` and ``benchmarks.bands``."""

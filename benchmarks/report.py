@@ -3,22 +3,15 @@
 import argparse
 import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from . import backend_report, host_report, model_report
-from .markdown import COLOURS, number, table
+from . import backend_report, host_report, large_report, model_report
+from .markdown import COLOURS, Row, number, table
 
-Row = dict[str, Any]
-
-BEGIN, END = "<!-- results begin -->", "<!-- results end -->"
-MODELS_BEGIN, MODELS_END = "<!-- models begin -->", "<!-- models end -->"
-TRAINING_BEGIN, TRAINING_END = "<!-- training begin -->", "<!-- training end -->"
-BACKEND_BEGIN, BACKEND_END = "<!-- backend begin -->", "<!-- backend end -->"
-HOST_BEGIN, HOST_END = "<!-- host begin -->", "<!-- host end -->"
 LABELS = {"ours": "torch-fillops", "eager": "torch eager", "compiled": "torch.compile"}
 _NORM_FAMILIES = ("norm", "norm_act_pad", "norm_backward")
 CHARTED_FAMILIES = ("fill", "clear", "zero_regions", "pad", "pad_backward", "ragged", "norm_reshape", *_NORM_FAMILIES)
@@ -122,6 +115,38 @@ def chart(results: Row, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def marks(name: str) -> tuple[str, str]:
+    return f"<!-- {name} begin -->", f"<!-- {name} end -->"
+
+
+def _of_models(results: dict[str, Any], page: Path) -> str:
+    model_report.chart(results, picture := page.with_name("models.png"))
+    return f"![Speed-up of each model]({picture.name})\n\n{model_report.tables(results)}"
+
+
+def _of_operators(results: dict[str, Any], page: Path) -> str:
+    chart(results, picture := page.with_suffix(".png"))
+    cases = page.with_stem(f"{page.stem}-cases")
+    cases.write_text(
+        f"# Every benchmark case\n\n[Performance]({page.name}) has the method, the card and the versions.\n\n"
+        f"![Time over floor for each large case]({picture.name})\n\n{tables(results)}\n",
+        encoding="utf-8",
+    )
+    return f"{summary(results)}\n\n[Every case]({cases.name}) has a line of its own on another page."
+
+
+_SECTIONS: dict[str, Callable[[dict[str, Any], Path], str]] = {
+    "backend": lambda results, page: backend_report.tables(results),
+    "bands": lambda results, page: large_report.bands(results),
+    "host": lambda results, page: host_report.tables(results),
+    "strips": lambda results, page: large_report.strips(results),
+    "training": lambda results, page: model_report.tables(results),
+    "models": _of_models,
+    "results": _of_operators,
+}
+"""The first of these keys that a file of results has is its kind, and names its marks on the page."""
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("results", type=Path, help="the JSON that one of the benchmarks saved")
@@ -135,34 +160,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not options.results.is_file():
         parser.error(f"{options.results} does not exist: run python -m benchmarks.run first")
     results, page = json.loads(options.results.read_text()), options.page
-    begin, end = (MODELS_BEGIN, MODELS_END) if "models" in results else (BEGIN, END)
-    begin, end = (HOST_BEGIN, HOST_END) if "host" in results else (begin, end)
-    begin, end = (BACKEND_BEGIN, BACKEND_END) if "backend" in results else (begin, end)
-    begin, end = (TRAINING_BEGIN, TRAINING_END) if results.get("training") else (begin, end)
-    text = page.read_text(encoding="utf-8") if page.exists() else f"{begin}\n{end}\n"
-    if (own := f"<!-- {options.results.stem} begin -->") in text:  # As for a second card.
-        begin, end = own, f"<!-- {options.results.stem} end -->"
+    kind = next((kind for kind in _SECTIONS if results.get(kind)), "results")
+    text = page.read_text(encoding="utf-8") if page.exists() else "\n".join([*marks(kind), ""])
+    begin, end = marks(
+        options.results.stem if marks(options.results.stem)[0] in text else kind
+    )  # As for a second card.
     if begin not in text or end not in text:
         parser.error(f"{page} must mark the place of the tables with {begin} and {end}")
-
-    if "backend" in results:
-        body = backend_report.tables(results)
-    elif "host" in results:
-        body = host_report.tables(results)
-    elif results.get("training"):
-        body = model_report.tables(results)
-    elif "models" in results:
-        model_report.chart(results, picture := page.with_name("models.png"))
-        body = f"![Speed-up of each model]({picture.name})\n\n{model_report.tables(results)}"
-    else:
-        chart(results, picture := page.with_suffix(".png"))
-        cases = page.with_stem(f"{page.stem}-cases")
-        cases.write_text(
-            f"# Every benchmark case\n\n[Performance]({page.name}) has the method, the card and the versions.\n\n"
-            f"![Time over floor for each large case]({picture.name})\n\n{tables(results)}\n",
-            encoding="utf-8",
-        )
-        body = f"{summary(results)}\n\n[Every case]({cases.name}) has a line of its own on another page."
+    body = _SECTIONS[kind](results, page)
     page.write_text(f"{text.partition(begin)[0]}{begin}\n{body}\n{end}{text.partition(end)[2]}", encoding="utf-8")
     print(f"Wrote {page} and the files that it links to")
 

@@ -4,6 +4,7 @@ import argparse
 import copy
 import functools
 import json
+import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,9 +20,10 @@ from .model_cases import LARGE_CASES, ModelCase
 from .models import relative_error, setup_with_diffusers
 from .turns import Turn, add_jobs_option, in_turns
 
-_MOST_ROUNDS, _SECONDS = 15, 1.0
-"""Each of our two contenders is timed for about so long, and at least once."""
-_ONLY_IN_STRIPS = {"kl_8192"}
+_MOST_ROUNDS, _SECONDS = 15, 1.5
+"""Each of our two contenders is timed for about so long. A call of torch's that takes twice as long is timed once."""
+_ONLY_IN_STRIPS, _CARD_BYTES = {"kl_8192"}, 78 * 2**30
+"""These make one call, in no more memory than a card of 80 GB offers."""
 
 
 def measure(name: str, turn: Turn) -> dict[str, Any]:
@@ -31,39 +33,43 @@ def measure(name: str, turn: Turn) -> dict[str, Any]:
     fo.optimize(models["optimize"])
     fo.optimize(models["strips"], low_memory=True)
     models["tiles"].enable_tiling()
+    row: dict[str, Any] = {"name": name, "title": case.title}
     if name in _ONLY_IN_STRIPS:
         with turn:
-            return {"name": name, "title": case.title, "strips": _once(case, models["strips"], x)[0]}
-    case.call(models["strips"], x)  # It compiles most kernels, and needs little memory.
+            torch.cuda.set_per_process_memory_fraction(min(_CARD_BYTES / torch.cuda.mem_get_info()[1], 1.0))
+            return row | {"strips": _once(case, models["strips"], x)[0]}
+    timing.busy_seconds(lambda: case.call(models["strips"], x))  # It compiles most kernels, and starts the profiler.
     torch.cuda.empty_cache()
     with turn:
-        row: dict[str, Any] = {}
         results = {}
         for contender, model in models.items():
-            for _ in range(1 + (contender in ("strips", "optimize"))):
-                case.call(model, x)
             row[contender], results[contender] = _once(case, model, x)
+            if row[contender]["ms"] < 2e3 * _SECONDS or contender in ("strips", "optimize"):
+                row[contender], results[contender] = _once(case, model, x)
+            torch.cuda.empty_cache()  # Short of memory, cuDNN would pick a slow plan and keep it.
         calls = {name: functools.partial(case.call, models[name], x) for name in ("strips", "optimize")}
-        rounds = range(min(int(1e3 * _SECONDS / row["strips"]["ms"]), _MOST_ROUNDS))
+        for contender, call in calls.items():
+            row[contender]["busy_ms"] = round(1e3 * timing.busy_seconds(call), 2)
+        rounds = range(min(math.ceil(1e3 * _SECONDS / row["strips"]["ms"]), _MOST_ROUNDS))
         times = [{name: 1e3 * timing.seconds(call) for name, call in calls.items()} for _ in rounds]
         for contender in calls:
-            row[contender]["ms"] = round(statistics.median([row[contender]["ms"], *(t[contender] for t in times)]), 2)
+            row[contender]["ms"] = round(statistics.median(each[contender] for each in times), 2)
+        torch.cuda.empty_cache()
         reference, row["reference"] = _reference(case, stock, x, row["stock"]["peak_bytes"])
-        for contender, result in results.items():
-            row[contender]["error"] = float(f"{relative_error(result.to(x.device), reference):.4g}")
+        for contender in models:
+            row[contender]["error"] = float(f"{relative_error(results.pop(contender).cuda(), reference):.4g}")
         del reference
         torch.cuda.empty_cache()
-    return {"name": name, "title": case.title, **row}
+        print(row, flush=True)
+    return row
 
 
 def _once(case: ModelCase, model: Any, x: Tensor) -> tuple[dict[str, Any], Tensor]:
-    """The figures of one call, and its result on the CPU."""
+    """The figures of one call, and its result on the CPU, where it keeps no large block of the GPU's in use."""
     results, seconds = [], []
     peak = timing.peak_bytes(lambda: seconds.append(timing.seconds(lambda: results.append(case.call(model, x)))))
     assert results[0].isfinite().all()
-    result = results.pop().cpu()
-    torch.cuda.empty_cache()  # Short of memory, cuDNN would pick a slow plan and keep it.
-    return {"ms": round(1e3 * seconds[0], 2), "peak_bytes": peak}, result
+    return {"ms": round(1e3 * seconds[0], 2), "peak_bytes": peak}, results[0].cpu()
 
 
 def _reference(case: ModelCase, stock: Any, x: Tensor, peak: int) -> tuple[Tensor, str]:
@@ -83,7 +89,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parser.parse_args(argv)
     results: dict[str, Any] = setup_with_diffusers(parser) | {"jobs": options.jobs, "strips": {}}
     for row in in_turns(measure, options.name, options.jobs, fresh=True):
-        print(row, flush=True)
         results["strips"][row.pop("name")] = row
         options.output.write_text(json.dumps(results, indent=1) + "\n")
 

@@ -107,7 +107,7 @@ def test_the_report_replaces_only_its_part_of_the_page(tmp_path):
     results["cases"].append(row("d", 150) | dict(family="scale", written_bytes=3e6, extra_bytes=1200, new_plan_us=7))
     (tmp_path / "results.json").write_text(json.dumps(results))
     page = tmp_path / "page.md"
-    page.write_text(f"before\n{report.BEGIN}\nstale\n{report.END}\nafter\n")
+    page.write_text(f"before\n{report.marks('results')[0]}\nstale\n{report.marks('results')[1]}\nafter\n")
     report.main([str(tmp_path / "results.json"), "--page", str(page)])
     text = page.read_text("utf-8")
     assert (text[:7], text[-6:], "stale" in text) == ("before\n", "after\n", False)
@@ -121,6 +121,7 @@ def test_the_report_replaces_only_its_part_of_the_page(tmp_path):
     assert "| `e` | norm | 100 | 1.20 | 4.00 |  |  | 1.50% |" in report.tables(results).partition("## Norms")[2]
 
 
+TRAINING = report.marks("training")
 MODELS_SETUP = dict(card="Card", date="2026-01-01", versions={"torch": "2", "triton": "3"}, jobs=1)
 
 
@@ -148,14 +149,34 @@ def test_the_report_of_models(tmp_path):
     assert "| A | 1x4 | 90.0 | 30.0 | 25.0 | 3.00 | 1.50 |  |" in text
     assert "| A | 9.0 | 0.10 |  |  | 1.00 | 2.00 | 0.50 | No |" in text
     assert (tmp_path / "models.png").read_bytes().startswith(b"\x89PNG")
-    (tmp_path / "page.md").write_text(f"{text}\n{report.TRAINING_BEGIN}\n{report.TRAINING_END}\n", "utf-8")
+    (tmp_path / "page.md").write_text(f"{text}\n{TRAINING[0]}\n{TRAINING[1]}\n", "utf-8")
     results = MODELS_SETUP | {"training": True, "models": {"b": row | {"title": "B"}}}
-    inference, _, training = reported(tmp_path, results).partition(report.TRAINING_BEGIN)
+    inference, _, training = reported(tmp_path, results).partition(TRAINING[0])
     assert inference.strip() == text.strip()
     assert "| B | 1x4 | 90.0 | 30.0 |" in training
     (tmp_path / "page.md").write_text(f"{text}<!-- other begin -->\n<!-- other end -->\n", "utf-8")
     inference, _, other = reported(tmp_path, results, "other").partition("<!-- other begin -->")
     assert (inference, "| B | 1x4 |" in other) == (text, True)
+
+
+def test_the_report_of_strips(tmp_path):
+    def contender(ms, gib, error):
+        return dict(ms=ms, busy_ms=ms - 10, peak_bytes=gib * 2**30, error=error)
+
+    row = dict(title="A", stock=contender(400, 8, 0.2), tiles=contender(500, 1, 3))
+    row |= dict(optimize=contender(100, 4, 0.1), strips=contender(109, 2, 0.1))
+    text = reported(tmp_path, MODELS_SETUP | {"strips": {"a": row, "b": dict(title="B", strips=row["strips"])}})
+    assert "| A | 8.00 | 4.00 | 1.00 | 2.00 | 25% |\n| B |  |  |  | 2.00 |  |" in text
+    assert "| A | 400 | 500 | 100 | 109 | 1.09 | 1.10 | 0.50 | 15.00 |" in text
+
+
+def test_the_report_of_bands(tmp_path):
+    row = dict(title="A", alone=dict(ms=100, peak_bytes=2**32), peak_bytes=2**30, activation_bytes=1e9, distance=0.01)
+    row["sent"] = {"borders": 9e6, "partials": 1e6, "keys and values": 5e6, "gathers": 3e6}
+    row["bands"] = {4: dict(ms=36, busy_ms=30, sent=300e6, collectives=100)}
+    text = reported(tmp_path, MODELS_SETUP | {"bands": {"a": row}})
+    assert "| A | 4.00 | 1.00 | 25% | 1.00% | 5 | 3 | 0.010 |" in text
+    assert "| A | 4 | 100 | 36 | 30 | 100 | 300 | 2.5 |" in text
 
 
 def test_the_report_of_host_times(tmp_path):

@@ -109,6 +109,17 @@ def test_bands_combine_with_strips(count):
     assert report.sent["borders"]
 
 
+@counts(3)
+@on_ranks
+def test_a_step_may_read_one_tensor_both_in_bands_and_across_them(count):
+    def function(x):
+        y = F.conv2d(x, weight, padding=1)
+        return torch.maximum(y, y.transpose(2, 3))
+
+    weight = doubles(2, 2, 3, 3)
+    assert check(function, doubles(1, 2, 7, 7), mesh=count).collectives["steps that mix rows"] == 1
+
+
 @counts(4)
 @on_ranks
 def test_a_tensor_with_fewer_rows_than_ranks_is_computed_whole(count):

@@ -105,6 +105,15 @@ def test_nothing_is_written_over_what_can_still_be_seen(held, overwrites):
     assert overwrites[1] == (held == "flipped")
 
 
+def test_nothing_is_written_over_a_result_that_serves_as_filters():
+    def function(x):
+        y = F.conv2d(x, weight, padding=1)
+        return F.conv2d(y, weight, padding=1), F.conv2d(x, y, padding=2)
+
+    weight = doubles(2, 2, 3, 3)
+    check(function, doubles(1, 2, 6, 3), low_memory=True)
+
+
 def test_the_input_and_the_filters_are_read_before_the_model_writes_to_them():
     def function(x, weight):
         y = F.conv2d(F.conv2d(x, weight, padding=1), weight, padding=1)

@@ -51,6 +51,9 @@ class Band(Value):
 
     def provide(self, pieces: Pieces, wanted: Sequence[Sequence[range]]) -> None:
         """Give ``pieces`` the rows that this rank wants. Each rank also knows those that the others want."""
+        if self.tensor is not None:  # Another part of the same job has gathered it.
+            pieces.starts, pieces.inputs = (0,), (Computed(self.tensor),)
+            return
         pairs = zip(self.bands, wanted, strict=True)
         reach = max((max(own.start - r.start, r.stop - own.stop) for own, each in pairs for r in each), default=0)
         if reach <= _MARGIN:

@@ -92,6 +92,8 @@ def _applied(
     if TRACER.get():  # No host waits for it.
         return Described(convolved(conv, biases), form)
     if site.schedule and (schedule := postponing(site, (conv := of_one_frame(conv)).input, form)):
+        if type(weight) is Deferred:  # A job could write over its tensor, which no value would hold for this one.
+            conv = conv._replace(weight=conv.weight.clone())
         return Described(convolved(conv, biases, schedule.convolution), form)
     is_small = form.shape.numel() * dtype.itemsize < sizes.LEAST_BYTES
     if is_small and type(input) is not Deferred:
