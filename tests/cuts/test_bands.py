@@ -123,7 +123,9 @@ def test_a_step_may_read_one_tensor_both_in_bands_and_across_them(count):
 @counts(4)
 @on_ranks
 def test_a_tensor_with_fewer_rows_than_ranks_is_computed_whole(count):
-    assert not check(decoder()[0].forward, doubles(1, 2, 3, 3), mesh=count).sent
+    weight = doubles(2, 2, 3, 3)
+    report = check(lambda x: F.conv2d(F.conv2d(x, weight), weight), doubles(1, 2, 7, 5), mesh=count)
+    assert report.collectives == {"shapes": 1, "steps that mix rows": 1}
 
 
 @counts(3)

@@ -125,8 +125,13 @@ def test_the_input_and_the_filters_are_read_before_the_model_writes_to_them():
 
 
 def test_a_tensor_that_nothing_reads_is_never_computed():
-    weight = doubles(2, 2, 3)
-    report = check(lambda x: [F.conv1d(x, weight), F.conv1d(x, 2 * weight)][1], doubles(1, 2, 8), low_memory=True)
+    def function(x):
+        for weight in weights:
+            y = F.conv1d(x, weight)
+        return y
+
+    weights = doubles(12, 2, 2, 3)
+    report = check(function, doubles(1, 2, 8), low_memory=True)
     assert report.fused["strip"] == 3
 
 

@@ -1,5 +1,6 @@
 """A job: one tensor that will be stored, and the steps that give it from tensors that are stored before it."""
 
+import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
@@ -30,6 +31,8 @@ from .convolved import Convolved
 from .ranks import Ranks
 from .rows import Pieces, cut, input_dims
 
+_numbers = itertools.count()
+
 
 class Runner(Protocol):
     """What a job needs of its schedule."""
@@ -53,13 +56,13 @@ class _Own(Memory):
 class Job(Value):
     """Its one input is its recipe. Once it has run it has a tensor, or else its input is a ``Band``."""
 
-    __slots__ = ("dim", "has_run", "is_contiguous", "is_inlined", "purpose", "runner")
+    __slots__ = ("dim", "has_run", "is_contiguous", "is_inlined", "number", "purpose", "runner")
     is_sealed = True
 
     def __init__(self, recipe: Value, runner: Runner, is_contiguous: bool = False, purpose: str | None = None) -> None:
         super().__init__(recipe.shape, recipe.dtype, (recipe,))
         self.runner, self.purpose, self.has_run = runner, purpose, False
-        self.dim = _dim_to_cut(recipe)
+        self.number, self.dim = next(_numbers), _dim_to_cut(recipe)
         self.is_contiguous = is_contiguous or self.dim == 1
         self.is_inlined: bool | None = None
         """Whether it is a convolution that its only reader will run, in that job's strips. None without a reader."""
@@ -87,15 +90,14 @@ class Job(Value):
         """A job that fails may have written over what it reads, so it is never run twice."""
         (recipe,), dim, ranks = self.inputs, self.dim, self.runner.ranks
         self.has_run, self.inputs = True, ()
-        ranks = ranks if ranks and dim is not None and self.shape[dim] >= ranks.count else None
         nbytes = largest_bytes(recipe)
-        if dim is None or (ranks is None and nbytes < self.runner.least_bytes):
+        if dim is None or (self.shape[dim] < ranks.count if ranks else nbytes < self.runner.least_bytes):
             recipe.read()
             self.inputs = (recipe,)
             return
         border, copier = (
             int(recipe.holds_more),
-            _Copier(self.runner.ranks),
+            _Copier(ranks),
         )  # A cache comes with the border that its reader will want.
         recipe = copier.copy(recipe, dim)  # What only the original held is freed by this.
         rows = [widened(band, border, self.shape[dim]) for band in ranks.bands(self.shape[dim])] if ranks else []

@@ -17,7 +17,9 @@ class Entry(NamedTuple):
     """A waiting job. It is held weakly, so that one whose tensor the model has dropped never runs."""
 
     job: "weakref.ref[Job]"
-    reads: frozenset["weakref.ref[Job]"]
+    number: int
+    reads: frozenset[int]
+    """The numbers of the jobs that it reads."""
     frame_bytes: int
     is_large_convolution: bool
 
@@ -30,12 +32,12 @@ def due(waiting: Sequence[Entry], largest_frame: int) -> list[Entry]:
     """
     excess, found = sum(entry.is_large_convolution for entry in waiting) - _MOST_CONVOLUTIONS, list[Entry]()
     if excess <= -_MOST_CONVOLUTIONS // 2 and len(waiting) <= _MOST_JOBS // 2:
-        held: set[weakref.ref[Job]] = set()
+        held: set[int] = set()
         for entry in waiting[:-_NEWEST]:
             if 2 * entry.frame_bytes <= largest_frame and held.isdisjoint(entry.reads):
                 found.append(entry)
             else:
-                held.add(entry.job)
+                held.add(entry.number)
     while excess > 0 or len(waiting) - len(found) > _MOST_JOBS:
         found.append(entry := waiting[len(found)])
         excess -= entry.is_large_convolution

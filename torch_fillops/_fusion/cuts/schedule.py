@@ -89,7 +89,9 @@ class Schedule:
         job = Job(recipe, self, is_contiguous, purpose)
         frame_bytes = job.nbytes // (job.shape[0] * (job.shape[2] if len(job.shape) == 5 else 1))
         is_large = (nbytes := largest_bytes(recipe)) >= self.least_bytes and convolves
-        self._waiting.append(Entry(weakref.ref(job), frozenset(map(weakref.ref, reads)), frame_bytes, is_large))
+        self._waiting.append(
+            Entry(weakref.ref(job), job.number, frozenset(r.number for r in reads), frame_bytes, is_large)
+        )
         self._largest, self._largest_frame = max(self._largest, nbytes), max(self._largest_frame, frame_bytes)
         self._has_grown = True
         return job
@@ -122,8 +124,8 @@ class Schedule:
                 return self.run_until(job)
 
     def _taken(self, entries: list[Entry]) -> list[Entry]:
-        if taken := set(map(id, entries)):
-            self._waiting = [entry for entry in self._waiting if id(entry) not in taken]
+        if taken := {entry.number for entry in entries}:
+            self._waiting = [entry for entry in self._waiting if entry.number not in taken]
         return entries
 
     def _run(self, jobs: Sequence["weakref.ref[Job]"]) -> None:
