@@ -27,6 +27,7 @@ from .convolved import Convolved
 from .jobs import Job, largest_bytes, steps_of, waits_for_job
 from .order import Entry, due, in_leanest_order
 from .ranks import MIXING, Ranks
+from .running import run_cut, run_whole
 from .strips import strip_count, write_strips
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ class Schedule:
         reads = {part for part in steps_of(recipe) if type(part) is Job and not part.has_run}
         for read in reads:
             read.is_inlined = read.is_inlined is None and inlines and type(read.inputs[0]) is Convolved
-        job = Job(recipe, self, is_contiguous, purpose)
+        job = Job(recipe, self.run_until, is_contiguous, purpose)
         frame_bytes = job.nbytes // (job.shape[0] * (job.shape[2] if len(job.shape) == 5 else 1))
         is_large = (nbytes := largest_bytes(recipe)) >= self.least_bytes and convolves
         self._waiting.append(
@@ -135,12 +136,14 @@ class Schedule:
                     if self.ranks:
                         stack.callback(setattr, self.ranks, "reader", self.ranks.reader)
                         self.ranks.reader = MIXING
-                    job.run()
+                    self._run_one(job)
 
-    def strip_count(self, nbytes: int, bands: int) -> int:
-        """For a step that is first divided into so many bands."""
-        largest = max(self._largest, nbytes)
-        return strip_count(ceil_div(nbytes, bands), ceil_div(largest, bands)) if self.cuts.low_memory else 1
+    def _run_one(self, job: Job) -> None:
+        dim, ranks, nbytes = job.dim, self.ranks, largest_bytes(job.inputs[0])
+        if dim is None or (job.shape[dim] < ranks.count if ranks else nbytes < self.least_bytes):
+            return run_whole(job)
+        own, largest = (ceil_div(each, ranks.count if ranks else 1) for each in (nbytes, max(self._largest, nbytes)))
+        run_cut(job, dim, strip_count(own, largest) if self.cuts.low_memory else 1, ranks, self.write_strips)
 
     def write_strips(self, *args: Any) -> None:
         if self.context is None:
