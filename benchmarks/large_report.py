@@ -46,8 +46,9 @@ def bands(results: dict[str, Any]) -> str:
     measured = table(
         ["Decode", "One rank alone, GiB", "Each of four, GiB", "Share", *sent, "Distance"], map(_of_four_ranks, rows)
     )
+    gains = ["Estimated speed-up", "In GPU time"]
     estimated = table(
-        ["Decode", "Ranks", "One rank alone, ms", "A band, ms", "GPU busy, ms", "Collectives", "Sent, MB", "Estimate"],
+        ["Decode", "Ranks", "One rank alone, ms", "A band, ms", "GPU busy, ms", "Collectives", "Sent, MB", *gains],
         (_of_band(row, count, band) for row in rows for count, band in row["bands"].items()),
     )
     return f"{setup_of_models(results)}\n\n{measured}\n\n{estimated}"
@@ -63,5 +64,5 @@ def _of_four_ranks(row: Row) -> list[str]:
 def _of_band(row: Row, count: str, band: Row) -> list[str]:
     link_ms = 1e3 * (band["sent"] / LINK_BYTES_PER_S + band["collectives"] * COLLECTIVE_S)
     times = (number(ms, 0) for ms in (row["alone"]["ms"], band["ms"], band["busy_ms"]))
-    estimate = number(row["alone"]["ms"] / (band["ms"] + link_ms), 1)
-    return [row["title"], count, *times, str(band["collectives"]), number(band["sent"] / 1e6, 0), estimate]
+    gains = (number(row["alone"][name] / (band[name] + link_ms), 1) for name in ("ms", "busy_ms"))
+    return [row["title"], count, *times, str(band["collectives"]), number(band["sent"] / 1e6, 0), *gains]

@@ -38,7 +38,7 @@ def measure(name: str, turn: Turn) -> dict[str, Any]:
         with turn:
             torch.cuda.set_per_process_memory_fraction(min(_CARD_BYTES / torch.cuda.mem_get_info()[1], 1.0))
             return row | {"strips": _once(case, models["strips"], x)[0]}
-    timing.busy_seconds(lambda: case.call(models["strips"], x))  # It compiles most kernels, and starts the profiler.
+    case.call(models["strips"], x)  # It compiles most kernels, and needs little memory.
     torch.cuda.empty_cache()
     with turn:
         results = {}
@@ -48,12 +48,11 @@ def measure(name: str, turn: Turn) -> dict[str, Any]:
                 row[contender], results[contender] = _once(case, model, x)
             torch.cuda.empty_cache()  # Short of memory, cuDNN would pick a slow plan and keep it.
         calls = {name: functools.partial(case.call, models[name], x) for name in ("strips", "optimize")}
-        for contender, call in calls.items():
-            row[contender]["busy_ms"] = round(1e3 * timing.busy_seconds(call), 2)
         rounds = range(min(math.ceil(1e3 * _SECONDS / row["strips"]["ms"]), _MOST_ROUNDS))
         times = [{name: 1e3 * timing.seconds(call) for name, call in calls.items()} for _ in rounds]
-        for contender in calls:
+        for contender, call in calls.items():  # The profiler comes last, since it may slow later launches.
             row[contender]["ms"] = round(statistics.median(each[contender] for each in times), 2)
+            row[contender]["busy_ms"] = round(1e3 * timing.busy_seconds(call), 2)
         torch.cuda.empty_cache()
         reference, row["reference"] = _reference(case, stock, x, row["stock"]["peak_bytes"])
         for contender in models:

@@ -1,6 +1,6 @@
 """Draw the picture in large.md: ``python docs/strips.py``. It downloads Stable Diffusion's autoencoder.
 
-It runs on a CPU in fp32, under Triton's interpreter, which cuts tensors of any size. That takes about an hour.
+It runs on a CPU in fp32, under Triton's interpreter, which cuts tensors of any size. That takes about 45 minutes.
 """
 
 import os

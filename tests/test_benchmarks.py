@@ -171,12 +171,18 @@ def test_the_report_of_strips(tmp_path):
 
 
 def test_the_report_of_bands(tmp_path):
-    row = dict(title="A", alone=dict(ms=100, peak_bytes=2**32), peak_bytes=2**30, activation_bytes=1e9, distance=0.01)
+    row = dict(
+        title="A",
+        alone=dict(ms=100, busy_ms=68, peak_bytes=2**32),
+        peak_bytes=2**30,
+        activation_bytes=1e9,
+        distance=0.01,
+    )
     row["sent"] = {"borders": 9e6, "partials": 1e6, "keys and values": 5e6, "gathers": 3e6}
     row["bands"] = {4: dict(ms=36, busy_ms=30, sent=300e6, collectives=100)}
     text = reported(tmp_path, MODELS_SETUP | {"bands": {"a": row}})
     assert "| A | 4.00 | 1.00 | 25% | 1.00% | 5 | 3 | 0.010 |" in text
-    assert "| A | 4 | 100 | 36 | 30 | 100 | 300 | 2.5 |" in text
+    assert "| A | 4 | 100 | 36 | 30 | 100 | 300 | 2.5 | 2.0 |" in text
 
 
 def test_the_report_of_host_times(tmp_path):

@@ -3,6 +3,7 @@
 import copy
 import io
 import threading
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -18,7 +19,7 @@ from torch_fillops._fusion.cuts.schedule import Schedule
 from ..fusion.autoencoders import AUTOENCODERS, decode, encode, small_autoencoder
 from ..fusion.models import GPU_SIZES, assert_as_stock, check, doubles, optimized, program, with_sizes
 from ..fusion.test_programs import check_program
-from ..helpers import BACKEND, DEVICE, assert_same_bits
+from ..helpers import DEVICE, assert_same_bits
 from .programs import CONVOLUTIONS, PAD_MODES, RANDOM_PROGRAMS, around_a_convolution, decoder
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore::FutureWarning")]
@@ -31,12 +32,22 @@ def _inference(full_precision, monkeypatch):
         yield
 
 
+class Written(NamedTuple):
+    shape: torch.Size
+    is_over_another: bool
+
+
 @pytest.fixture
-def overwrites():
-    """For each tensor that is written in strips, whether that is over another."""
-    found, write = [], Schedule.write_strips
-    with mock.patch.object(Schedule, "write_strips", lambda *args: found.append(bool(args[-1])) or write(*args)):
-        yield found
+def written(monkeypatch):
+    """Each tensor that is written in strips."""
+
+    def replay(schedule, function, recipe, out, *rest):
+        found.append(Written(out.shape, rest[-1] is not None))
+        return stock(schedule, function, recipe, out, *rest)
+
+    found, stock = [], Schedule.replay
+    monkeypatch.setattr(Schedule, "replay", replay)
+    return found
 
 
 @given(**RANDOM_PROGRAMS)
@@ -69,26 +80,50 @@ def test_causal_caches_however_many_convolutions_may_wait(waiting, monkeypatch):
     assert report.fused["strip"]
 
 
+@pytest.mark.parametrize("mode", ["constant", "replicate"])
+def test_a_scale_and_a_shift_that_are_upsampled_by_different_factors(mode):
+    def function(x, scale, shift):
+        scale, shift = (F.interpolate(each, size=x.shape[2:]) for each in (scale, shift))
+        y = F.silu(F.group_norm(F.conv3d(x, first), 1) * scale + shift)
+        return F.conv3d(F.pad(y, (0, 0, 0, 0, 1, 0), mode), second, padding=(0, 1, 0))
+
+    first, second = doubles(2, 2, 1, 1, 1), doubles(2, 2, 2, 3, 1)
+    with torch.inference_mode():
+        report = check(function, *(doubles(1, 2, 3, rows, 2) for rows in (12, 3, 4)), low_memory=True)
+    assert report.fused["group_norm"] > 3  # The rows of a strip that have only a part of a repeat take a pass apart.
+
+
+def test_a_cache_can_be_compared_with_a_marker_and_still_never_be_made():
+    def function(x):
+        cache = F.conv1d(x, weight)
+        assert cache != "unset"
+        assert cache not in ("unset", None)
+        return x
+
+    weight = doubles(2, 2, 3)
+    assert not check(function, doubles(1, 2, 8), low_memory=True).fused
+
+
 @pytest.mark.parametrize("mode", ["zeros", *PAD_MODES[1:]])
-def test_a_residual_stream_is_written_over_itself(mode, overwrites):
+def test_a_residual_stream_is_written_over_itself(mode, written):
     assert check(decoder(mode=mode).forward, doubles(2, 2, 5, 3), low_memory=True).fused["strip"]
-    assert sum(overwrites) == 2 * 4  # Each block, in each of the calls.
+    assert sum(each.is_over_another for each in written) == 2 * 4  # Each block, in each of the calls.
 
 
 @pytest.mark.parametrize("mode", PAD_MODES)
 @pytest.mark.parametrize("taps", [3, 13])
-def test_a_convolution_over_its_input_waits_for_the_strips_that_read_those_rows(mode, taps, overwrites):
+def test_a_convolution_over_its_input_waits_for_the_strips_that_read_those_rows(mode, taps, written):
     first, second = doubles(3, 3, 1), doubles(3, 3, taps)
 
     def function(x):
         return F.conv1d(F.pad(F.conv1d(x, first).tanh(), (taps // 2,) * 2, mode), second)
 
     check(function, doubles(1, 3, 12), low_memory=True)
-    assert overwrites[:2] == [False, True]
+    assert [each.is_over_another for each in written[:2]] == [False, True]
 
 
 @pytest.mark.parametrize("held", ["tensor", "view", "step", "shown", "transposed", "flipped"])
-def test_nothing_is_written_over_what_can_still_be_seen(held, overwrites):
+def test_nothing_is_written_over_what_can_still_be_seen(held, written):
     weight, bias = doubles(2, 2, 3, 3), doubles(2)
 
     def function(x):
@@ -102,7 +137,7 @@ def test_nothing_is_written_over_what_can_still_be_seen(held, overwrites):
         return total.cumsum(0), kept
 
     check(function, doubles(1, 2, 6, 6), low_memory=True)
-    assert overwrites[1] == (held == "flipped")
+    assert written[1].is_over_another == (held == "flipped")
 
 
 def test_nothing_is_written_over_a_result_that_serves_as_filters():
@@ -167,7 +202,7 @@ def test_a_tensor_whose_strips_failed_is_never_read():
         fo.explain(program(function, low_memory=True), doubles(1, 2, 8))
 
 
-def test_a_short_video_runs_layer_by_layer():
+def test_a_short_video_runs_layer_by_layer(written):
     """Its caches would take more than all the frames of one layer."""
 
     def function(video):
@@ -180,9 +215,9 @@ def test_a_short_video_runs_layer_by_layer():
             results.append(x)
         return torch.cat(results, 2) * 2
 
-    weight, frames, write = doubles(2, 2, 3, 1, 1), [], Schedule.write_strips
-    with mock.patch.object(Schedule, "write_strips", lambda *args: frames.append(args[2].shape[2]) or write(*args)):
-        check(function, doubles(1, 2, 7, 2, 2), low_memory=True)
+    weight = doubles(2, 2, 3, 1, 1)
+    check(function, doubles(1, 2, 7, 2, 2), low_memory=True)
+    frames = [each.shape[2] for each in written]
     assert [count for count in frames if count > 2][:12] == [4, 3] * 6  # A cache has two.
 
 
@@ -264,7 +299,6 @@ def test_a_tensor_past_2_to_the_31_elements():
         conv.padding_mode = "circular"
     with with_sizes(**GPU_SIZES):
         result = optimized(model, low_memory=True)(tile.repeat(1, 1, 130, 1)).unflatten(2, (130, 64))
-    assert BACKEND == "triton"
     assert 64 * result.numel() > 2**31
     torch.testing.assert_close(
         result.float(), model.float()(tile.float())[:, :, None].expand_as(result), atol=0.05, rtol=0

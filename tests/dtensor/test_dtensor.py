@@ -507,6 +507,18 @@ def test_training_steps_under_fsdp(units):
     torch.testing.assert_close([whole(parameter) for parameter in model.parameters()], [*stock.parameters()])
 
 
+@on_every_rank
+def test_strips_run_before_fsdp_frees_their_filters():
+    stock = torch.nn.Sequential(*(torch.nn.Conv1d(2, 2, 3) for _ in range(3))).double()
+    fo.optimize(model := copy.deepcopy(stock), low_memory=True)
+    for unit in (*model, model):
+        fully_shard(unit, mesh=mesh())
+    with torch.no_grad():
+        report = fo.explain(model, x := numbers(1, 2, 12))
+        torch.testing.assert_close(report.result, stock(x))
+    assert bool(report.fused["strip"]) == (fo.backend(x) != "torch")
+
+
 @pytest.mark.parametrize("option", ["find_unused_parameters", "static_graph", "gradient_as_bucket_view"])
 @on_every_rank
 def test_optimize_under_ddp(option):

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._norms.partials import combined
+from ..._core.cache import cached
 from ...geometry.integers import dense_strides, memory_order
-from ...geometry.rows import overlap, union, widened
-from ..values.base import Computed, Shape, Strides, Value, copy_into, empty
+from ...geometry.rows import bands_of, overlap, union, widened
+from ..values.base import Shape, Strides, Value, copy_into, empty
 from .ranks import Ranks
 from .rows import Pieces
+
+Wanted = Sequence[Sequence[range]]
+"""For each rank, some ranges of rows."""
 
 _MARGIN = 2
 """A band has room for so many rows of its neighbours on each side. Only a wider border takes a copy of the band."""
@@ -49,23 +52,21 @@ class Band(Value):
             copy_into(out.narrow(dim, rows.start, len(rows)), band.narrow(dim, 0, len(rows)))
         return out
 
-    def provide(self, pieces: Pieces, wanted: Sequence[Sequence[range]]) -> None:
+    def provide(self, pieces: Pieces, wanted: Wanted) -> None:
         """Give ``pieces`` the rows that this rank wants. Each rank also knows those that the others want."""
         if self.tensor is not None:  # Another part of the same job has gathered it.
-            pieces.starts, pieces.inputs = (0,), (Computed(self.tensor),)
-            return
+            return pieces.hold([0], [self.tensor])
         pairs = zip(self.bands, wanted, strict=True)
         reach = max((max(own.start - r.start, r.stop - own.stop) for own, each in pairs for r in each), default=0)
         if reach <= _MARGIN:
             self._fill_margins(reach)
-            pieces.starts, pieces.inputs = (self.own.start - _MARGIN,), (Computed(self.inputs[0].read()),)
-            return
+            return pieces.hold([self.own.start - _MARGIN], [self.inputs[0].read()])
         wanted, buffer = [*map(union, wanted)], self.inputs[0].read()
         shapes = ((*self.shape[: self.dim], len(r), *self.shape[self.dim + 1 :]) for r in wanted[self.ranks.rank])
         order = memory_order(buffer.shape, buffer.stride())
         outs = [empty(buffer, shape, dense_strides(shape, order), self.dtype) for shape in shapes]
         self._fetch(wanted, outs)
-        pieces.starts, pieces.inputs = tuple(r.start for r in wanted[self.ranks.rank]), tuple(map(Computed, outs))
+        pieces.hold([rows.start for rows in wanted[self.ranks.rank]], outs)
 
     def _fill_margins(self, border: int) -> None:
         if border <= self.border:
@@ -77,7 +78,7 @@ class Band(Value):
         self._fetch(wanted, [*map(self.view, wanted[self.ranks.rank])])
         self.border = border
 
-    def _fetch(self, wanted: Sequence[Sequence[range]], outs: Sequence[Tensor]) -> None:
+    def _fetch(self, wanted: Wanted, outs: Sequence[Tensor]) -> None:
         """``outs`` has a tensor for each range that this rank wants."""
         rank = self.ranks.rank
         sent = [[self.view(part) for rows in each if (part := overlap(rows, self.own))] for each in wanted]
@@ -97,8 +98,15 @@ class Band(Value):
 
 def merged_table(table: Tensor, size: int, eps: float, ranks: Ranks) -> Tensor:
     """A norm's table of statistics for a tensor of so many rows, from that of this rank's band."""
-    mean, inv_std, offset, variance = ranks.all_gather(table, "partials").double().unbind(1)
-    counts = torch.stack([torch.full_like(mean[0], len(rows)) for rows in ranks.bands(size)])  # Only ratios matter.
-    count, mean, squares = combined(torch.stack([counts, mean - offset / inv_std, variance * counts], 1))
-    inv_std, rounded = (squares / count + eps).rsqrt(), mean.to(table.dtype)
-    return torch.stack([rounded, inv_std, (rounded - mean) * inv_std, squares / count]).to(table.dtype)
+    means, inv_stds, offsets, variances = ranks.all_gather(table, "partials").double().unbind(1)
+    shares, means = _shares(size, ranks.count, table.device), means.addcdiv(offsets, inv_stds, value=-1)
+    distances = means - (mean := shares @ means)
+    variance, rounded = shares @ variances.addcmul(distances, distances), mean.to(table.dtype)
+    inv_std = (variance + eps).rsqrt()
+    return torch.stack([rounded, inv_std, (rounded - mean) * inv_std, variance]).to(table.dtype)
+
+
+@cached()
+def _shares(size: int, count: int, device: torch.device) -> Tensor:
+    """A copy from the host would wait for the GPU at every norm."""
+    return torch.tensor([len(rows) / size for rows in bands_of(size, count)], dtype=torch.float64, device=device)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..._core.cache import cached
 from ...geometry.rows import Placed, Window, convolution_reads, overlap, transposed_reads
 from ...kernels.common.records import ceil_div
-from ..values.base import Shape, Value
+from ..values.base import Computed, Shape, Value
 from ..values.chains import Chain
 from ..values.formulas import Formula
 from ..values.gathers import Compact, Gather, gathered, narrowed
@@ -30,6 +31,9 @@ class Pieces(Value):
     def __init__(self, shape: Shape, dtype: torch.dtype, dim: int) -> None:
         super().__init__(shape, dtype, ())
         self.dim, self.starts = dim, tuple[int, ...]()
+
+    def hold(self, starts: Sequence[int], tensors: Sequence[Tensor]) -> None:
+        self.starts, self.inputs, self.tag = tuple(starts), tuple(map(Computed, tensors)), None
 
 
 class Read(NamedTuple):

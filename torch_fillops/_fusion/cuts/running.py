@@ -8,16 +8,20 @@ from torch import Tensor
 
 from ..._norms.call import Norm
 from ...geometry.integers import contiguous_strides
-from ...geometry.rows import widened
+from ...geometry.rows import bands_of, widened
 from .. import sizes
 from ..values.base import Computed, Given, Memory, Shape, Strides, Value, channels_last_strides, empty, read_optional
 from ..values.chains import Chain
 from ..values.gathers import Gather
 from ..values.passes import measuring_pass
-from .bands import Band, merged_table, with_margins
+from .bands import Band, Wanted, merged_table, with_margins
 from .jobs import Job, dim_to_cut, is_inlined, largest_bytes, waits_for_job
 from .ranks import Ranks
 from .rows import Pieces, cut, input_dims
+from .strips import write_strips
+
+Replay = Callable[..., Any]
+"""It calls a function of values, or does what that did for values of the same kind."""
 
 
 class _Own(Memory):
@@ -32,14 +36,13 @@ def run_whole(job: Job) -> None:
     job.inputs = (recipe,)
 
 
-def run_cut(job: Job, dim: int, strips: int, ranks: Ranks | None, write_strips: Callable[..., None]) -> None:
+def run_cut(job: Job, dim: int, strips: int, ranks: Ranks | None, replay: Replay) -> None:
     """Compute all its rows, or this rank's band, in so many strips."""
     (recipe,), job.inputs, job.has_run = job.inputs, (), True
     border = int(recipe.holds_more)  # A cache comes with the border that its reader will want.
-    copier, size = _Copier(ranks), job.shape[dim]
+    copier = _Copier(ranks, replay)
     recipe = copier.copy(recipe, dim)  # What only the original held is freed by this.
-    rows = [widened(band, border, size) for band in ranks.bands(size)] if ranks else []
-    copier.provide(recipe, dim, rows)
+    copier.provide(recipe, dim, border)
     shape = with_margins(job.shape, dim, ranks) if ranks else job.shape
     strides = (contiguous_strides if job.is_contiguous else channels_last_strides)(shape)
     spent, tensor = copier.spent(dim, shape, strides, job.dtype)
@@ -47,8 +50,9 @@ def run_cut(job: Job, dim: int, strips: int, ranks: Ranks | None, write_strips: 
     stored.memory, out, first = _Own(), stored.read(), 0
     if ranks:
         stored = Band(job.shape, stored, dim, ranks, border, job.purpose)
-        out, first = stored.view(rows[ranks.rank]), rows[ranks.rank].start
-    write_strips(recipe, out, dim, first, strips, spent)
+        rows = widened(stored.own, border, job.shape[dim])
+        out, first = stored.view(rows), rows.start
+    replay(write_strips, recipe, out, dim, first, strips, spent)
     job.inputs = (stored,)
 
 
@@ -69,8 +73,8 @@ class _Copier:
     like: Tensor
     """Any tensor on the job's device."""
 
-    def __init__(self, ranks: Ranks | None) -> None:
-        self._ranks = ranks
+    def __init__(self, ranks: Ranks | None, replay: Replay) -> None:
+        self._ranks, self._replay = ranks, replay
         self._copies = weakref.WeakKeyDictionary[Value, dict[int | None, Value]]()
         self._leaves: list[_Leaf] = []
         self._bands: list[tuple[Band, Pieces]] = []
@@ -92,8 +96,10 @@ class _Copier:
             tensor = value.read()
             return self._leaf(Given(tensor) if value.memory.is_shown else Computed(tensor), dim, value)
         if type(value) is Chain and value.is_unmeasured:
-            _measure(value, self._ranks)
-        return value.rebuilt(map(self.copy, value.inputs, dims), value.shape)
+            _measure(value, self._ranks, self._replay)
+        copy = value.rebuilt(map(self.copy, value.inputs, dims), value.shape)
+        copy.tag = value.tag
+        return copy
 
     def _is_small(self, value: Value) -> bool:
         """One copy of such a gather, as of a scale before its upsampling, costs less than one for each strip."""
@@ -105,12 +111,13 @@ class _Copier:
             self._leaves.append(_Leaf(copy, dim, self.like, weakref.ref(original.memory)))
         return copy
 
-    def provide(self, recipe: Value, dim: int, rows: list[range]) -> None:
-        """Fetch all that this rank lacks for its own of these rows of the copy."""
-        reads = [cut(recipe, dim, own)[1] for own in rows] if self._bands else []
-        while self._bands:
-            band, pieces = self._bands.pop(0)
-            band.provide(pieces, [[r.rows for r in each if r[:2] == (pieces, band.dim)] for each in reads])
+    def provide(self, recipe: Value, dim: int, border: int) -> None:
+        """Fetch all that this rank lacks for its band of the copy, and for so many rows on each side of that."""
+        if self._ranks and self._bands:
+            wanted = self._replay(_wanted, recipe, dim, border, self._ranks.count, [each for _, each in self._bands])
+            for (band, pieces), rows in zip(self._bands, wanted, strict=True):
+                band.provide(pieces, rows)
+            self._bands.clear()
 
     def spent(self, dim: int, shape: Shape, strides: Strides, dtype: object) -> tuple[Value | None, Tensor | None]:
         """A leaf over whose tensor the result can be written. The last is best, since that is any residual."""
@@ -121,19 +128,32 @@ class _Copier:
         return None, None
 
 
-def _measure(chain: Chain, ranks: Ranks | None) -> None:
+def _wanted(recipe: Value, dim: int, border: int, count: int, leaves: list[Pieces]) -> tuple[Wanted, ...]:
+    size = recipe.shape[dim]
+    reads = [cut(recipe, dim, widened(band, border, size))[1] for band in bands_of(size, count)]
+    return tuple(
+        tuple(tuple(read.rows for read in own if read.source is leaf and read.dim == leaf.dim) for own in reads)
+        for leaf in leaves
+    )
+
+
+def _measure(chain: Chain, ranks: Ranks | None, replay: Replay) -> None:
     """Give a norm the statistics of its whole source. Its elements stay what they were."""
     (source, bias, *_), (name, groups, eps, *_) = chain.inputs, chain.options
     kind = "frame" if name == "frame" else "group"  # Unlike an instance norm, that takes a band of one element.
     norm = Norm(kind, groups or chain.shape[1], False, eps, None, (), "constant", chain.dtype)
-    dim = source.dim if type(source) is Job else dim_to_cut(source)
-    if ranks and waits_for_job(source) and dim and dim > 1 + (kind == "frame") and source.shape[dim] >= ranks.count:
-        copier, bands = _Copier(ranks), ranks.bands(source.shape[dim])
-        copier.provide(source := copier.copy(source, dim), dim, bands)
-        table = measuring_pass(
-            norm, 0.0, cut(source, dim, bands[ranks.rank])[0].read(), read_optional(bias), None, None
-        )
+    dim = None if ranks is None else source.dim if type(source) is Job else dim_to_cut(source)
+    if ranks and dim and dim > 1 + (kind == "frame") and source.shape[dim] >= ranks.count and waits_for_job(source):
+        table = measuring_pass(norm, 0.0, _own_band(source, dim, ranks, replay), read_optional(bias), None, None)
         table = merged_table(table, source.shape[dim], eps or 0, ranks)
     else:
         table = measuring_pass(norm, 0.0, source.read(), read_optional(bias), None, None)
     chain.inputs, chain.tag = chain.inputs._replace(mean=Computed(table)), None
+
+
+def _own_band(value: Value, dim: int, ranks: Ranks, replay: Replay) -> Tensor:
+    if type(value) is Job and (band := value.band()):
+        return band.view(band.own)
+    copier = _Copier(ranks, replay)
+    copier.provide(copy := copier.copy(value, dim), dim, 0)
+    return cut(copy, dim, ranks.bands(value.shape[dim])[ranks.rank])[0].read()

@@ -28,7 +28,7 @@ from .jobs import Job, largest_bytes, steps_of, waits_for_job
 from .order import Entry, due, in_leanest_order
 from .ranks import MIXING, Ranks
 from .running import run_cut, run_whole
-from .strips import strip_count, write_strips
+from .strips import strip_count
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -143,13 +143,12 @@ class Schedule:
         if dim is None or (job.shape[dim] < ranks.count if ranks else nbytes < self.least_bytes):
             return run_whole(job)
         own, largest = (ceil_div(each, ranks.count if ranks else 1) for each in (nbytes, max(self._largest, nbytes)))
-        run_cut(job, dim, strip_count(own, largest) if self.cuts.low_memory else 1, ranks, self.write_strips)
+        run_cut(job, dim, strip_count(own, largest) if self.cuts.low_memory else 1, ranks, self.replay)
 
-    def write_strips(self, *args: Any) -> None:
+    def replay(self, function: Callable[..., Any], *args: Any) -> Any:
         if self.context is None:
-            write_strips(*args)
-        else:
-            replayed(self, self.context, write_strips, args, {}, lambda function, args, _: function(*args))
+            return function(*args)
+        return replayed(self, self.context, function, args, {}, lambda function, args, _: function(*args))
 
 
 def _flags() -> tuple[bool, ...]:
