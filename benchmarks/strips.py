@@ -46,6 +46,7 @@ def measure(name: str, turn: Turn) -> dict[str, Any]:
             row[contender], results[contender] = _once(case, model, x)
             if row[contender]["ms"] < 2e3 * _SECONDS or contender in ("strips", "optimize"):
                 row[contender], results[contender] = _once(case, model, x)
+            print(name, contender, row[contender], flush=True)
             torch.cuda.empty_cache()  # Short of memory, cuDNN would pick a slow plan and keep it.
         calls = {name: functools.partial(case.call, models[name], x) for name in ("strips", "optimize")}
         rounds = range(min(math.ceil(1e3 * _SECONDS / row["strips"]["ms"]), _MOST_ROUNDS))
@@ -59,7 +60,6 @@ def measure(name: str, turn: Turn) -> dict[str, Any]:
             row[contender]["error"] = float(f"{relative_error(results.pop(contender).cuda(), reference):.4g}")
         del reference
         torch.cuda.empty_cache()
-        print(row, flush=True)
     return row
 
 
