@@ -205,6 +205,19 @@ def test_running_statistics_count_the_bias_and_come_from_all_samples():
         torch.testing.assert_close(*running)
 
 
+def test_given_statistics_of_frames_are_in_the_order_of_samples_frames_and_groups():
+    def expected(x, mean, inv_std):
+        mean, inv_std = (row.view(2, 3, 2).movedim(2, 1).repeat_interleave(2, 1)[..., None] for row in (mean, inv_std))
+        return (x - mean) * inv_std
+
+    inputs = [randn(*shape).double().requires_grad_() for shape in ((2, 4, 3, 5), (12,), (12,))]
+    results = fo.group_norm(inputs[0], 2, per_frame=True, stats=inputs[1:]), expected(*inputs)
+    torch.testing.assert_close(*results)
+    for is_composed in (False, True):  # A second derivative takes the fallback's gradients on every backend.
+        grads = (torch.autograd.grad(y.square().sum(), inputs, None, True, is_composed) for y in results)
+        torch.testing.assert_close(*grads)
+
+
 def test_given_statistics_leave_the_running_ones():
     x, mean, var = randn(2, 3, 5), tensor([0.0] * 3), tensor([1.0] * 3)
     with runs("norm_one_pass", "norm_forward"):

@@ -53,7 +53,7 @@ def norm_fallback(operands: Operands[Tensor], norm: Norm, keep: bool) -> tuple[T
         result = pad(result, norm.pad, norm.pad_mode, prefix=prefix, memory_format=format_of(order))
     elif norm.kind == NO_NORM and norm.act is None:  # It may still be a view of the input.
         result = result.clone()
-    kept = torch.stack(table).flatten(1).detach() if keep else input.new_empty(0)
+    kept = torch.stack([*map(_flattened, table)]).detach() if keep else input.new_empty(0)
     return in_order(result, order), kept
 
 
@@ -64,11 +64,11 @@ def norm_decomposed(operands: Operands[Tensor], norm: Norm, keep: bool) -> tuple
     if operands.mean is None and norm.kind != NO_NORM:
         x = _grouped(_plus(input.to(checked.sums), operands.input_bias), checked.matrices)
         if norm.kind == "channel_rms":
-            mean = torch.zeros_like(variance := x.square().mean(_reduced(checked.matrices)))
+            mean = torch.zeros_like(variance := x.square().mean(_reduced(checked.matrices), keepdim=True))
         else:
-            variance, mean = torch.var_mean(x, _reduced(checked.matrices), correction=0)
+            variance, mean = torch.var_mean(x, _reduced(checked.matrices), correction=0, keepdim=True)
         table = [
-            row.flatten() for row in (mean, (variance + (norm.eps or 0)).rsqrt(), torch.zeros_like(mean), variance)
+            _flattened(row) for row in (mean, (variance + (norm.eps or 0)).rsqrt(), torch.zeros_like(mean), variance)
         ]
         operands, norm = operands._replace(mean=table[0], spread=table[1]), norm._replace(eps=None)
     result, _ = before_pad(operands, norm, checked)
@@ -124,7 +124,8 @@ def gradients_fallback(call: BackwardCall) -> list[Tensor]:
 
     def gradient(slot: Slot) -> Tensor:
         operand = operand_in(operands, slot)
-        total = terms[slot]().sum(dims) if slot >= Slot.MEAN else _summed_to(terms[slot](), operand)
+        term = terms[slot]()
+        total = _flattened(term.sum(dims, keepdim=True)) if slot >= Slot.MEAN else _summed_to(term, operand)
         total = total.reshape(operand.shape).to(operand.dtype, copy=True)  # No two may share memory.
         return in_order(total, gradient_order(operand, operands.input.shape, operands.input.stride()))
 
@@ -169,6 +170,11 @@ def _reduced(matrices: Matrices) -> list[int]:
     return [2, *(dim and dim + 1 for dim in matrices.rows)]
 
 
+def _flattened(statistics: Tensor) -> Tensor:
+    """From the dims of that view to the order of a table: samples, then any frames, then groups."""
+    return statistics.movedim(1, -1).reshape(statistics.numel())
+
+
 def _normalise(
     operands: Operands[Tensor], norm: Norm, checked: CheckedNorm
 ) -> tuple[Tensor, Tensor, Tensor | float, list[Tensor]]:
@@ -182,8 +188,12 @@ def _normalise(
         centred, mean, rest, variance = moments(input, matrices, dtype, norm.kind != "channel_rms")
         inv_std = (variance + (norm.eps or 0)).rsqrt()
         return centred, centred * inv_std, inv_std, [mean, inv_std, -rest * inv_std, variance]
-    shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
-    centred, spread = x - operands.mean.to(dtype).reshape(shape), operands.spread.to(dtype).reshape(shape)
+    batch, groups, *others = (1 if dim in dims else size for dim, size in enumerate(x.shape))
+
+    def unflattened(vector: Tensor) -> Tensor:
+        return vector.to(dtype).reshape(batch, *others, groups).movedim(-1, 1)
+
+    centred, spread = x - unflattened(operands.mean), unflattened(operands.spread)
     if norm.eps is None:
         inv_std = spread
     elif spread_of(operands, norm) is Spread.VARIANCE_OR_ONE:
@@ -191,7 +201,7 @@ def _normalise(
     else:
         inv_std = (spread + norm.eps).rsqrt()
     scaled, offset = centred * inv_std, operands.offset
-    return centred, scaled if offset is None else scaled + offset.to(dtype).reshape(shape), inv_std, []
+    return centred, scaled if offset is None else scaled + unflattened(offset), inv_std, []
 
 
 def _steps(normalised: Tensor, operands: Operands[Tensor]) -> tuple[Tensor, Tensor]:
