@@ -9,6 +9,7 @@ from torch import Tensor
 from .._compat.autograd import apply_at_this_level
 from .._core.arguments import as_float, as_int, check_tensor
 from .._core.backend import uses_kernels
+from .._core.gate import skips_dispatcher
 from .._core.storage import check_storages
 from .._library.declaration import Declaration, Kernel, Nonlinear, Role
 from .._library.declare import declare
@@ -36,6 +37,8 @@ def norm_partials(
     """
     check_tensor(input)
     groups = None if num_groups is None else as_int(num_groups, "num_groups")
+    if skips_dispatcher((input,)):
+        return _partials(_Call(input, kind, groups, strided, partials_dtype))
     return _PARTIALS(input, kind, groups, strided=strided, partials_dtype=partials_dtype)
 
 
