@@ -424,6 +424,12 @@ def test_statistics_and_whitening(placement, batch):
 
 
 @on_every_rank
+def test_an_empty_batch_takes_statistics_while_its_channels_are_sharded():
+    result = fo.whiten(spread(numbers(0, 4, 5), "shard 1"), numbers(0), numbers(0), "instance")
+    assert (result.shape, result.to_local().shape) == ((0, 4, 5), (0, 2, 5))
+
+
+@on_every_rank
 def test_results_keep_channels_last():
     x = numbers(2, 4, 3, 3).contiguous(memory_format=torch.channels_last)
     x = DTensor.from_local(x, mesh(), [Shard(0)])

@@ -90,7 +90,8 @@ class Sharded(NamedTuple):
         """This rank's part of statistics that are given."""
         if (flat := self._flat_placements()) is not None:
             return shards.local(vector, self.mesh, flat, summed)
-        grid = shards.whole(vector).reshape(self.matrices.shape[0], -1)
+        matrices = self.matrices
+        grid = shards.whole(vector).reshape(matrices.shape[0], matrices.size(matrices.samples[:-1]) * matrices.groups)
         return shards.local(grid, self.mesh, shards.moved(self.placements, {0: 0, 1: 1}), summed).flatten()
 
     def joined(self, vector: Tensor, x: Tensor) -> DTensor:
