@@ -18,12 +18,9 @@ def shifted(
 
     ``size`` is that of the whole input along ``dim``. Every rank has all of any prefix along that dim.
     """
-    count, rank, skipped = (
-        mesh.size(mesh_dim),
-        mesh.get_local_rank(mesh_dim),
-        0 if prefix is None else prefix.shape[dim],
-    )
-    size, skipped, border = int(size), int(skipped), Border(int(border.lower), int(border.upper), border.mode)
+    count, rank = mesh.size(mesh_dim), mesh.get_local_rank(mesh_dim)
+    skipped = 0 if prefix is None else int(prefix.shape[dim])
+    size, border = int(size), Border(int(border.lower), int(border.upper), border.mode)
     held = [range(own.start + skipped, own.stop + skipped) for own in shards_of(size, count)]
     plans = padded_shards(size, skipped, border, count)
     wanted = [sorted({row for row in (*plan.before, *plan.after) if row >= skipped}) for plan in plans]

@@ -18,7 +18,7 @@ from ..geometry.norm import NO_NORM
 from ..geometry.norm_steps import shape_at_rank
 from ..kernels.norm.backward_records import Slot
 from . import shards
-from .pads import padded_dims
+from .pads import changed_dims
 from .shards import Placements
 from .statistics import Sharded, kept
 
@@ -34,7 +34,7 @@ def normalize(call: NormCall) -> Tensor:
     mesh = shards.mesh_of(*operands, *(running or ()), out)
     matrices, borders, shape, _, sums = check_call(operands, input.stride(), norm)
     placements = kept(shards.distributed(input, mesh), _free_dims(call))
-    if set(map(shards.dim_of, placements)) & (padded_dims(borders) | (set() if prefix is None else {2})):
+    if set(map(shards.dim_of, placements)) & changed_dims(borders, None if prefix is None else 2):
         result = normalize(NormCall(operands._replace(prefix=None), norm.unpadded(), running))
         result = pad(result, norm.pad, norm.pad_mode, prefix=prefix)
     else:
@@ -106,10 +106,8 @@ def _statistics(
 
 def _local_operand(operand: Tensor, sharded: Sharded, summed: Sequence[bool]) -> Tensor:
     """An operand of the steps follows the input's shards along the dims that it does not broadcast."""
-    dims, placements = (
-        {1: 0} if operand.dim() == 1 else {dim: dim for dim in range(operand.dim())},
-        sharded.input.placements,
-    )
+    dims = {1: 0} if operand.dim() == 1 else {dim: dim for dim in range(operand.dim())}
+    placements = sharded.input.placements
     shared = {dim: own for dim, own in dims.items() if guard_or_false(operand.shape[own] == sharded.input.shape[dim])}
     moved = shards.moved(placements, shared)  # It knows only plain shards, so others stay as they are.
     alike = [

@@ -19,11 +19,12 @@ from . import shards
 from .borders import shifted
 
 
-def padded_dims(borders: Sequence[Border]) -> set[int]:
+def changed_dims(borders: Sequence[Border], prefix_dim: int | None) -> set[int]:
+    """Those that are padded or cropped, and that of any prefix."""
     return {
         dim
         for dim, (lower, upper, _) in enumerate(borders)
-        if not (guard_or_false(lower == 0) and guard_or_false(upper == 0))
+        if dim == prefix_dim or not (guard_or_false(lower == 0) and guard_or_false(upper == 0))
     }
 
 
@@ -54,7 +55,7 @@ def pad(
     shards.check_on_every_rank(value, input)
     sources = [shards.distributed(tensor, mesh) for tensor in (input, prefix) if tensor is not None]
     borders, joining = parse_borders(input.dim(), pad, mode), None if prefix is None else prefix_dim % input.dim()
-    changed = padded_dims(borders) | (set() if joining is None else {joining})
+    changed = changed_dims(borders, joining)
     placements = _placements(sources[0], sources[-1], changed)
     x, joined = shards.local(input, mesh, placements), None
     if prefix is not None:  # Along its own dim, every rank gets all of it.

@@ -113,7 +113,7 @@ def run(
     if exact is None:
         with _outside(scope):
             return _within(_STOCK, Call(settings, name, method, args, kwargs), "its module is not optimized")
-    if scope.cuts != cuts and thread.hook is None:
+    if (scope.schedule and scope.schedule.cuts) != cuts and thread.hook is None:
         with _outside(scope):
             return _within(None, Call(settings, name, method, args, kwargs))
     if scope.exact is not exact:

@@ -20,7 +20,7 @@ from .._core.cache import Table
 from . import sizes
 from .bridge import origin_of
 from .context import Context
-from .cuts.schedule import Cuts, Schedule
+from .cuts.schedule import Schedule
 from .deferred import Deferred, add_alias, deferred, overwrite, set_apart
 from .effects import (
     Writes,
@@ -71,7 +71,6 @@ class Scope(Keeper, TorchFunctionMode):
     """One call of an optimized model, in one thread. When it ends, every deferred tensor has become a plain one."""
 
     replays = True
-    cuts: Cuts | None = None
 
     def __init__(self, context: Context, exact: Exactness, least_bytes: int) -> None:
         super().__init__(context)
@@ -87,7 +86,7 @@ class Scope(Keeper, TorchFunctionMode):
 
     def follow(self, schedule: Schedule) -> None:
         """Leave large steps to a schedule. A model begins to fuse no later than that takes a step."""
-        self.schedule, self.cuts, schedule.number = schedule, schedule.cuts, self.number
+        self.schedule, schedule.number = schedule, self.number
         self.least_bytes = min(self.least_bytes, schedule.least_bytes)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..kernels.common.records import Rule, ceil_div
-from .pad import Border
+from .pad import Border, padded_dims
 from .rows import overlap
 
 Ranges = tuple[tuple[int, int], ...]
@@ -28,8 +28,7 @@ def _chunk(ranges: Ranges, count: int, number: int) -> Ranges:
 
 def shards_of(size: int, count: int) -> list[range]:
     """The positions of each rank of a plain shard."""
-    length = ceil_div(size, count)
-    return [overlap(range(rank * length, (rank + 1) * length), range(size)) for rank in range(count)]
+    return [range(*next(iter(_chunk(((0, size),), count, rank)), (size, size))) for rank in range(count)]
 
 
 class PaddedShard(NamedTuple):
@@ -62,11 +61,9 @@ def padded_shards(size: int, prefix: int, border: Border, count: int) -> list[Pa
 
 def _element(position: int, extent: int, border: Border) -> int:
     """The element that a pad reads, for a position that counts from the first element."""
-    lower, upper, mode = border
-    if mode.mirrors:
-        phase = position % max(2 * (extent - 1 + mode.repeats_edge), 1)
-        return min(phase, 2 * (extent - 1) + mode.repeats_edge - phase)
-    if mode.rule is Rule.PERIODIC:  # It wraps what the crops leave.
-        first = max(-lower, 0)
-        return first + (position - first) % (extent - first + min(upper, 0))
-    return min(max(position, 0), extent - 1)
+    (first,), (dim,) = padded_dims([extent], [1], [1], [border])
+    at = position + border.lower - dim.lower
+    if dim.mode.rule is not Rule.PERIODIC:
+        return first + min(max(at, 0), dim.extent - 1)
+    phase = at % dim.period
+    return first + (min(phase, dim.mirror - phase) if dim.mode.mirrors else phase)

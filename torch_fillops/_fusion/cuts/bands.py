@@ -10,7 +10,7 @@ from ...geometry.integers import dense_strides, memory_order
 from ...geometry.rows import bands_of, overlap, union, widened
 from ..values.base import Shape, Strides, Value, copy_into, empty
 from .ranks import Ranks
-from .rows import Pieces
+from .rows import Pieces, resized
 
 Wanted = Sequence[Sequence[range]]
 """For each rank, some ranges of rows."""
@@ -21,7 +21,7 @@ _MARGIN = 2
 
 def with_margins(shape: Shape, dim: int, ranks: Ranks) -> Shape:
     """The shape of the buffer for this rank's band."""
-    return *shape[:dim], len(ranks.bands(shape[dim])[ranks.rank]) + 2 * _MARGIN, *shape[dim + 1 :]
+    return resized(shape, dim, len(ranks.bands(shape[dim])[ranks.rank]) + 2 * _MARGIN)
 
 
 class Band(Value):
@@ -62,7 +62,7 @@ class Band(Value):
             self._fill_margins(reach)
             return pieces.hold([self.own.start - _MARGIN], [self.inputs[0].read()])
         wanted, buffer = [*map(union, wanted)], self.inputs[0].read()
-        shapes = ((*self.shape[: self.dim], len(r), *self.shape[self.dim + 1 :]) for r in wanted[self.ranks.rank])
+        shapes = (resized(self.shape, self.dim, len(rows)) for rows in wanted[self.ranks.rank])
         order = memory_order(buffer.shape, buffer.stride())
         outs = [empty(buffer, shape, dense_strides(shape, order), self.dtype) for shape in shapes]
         self._fetch(wanted, outs)
@@ -97,7 +97,10 @@ class Band(Value):
 
 
 def merged_table(table: Tensor, size: int, eps: float, ranks: Ranks) -> Tensor:
-    """A norm's table of statistics for a tensor of so many rows, from that of this rank's band."""
+    """A norm's table of statistics for a tensor of so many rows, from that of this rank's band.
+
+    The host knows the counts here, so this takes fewer launches than merging partials would.
+    """
     means, inv_stds, offsets, variances = ranks.all_gather(table, "partials").double().unbind(1)
     shares, means = _shares(size, ranks.count, table.device), means.addcdiv(offsets, inv_stds, value=-1)
     distances = means - (mean := shares @ means)

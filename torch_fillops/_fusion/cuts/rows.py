@@ -77,8 +77,8 @@ def _viewed(value: Value, dim: int, rows: range) -> Value:
     return narrowed(value, dim, rows.start, len(rows))
 
 
-def _resized(shape: Shape, dim: int, rows: range) -> Shape:
-    return torch.Size((*shape[:dim], len(rows), *shape[dim + 1 :]))
+def resized(shape: Shape, dim: int, size: int) -> Shape:
+    return torch.Size(_replaced(shape, dim, size))
 
 
 def _replaced(items: tuple[Any, ...], at: int, item: Any) -> tuple[Any, ...]:
@@ -110,7 +110,7 @@ def _chain_rows(cutter: _Cutter, chain: Chain, dims: Dims, dim: int, rows: range
         cutter.rows(operand, own, range(rows.start // count, ceil_div(rows.stop, count)))
         for (operand, own), count in zip(operands, repeats, strict=True)
     )
-    return chain.rebuilt(inputs, _resized(chain.shape, dim, rows))
+    return chain.rebuilt(inputs, resized(chain.shape, dim, len(rows)))
 
 
 def _gather_dims(gather: Gather, dim: int) -> Dims | None:
@@ -186,7 +186,7 @@ def _formula_dims(formula: Formula, dim: int) -> Dims | None:
 
 def _formula_rows(cutter: _Cutter, formula: Formula, dims: Dims, dim: int, rows: range) -> Value:
     inputs = map(functools.partial(cutter.rows, rows=rows), formula.inputs, dims)
-    return formula.rebuilt(inputs, _resized(formula.shape, dim, rows))
+    return formula.rebuilt(inputs, resized(formula.shape, dim, len(rows)))
 
 
 def _convolved_rows(cutter: _Cutter, value: Convolved, dims: Dims, dim: int, rows: range) -> Value:
