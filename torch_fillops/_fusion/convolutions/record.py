@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..._core.cache import cached
+from ...geometry.rows import Reading, Window, convolution_reads, transposed_reads
 from ..values.base import Shape, Value
 
 
@@ -28,6 +29,19 @@ class Convolution(NamedTuple):
     def shape(self) -> Shape:
         """That of its result."""
         return self.checked_shape(self.input.shape, self.weight.shape, *self[2:]) or ()
+
+    def reading(self, dim: int, rows: range) -> Reading:
+        """What these rows of its result need, along a dim after the channels."""
+        at = dim - 2
+        reach = self.dilation[at] * (self.kernel[at] - 1)
+        window = Window(self.input.shape[dim], reach, self.stride[at], self.padding[at])
+        if self.transposed:
+            return transposed_reads(window, self.output_padding[at], rows)
+        return convolution_reads(window, rows)
+
+    def of_rows(self, input: Value, dim: int, padding: int) -> "Convolution":
+        """The same for the rows and the padding of a ``reading``."""
+        return self._replace(input=input, padding=(*self.padding[: dim - 2], padding, *self.padding[dim - 1 :]))
 
     @staticmethod
     @cached()

@@ -21,6 +21,7 @@ from ..values.gathers import repeated, repeats_of, unrepeated, unshuffled
 from ..values.joins import Edge, Padded, padded
 from .filters import derivation
 from .frames import of_one_frame, with_ends_apart
+from .huge import by_parts
 from .layouts import run
 from .record import Convolution
 
@@ -29,6 +30,11 @@ _RUN = 8
 
 def launched(conv: Convolution, bias: Value | None) -> Value:
     """Run a convolution that has been shrunk."""
+    parts = by_parts(conv, _launched_whole)
+    return _launched_whole(conv, bias) if parts is None else with_bias(parts, bias)
+
+
+def _launched_whole(conv: Convolution, bias: Value | None) -> Value:
     if conv.transposed:
         return run(conv, bias)
     result = _in_pairs(conv) if _has_few_filters(conv) else _in_runs(conv) or with_ends_apart(conv)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core.cache import cached
-from ...geometry.rows import Placed, Window, convolution_reads, overlap, transposed_reads
+from ...geometry.rows import Placed, overlap
 from ...kernels.common.records import ceil_div
 from ..values.base import Computed, Shape, Value
 from ..values.chains import Chain
@@ -190,12 +190,8 @@ def _formula_rows(cutter: _Cutter, formula: Formula, dims: Dims, dim: int, rows:
 
 
 def _convolved_rows(cutter: _Cutter, value: Convolved, dims: Dims, dim: int, rows: range) -> Value:
-    conv, at = value.convolution, dim - 2
-    window = Window(conv.input.shape[dim], conv.dilation[at] * (conv.kernel[at] - 1), conv.stride[at], conv.padding[at])
-    read, padding, skipped = (
-        transposed_reads(window, conv.output_padding[at], rows) if conv.transposed else convolution_reads(window, rows)
-    )
-    conv = conv._replace(input=cutter.rows(conv.input, dim, read), padding=_replaced(conv.padding, at, padding))
+    read, padding, skipped = (conv := value.convolution).reading(dim, rows)
+    conv = conv.of_rows(cutter.rows(conv.input, dim, read), dim, padding)
     return narrowed(Convolved(conv, value.inputs[1]), dim, skipped, len(rows))
 
 
