@@ -13,6 +13,7 @@ from ..._compat.subclasses import without_function_protocol
 from ..._core.cache import Table
 from .. import sizes
 from ..device import FLOPS_PER_BYTE, bytes_per_second
+from .filters import sharing_filters
 from .record import Convolution
 
 _SUSPECT, _LEAST_S = 12, 500e-6
@@ -33,7 +34,8 @@ def is_cliff(conv: Convolution, channels_last: Callable[[], Tensor], contiguous:
     if (found := _found.get(key := (input.shape, input.dtype, weight.shape, weight.device, *options))) is None:
         if torch.cuda.is_current_stream_capturing() or torch.are_deterministic_algorithms_enabled():
             return False
-        with without_function_protocol(), torch.no_grad(), torch.cuda.device(weight.device):
+        # A replay that is being recorded sees none of this, so it must not be left with filters that were derived here.
+        with without_function_protocol(), sharing_filters(), torch.no_grad(), torch.cuda.device(weight.device):
             found = _is_far_slower(channels_last, contiguous, max(_SUSPECT * _floor(conv), _LEAST_S))
         _found.add(key, found)
     return found
