@@ -15,6 +15,8 @@ from torch import nn
 import torch_fillops as fo
 from torch_fillops._fusion.cuts import order, strips
 from torch_fillops._fusion.cuts.schedule import Schedule
+from torch_fillops._fusion.values.base import Computed, channels_last_strides
+from torch_fillops._fusion.values.gathers import narrowed
 
 from ..fusion.autoencoders import AUTOENCODERS, decode, encode, small_autoencoder
 from ..fusion.models import GPU_SIZES, assert_as_stock, check, doubles, optimized, program, with_sizes
@@ -108,6 +110,36 @@ def test_a_cache_can_be_compared_with_a_marker_and_still_never_be_made():
 def test_a_residual_stream_is_written_over_itself(mode, written):
     assert check(decoder(mode=mode).forward, doubles(2, 2, 5, 3), low_memory=True).fused["strip"]
     assert sum(each.is_over_another for each in written) == 2 * 4  # Each block, in each of the calls.
+
+
+@pytest.mark.parametrize("frames", [1, 3])
+def test_the_strips_of_one_video_are_summed_in_place(frames, written, monkeypatch):
+    """The stride of their batch differs between views of the same rows."""
+
+    def function(x):
+        y = F.conv3d(x, weight, padding=(0, 1, 0))
+        return F.conv3d(y + F.conv3d(y.tanh(), weight, padding=(0, 1, 0)), weight)
+
+    def apart_from(strip, out):
+        result = stock(strip, out)
+        is_pending.append(result.tensor is None)
+        return result
+
+    weight, is_pending, stock = doubles(2, 2, 1, 3, 1), [], strips._apart_from
+    monkeypatch.setattr(strips, "_apart_from", apart_from)
+    check(function, doubles(1, 2, frames, 12, 2), low_memory=True)
+    assert any(each.is_over_another for each in written)
+    assert set(is_pending) == {True}
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((1, 4, 3, 8, 2), 3), ((1, 4, 1, 3, 8), 4), ((1, 4, 3, 8), 3), ((1, 8, 3, 2), 1)]
+)
+def test_a_part_of_a_tensor_with_channels_last_still_suggests_that_layout(shape, dim):
+    whole = torch.empty_strided(shape, channels_last_strides(shape), device=DEVICE).normal_()
+    part = narrowed(Computed(whole), dim, 2, 4).read()
+    assert_same_bits(part, whole.narrow(dim, 2, 4))
+    assert fo.epilogue(part, act="relu").stride() == channels_last_strides(part.shape)
 
 
 @pytest.mark.parametrize("mode", PAD_MODES)
@@ -289,6 +321,19 @@ def test_a_cuda_graph_replays_the_strips():
     x.normal_()
     graph.replay()
     assert_as_stock(result, stock(x))
+
+
+@pytest.mark.gpu
+def test_strips_are_replayed_although_their_shapes_were_first_timed_as_they_were_recorded(monkeypatch):
+    with with_sizes(LEAST_BYTES=1, LEAST_STRIP_BYTES=0):
+        model, x = optimized(decoder(8, 1, dtype=torch.half), low_memory=True, always=True), doubles(1, 2, 12, 4).half()
+        for count in (3, 3, 2):
+            monkeypatch.setattr(strips, "_USUAL_COUNT", count)
+            expected = model(x)
+        with mock.patch.object(strips, "cut", wraps=strips.cut) as cut:
+            assert_same_bits(model(x), expected)
+            assert not cut.called
+            assert fo.explain(model, x).fused["strip"]
 
 
 @pytest.mark.huge

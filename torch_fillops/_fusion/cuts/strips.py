@@ -11,6 +11,7 @@ from .. import sizes
 from ..convolutions.filters import sharing_filters
 from ..values.base import Computed, Memory, Value, channels_last_strides, copied, count_pass, pending
 from ..values.chains import Chain
+from ..views import same_layout
 from .rows import cut
 
 _USUAL_COUNT = 5
@@ -56,7 +57,9 @@ def _apart_from(strip: Value, out: Tensor) -> Value:
         return value is not None and storage_id(value.read()) == storage_id(out)
 
     def is_out(value: Value) -> bool:
-        return all(read(value.read()) == read(out) for read in (Tensor.size, Tensor.stride, Tensor.storage_offset))
+        tensor = value.read()
+        begins_alike = tensor.shape == out.shape and tensor.storage_offset() == out.storage_offset()
+        return begins_alike and same_layout(out.shape, tensor.stride(), out.stride())
 
     if chain := pending(strip, Chain):
         in_place = chain.inputs.source, chain.inputs.residual

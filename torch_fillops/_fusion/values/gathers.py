@@ -90,8 +90,9 @@ def _route(index_map: IndexMap, shape: Shape, strides: Strides, result_strides: 
         return None
     dims = []
     for factors, step in zip(placed.dims, result_strides, strict=True):
-        if not factors:
-            dims.append((1, step, step))
+        if not factors:  # torch judges a layout by a unit dim's stride too, so that must span the dims inside it.
+            inside = (own for own, other in zip(placed.dims, result_strides, strict=True) if other < step)
+            dims.append((1, max([step, *(size * stride for own in inside for size, stride in own)]), step))
         for at in reversed(range(len(factors))):
             dims.append((*factors[at], step * math.prod(size for size, _ in factors[:at])))
     sizes, source_strides, steps = zip(*dims, strict=True) if dims else ((), (), ())
