@@ -165,16 +165,22 @@ def check_updatable(running: Running, input: Tensor) -> None:
 
 def check_call(operands: Operands[Tensor] | Operands[TensorLayout], strides: Sequence[int], norm: Norm) -> CheckedNorm:
     """The one check of a norm, for kernels, fallback, fakes and shards. ``strides`` are those of the input."""
+    checked = check_piece(operands, strides, norm)
+    if norm.kind in ("batch", "instance") and operands.mean is None and guard_or_false(checked.matrices.elements == 1):
+        raise ValueError(
+            f"input must have more than 1 value for each statistic of {norm.kind} norm, got {checked.matrices.shape}"
+        )
+    return checked
+
+
+def check_piece(operands: Operands[Tensor] | Operands[TensorLayout], strides: Sequence[int], norm: Norm) -> CheckedNorm:
+    """The same for an input that may be a strip or a shard, and so have only one element of a statistic."""
     input, weight, bias, *_, prefix, mean, spread, offset = operands
     given = mean, spread, offset
     check_input(input)
     if norm.dtype not in NORM_DTYPES:
         raise TypeError(f"the result must be float16, bfloat16, float32 or float64, got {norm.dtype}")
     matrices = parse_matrices(input.shape, norm.kind, norm.num_groups, norm.strided)
-    if norm.kind in ("batch", "instance") and mean is None and guard_or_false(matrices.elements == 1):
-        raise ValueError(
-            f"input must have more than 1 value for each statistic of {norm.kind} norm, got {matrices.shape}"
-        )
     check_activation(norm.act, operands.act_arg is not None or norm.act_number is not None)
     _check_steps(operands)
     for name, vector in (("weight", weight), ("bias", bias)):

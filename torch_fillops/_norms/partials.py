@@ -16,8 +16,10 @@ from .._library.declare import declare
 from ..errors import ArgumentError
 from ..geometry.integers import guard_or_false
 from ..geometry.norm import Matrices
+from .call import Norm
 from .fallback import moments
-from .stats import StatsCall, check_stats, measured_table, sloped
+from .stats import check_stats, sloped
+from .tables import measure
 
 
 def norm_partials(
@@ -113,7 +115,8 @@ def _partials(call: _Call) -> Tensor:
     if not (uses_kernels(input) and input.numel()):
         check_storages(input)
         return partials_of(input, matrices, dtype)
-    mean, *_, variance = measured_table(StatsCall(input, kind, num_groups, strided=strided, partials_dtype=dtype))
+    norm = Norm(kind, num_groups, strided, eps=0.0, act=None, pad=(), pad_mode="constant", dtype=dtype)
+    mean, *_, variance = measure(norm, 0.0, input, None, None, None)
     return _from_moments(mean, variance, matrices.elements)
 
 

@@ -18,9 +18,9 @@ from .._library.dispatch import caller
 from ..geometry.norm import Matrices, parse_grouping, parse_matrices
 from ..geometry.norm_steps import StepLayouts, arranged
 from ..geometry.norm_views import norm_index_bits
-from .call import TABLE_ROWS, Described, Norm, NormCall, Operands, check_input
+from .call import Described, Norm, NormCall, Operands, check_input
 from .fallback import moments
-from .layouts import Key, describe, float_bits, layouts_in, table_addresses
+from .layouts import Key, describe, float_bits, layouts_in
 from .operators import through_operator
 from .reduction import Reduction, outputs_of, reduction_of
 from .reshape import resolve_partials_dtype
@@ -49,7 +49,7 @@ def norm_stats(
     groups = None if num_groups is None else as_int(num_groups, "num_groups")
     eps = as_float(eps, "eps")
     if skips_dispatcher((input,)):
-        return _stats(StatsCall(input, kind, groups, eps, strided, unbiased, partials_dtype))
+        return _stats(_StatsCall(input, kind, groups, eps, strided, unbiased, partials_dtype))
     return _STATS(input, kind, groups, eps=eps, strided=strided, unbiased=unbiased, partials_dtype=partials_dtype)
 
 
@@ -75,7 +75,7 @@ def whiten(
     return _call_whiten(input, mean, inv_std, kind, groups, strided=strided)
 
 
-class StatsCall(NamedTuple):
+class _StatsCall(NamedTuple):
     """The arguments of ``norm_stats``."""
 
     input: Tensor
@@ -117,32 +117,20 @@ def check_stats(
     return parse_matrices(input.shape, kind, num_groups, strided), resolve_partials_dtype(input.dtype, partials_dtype)
 
 
-def _stats(call: StatsCall) -> tuple[Tensor, Tensor]:
+def _stats(call: _StatsCall) -> tuple[Tensor, Tensor]:
     if not (uses_kernels(call.input) and call.input.numel()):
         check_storages(call.input)
         return _stats_fallback(call)
-    (reduction, total, dtype, _), device, address = _prepared(call)
-    mean, inv_std = empty_on(device, (total,), (1,), dtype), empty_on(device, (total,), (1,), dtype)
-    reduction.run_alone(device, address, 0, (mean.data_ptr(), inv_std.data_ptr(), 0), float_bits(call.eps))
-    return mean, inv_std
-
-
-def measured_table(call: StatsCall) -> Tensor:
-    """All the rows of a norm's table, for an input that is not empty, on a device with kernels."""
-    (reduction, total, dtype, _), device, address = _prepared(call)
-    table = empty_on(device, (TABLE_ROWS, total), (total, 1), dtype)
-    reduction.run_alone(device, address, 0, table_addresses(table.data_ptr(), total, dtype), float_bits(call.eps))
-    return table
-
-
-def _prepared(call: StatsCall) -> tuple[_Plan, int, int]:
-    """The plan, and the input's device and address."""
-    input, kind, num_groups, _, strided, unbiased, dtype = call
+    input, kind, num_groups, eps, strided, unbiased, dtype = call
     (address,), key = describe([input])
     if dtype is not None:  # Outside the cache, since it may warn.
         dtype = resolve_partials_dtype(input.dtype, dtype)
-    check_storage(input, (plan := _plan(key, kind, num_groups, strided, unbiased, dtype)).reach)
-    return plan, input.get_device(), address
+    reduction, total, dtype, reach = _plan(key, kind, num_groups, strided, unbiased, dtype)
+    check_storage(input, reach)
+    device = input.get_device()
+    mean, inv_std = empty_on(device, (total,), (1,), dtype), empty_on(device, (total,), (1,), dtype)
+    reduction.run_alone(device, address, 0, (mean.data_ptr(), inv_std.data_ptr(), 0), float_bits(eps))
+    return mean, inv_std
 
 
 @planned
@@ -157,21 +145,21 @@ def _plan(
     return _Plan(reduction, matrices.total, dtype, input.reach)
 
 
-def _stats_fallback(call: StatsCall) -> tuple[Tensor, Tensor]:
+def _stats_fallback(call: _StatsCall) -> tuple[Tensor, Tensor]:
     matrices, dtype = check_stats(call.input, call.kind, call.num_groups, call.strided, call.partials_dtype)
     _, mean, _, variance = moments(call.input, matrices, torch.promote_types(dtype, torch.float32))
     variance = variance + variance / (matrices.elements - 1) if call.unbiased else variance
     return mean.flatten().to(dtype), (variance + call.eps).rsqrt().flatten().to(dtype)
 
 
-def _stats_fake(call: StatsCall) -> tuple[Tensor, Tensor]:
+def _stats_fake(call: _StatsCall) -> tuple[Tensor, Tensor]:
     matrices, dtype = check_stats(call.input, call.kind, call.num_groups, call.strided, call.partials_dtype)
     return call.input.new_empty(matrices.total, dtype=dtype), call.input.new_empty(matrices.total, dtype=dtype)
 
 
 class _Stats(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, rest: tuple[Kernel, StatsCall]) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, input: Tensor, rest: tuple[Kernel, _StatsCall]) -> tuple[Tensor, Tensor]:
         below, (_, kind, num_groups, eps, strided, unbiased, dtype) = rest
         mean, inv_std = below(
             input, kind, num_groups, eps=eps, strided=strided, unbiased=unbiased, partials_dtype=dtype
@@ -196,7 +184,7 @@ def sloped(input: Tensor, grouping: tuple[str, int | None, bool], mean: Tensor, 
     return through_operator(_parse_whiten(input, mean, slope, *grouping, offset=level))
 
 
-def _stats_recorded(below: Kernel, call: StatsCall) -> tuple[Tensor, Tensor]:
+def _stats_recorded(below: Kernel, call: _StatsCall) -> tuple[Tensor, Tensor]:
     return apply_at_this_level(_Stats, call.input, (below, call))
 
 
@@ -205,7 +193,7 @@ _STATS = declare(
     "bool unbiased=False, ScalarType? partials_dtype=None) -> (Tensor, Tensor)",
     Declaration(
         roles={"input": Role.DATA},
-        parse=StatsCall,
+        parse=_StatsCall,
         kernel=_stats,
         fake=_stats_fake,
         derivative=Nonlinear(composed=_stats_fallback, recorded=_stats_recorded),

@@ -1,7 +1,8 @@
 """A norm's two passes apart: one fills its table of statistics, and the other writes a result from that table.
 
 ``optimize`` measures a batch norm at once, and writes its result when the steps after it are known. It also writes a
-result again in the backward pass. All tensors are plain, not empty, and on a device with kernels.
+result again in the backward pass. Strips, bands and ``norm_partials`` run a pass on a piece of a tensor.
+All tensors are plain, not empty, and on a device with kernels.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from ..geometry.norm_steps import StepLayouts, arranged
 from ..geometry.norm_views import TensorLayout, norm_index_bits
 from ..kernels.common.records import VECTOR_BYTES
 from ..kernels.norm.backward_records import Slot
-from .call import TABLE_ROWS, Norm, Operands, check_call, check_running
+from .call import TABLE_ROWS, Norm, Operands, check_piece, check_running
 from .forward import Plan, choose_forward, prepare
 from .layouts import Key, float_bits, layouts_in, reaches_of, table_addresses
 from .reduction import outputs_of, reduction_of
@@ -56,7 +57,7 @@ def write(
 def _plan_measure(key: Key, norm: Norm) -> Plan:
     input, added, running_mean, running_var = tensors = layouts_in(key)
     assert input is not None
-    matrices, _, shape, strides, sums = check_call(operands := Operands(input, input_bias=added), input.strides, norm)
+    matrices, _, shape, strides, sums = check_piece(operands := Operands(input, input_bias=added), input.strides, norm)
     if running_mean and running_var:
         check_running([running_mean, running_var], [running_mean.strides, running_var.strides], input)
     matrices = arranged(matrices, sources := StepLayouts.of(operands), is_padded=False)
@@ -72,9 +73,7 @@ def _plan_write(key: Key, norm: Norm) -> Plan | None:
     """That of a call whose statistics are given, as three rows of the table."""
     layouts, count = layouts_in(key), len(Operands._fields)
     operands: Operands[TensorLayout] = Operands._make(layouts[:count])
-    # Only an instance norm that measures its input needs more than one element, so a strip of one row is no error.
-    grouped = norm._replace(kind="group", num_groups=operands.input.shape[1]) if norm.kind == "instance" else norm
-    checked = check_call(operands, operands.input.strides, grouped)
+    checked = check_piece(operands, operands.input.strides, norm)
     total, sums = checked.matrices.total, checked.sums
     starts = table_addresses(0, total, sums)
     rows: Any = [((total,), (1,), sums, operands.input.device, start % VECTOR_BYTES) for start in starts]

@@ -140,10 +140,10 @@ def _wanted(recipe: Value, dim: int, border: int, count: int, leaves: list[Piece
 def _measure(chain: Chain, ranks: Ranks | None, replay: Replay) -> None:
     """Give a norm the statistics of its whole source. Its elements stay what they were."""
     (source, bias, *_), (name, groups, eps, *_) = chain.inputs, chain.options
-    kind = "frame" if name == "frame" else "group"  # Unlike an instance norm, that takes a band of one element.
-    norm = Norm(kind, groups or chain.shape[1], False, eps, None, (), "constant", chain.dtype)
+    assert name is not None
+    norm = Norm(name, groups, False, eps, None, (), "constant", chain.dtype)
     dim = None if ranks is None else source.dim if type(source) is Job else dim_to_cut(source)
-    if ranks and dim and dim > 1 + (kind == "frame") and source.shape[dim] >= ranks.count and waits_for_job(source):
+    if ranks and dim and dim > 1 + (name == "frame") and source.shape[dim] >= ranks.count and waits_for_job(source):
         table = measuring_pass(norm, 0.0, _own_band(source, dim, ranks, replay), read_optional(bias), None, None)
         table = merged_table(table, source.shape[dim], eps or 0, ranks)
     else:
