@@ -5,12 +5,11 @@ four and eight runs alone, with collectives that do nothing, which gives the tim
 """
 
 import argparse
-import copy
 import functools
 import json
 import statistics
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,7 @@ import torch_fillops as fo
 from . import timing
 from .model_cases import LARGE_CASES, ModelCase
 from .models import relative_error, setup_with_diffusers
+from .turns import Turn, add_jobs_option, in_turns
 
 SHARING, TIMED = 4, (2, 4, 8)
 _NAMES = "kl_1024", "kl_4096", "wan", "cogvideox"
@@ -50,35 +50,45 @@ def _mesh() -> DeviceMesh:
     return DeviceMesh.from_group(dist.group.WORLD, "cuda")
 
 
-def measure(name: str, folder: str) -> dict[str, Any]:
-    (stock, x, _), case = LARGE_CASES[name].prepared(), LARGE_CASES[name]
+def measure(name: str, folder: str, turn: Turn) -> dict[str, Any]:
+    (model, x, _), case = LARGE_CASES[name].prepared(), LARGE_CASES[name]
     ranks = [torch.load(f"{folder}/{name}-{rank}", weights_only=False) for rank in range(SHARING)]
-    fo.optimize(model := copy.deepcopy(stock))
-    call = functools.partial(case.call, model, x)
+    call, bands = functools.partial(case.call, model, x), dict[int, dict[str, float]]()
     row = {
+        "name": name,
         "title": case.title,
         "activation_bytes": _activation_bytes(case),
-        "alone": _times(call) | {"peak_bytes": timing.peak_bytes(call)},
         "peak_bytes": max(rank["peak_bytes"] for rank in ranks),
         "sent": dict(sum((rank["sent"] for rank in ranks[1:]), ranks[0]["sent"])),
-        "distance": float(f"{relative_error(ranks[0]['result'], call().cpu()):.4g}"),
         "ranks_agree": all(torch.equal(rank["result"], ranks[0]["result"]) for rank in ranks),
-        "bands": {},
     }
-    for count in TIMED:
-        dist.init_process_group("fake", store=FakeStore(), rank=count // 2, world_size=count)
-        fo.optimize(model, mesh=_mesh())
+    for count in _as_one_of(model, TIMED):
         report = fo.explain(call)
-        row["bands"][count] = _times(call) | {"sent": report.sent.total(), "collectives": report.collectives.total()}
-        dist.destroy_process_group()
+        bands[count] = {"sent": report.sent.total(), "collectives": report.collectives.total()}
+    fo.optimize(model)
+    row["distance"] = float(f"{relative_error(ranks[0]['result'], call().cpu()):.4g}")
+    bands[1] = {"peak_bytes": timing.peak_bytes(call)}
     torch.cuda.empty_cache()
-    return row
+    with turn:  # The profiler comes last, since it slows later launches.
+        for figure, clock in (("ms", _median_seconds), ("busy_ms", timing.busy_seconds)):
+            for count in _as_one_of(model, (1, *TIMED)):
+                bands[count][figure] = round(1e3 * clock(call), 2)
+        torch.cuda.empty_cache()
+    return row | {"alone": bands.pop(1), "bands": bands}
 
 
-def _times(call: Callable[[], Any]) -> dict[str, float]:
+def _as_one_of(model: nn.Module, counts: Sequence[int]) -> Iterator[int]:
+    """Make the model a middle rank of so many in turn, with collectives that do nothing."""
+    for count in counts:
+        dist.init_process_group("fake", store=FakeStore(), rank=count // 2, world_size=count)
+        fo.optimize(model, mesh=_mesh(), always=True)
+        yield count
+        dist.destroy_process_group()
+
+
+def _median_seconds(call: Callable[[], Any]) -> float:
     warm = min(timing.seconds(call) for _ in range(2))
-    seconds = statistics.median(timing.seconds(call) for _ in range(min(max(int(0.5 / warm), 1), 9)))
-    return {"ms": round(1e3 * seconds, 2), "busy_ms": round(1e3 * timing.busy_seconds(call), 2)}
+    return statistics.median(timing.seconds(call) for _ in range(min(max(int(0.5 / warm), 3), 9)))
 
 
 def _activation_bytes(case: ModelCase) -> int:
@@ -95,14 +105,15 @@ def _activation_bytes(case: ModelCase) -> int:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.bands", description=__doc__)
     parser.add_argument("--name", nargs="+", choices=LARGE_CASES, default=_NAMES, help="run these decodes")
+    add_jobs_option(parser)
     parser.add_argument("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
     options = parser.parse_args(argv)
-    results: dict[str, Any] = setup_with_diffusers(parser) | {"bands": {}}
+    results: dict[str, Any] = setup_with_diffusers(parser) | {"jobs": options.jobs, "bands": {}}
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_rank, (folder, options.name), SHARING)
-        for name in options.name:
-            results["bands"][name] = measure(name, folder)
-            print(results["bands"][name], flush=True)
+        for row in in_turns(functools.partial(measure, folder=folder), options.name, options.jobs, fresh=True):
+            print(row, flush=True)
+            results["bands"][row.pop("name")] = row
             options.output.write_text(json.dumps(results, indent=1) + "\n")
 
 

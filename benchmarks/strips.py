@@ -20,7 +20,7 @@ from .model_cases import LARGE_CASES, ModelCase
 from .models import relative_error, setup_with_diffusers
 from .turns import Turn, add_jobs_option, in_turns
 
-_MOST_ROUNDS, _SECONDS = 15, 1.5
+_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 25, 1.5
 """Each of our two contenders is timed for about so long. A call of torch's that takes twice as long is timed once."""
 _ONLY_IN_STRIPS, _CARD_BYTES = {"kl_8192"}, 78 * 2**30
 """These make one call, in no more memory than a card of 80 GB offers."""
@@ -46,18 +46,18 @@ def measure(name: str, turn: Turn) -> dict[str, Any]:
             row[contender], results[contender] = _once(case, model, x)
             if row[contender]["ms"] < 2e3 * _SECONDS or contender in ("strips", "optimize"):
                 row[contender], results[contender] = _once(case, model, x)
-            print(name, contender, row[contender], flush=True)
             torch.cuda.empty_cache()  # Short of memory, cuDNN would pick a slow plan and keep it.
         calls = {name: functools.partial(case.call, models[name], x) for name in ("strips", "optimize")}
-        rounds = range(min(math.ceil(1e3 * _SECONDS / row["strips"]["ms"]), _MOST_ROUNDS))
+        rounds = range(min(max(math.ceil(1e3 * _SECONDS / row["strips"]["ms"]), _LEAST_ROUNDS), _MOST_ROUNDS))
         times = [{name: 1e3 * timing.seconds(call) for name, call in calls.items()} for _ in rounds]
-        for contender, call in calls.items():  # The profiler comes last, since it may slow later launches.
+        for contender, call in calls.items():  # The profiler comes last, since it slows later launches.
             row[contender]["ms"] = round(statistics.median(each[contender] for each in times), 2)
             row[contender]["busy_ms"] = round(1e3 * timing.busy_seconds(call), 2)
         torch.cuda.empty_cache()
         reference, row["reference"] = _reference(case, stock, x, row["stock"]["peak_bytes"])
         for contender in models:
             row[contender]["error"] = float(f"{relative_error(results.pop(contender).cuda(), reference):.4g}")
+        print(name, row, flush=True)
         del reference
         torch.cuda.empty_cache()
     return row
