@@ -50,10 +50,11 @@ def writes_of(func: Callable[..., Any]) -> Writes:
     is_known = module in _TORCHS_OWN or str(module).startswith("torch._C")
     if not is_known or module == "torch.nn.init" or any(part in name for part in _UPDATE_OTHERS):
         return Writes.ANY
-    return Writes.FIRST if name in _GIVE_MEMORY or name in _REBIND or _is_in_place(name) else Writes.NOTHING
+    return Writes.FIRST if name in _GIVE_MEMORY or name in _REBIND or names_a_write(name) else Writes.NOTHING
 
 
-def _is_in_place(name: str) -> bool:
+def names_a_write(name: str) -> bool:
+    """Whether a function of this name works in place."""
     return name in _AUGMENT or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
@@ -66,7 +67,7 @@ def written_by(writes: Writes, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 def surely_written(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The arguments whose elements an in-place operator or an ``out`` replaces, in any nesting."""
-    is_in_place = kwargs.get("inplace") or _is_in_place(getattr(func, "__name__", "").partition(".")[0])
+    is_in_place = kwargs.get("inplace") or names_a_write(getattr(func, "__name__", "").partition(".")[0])
     return kwargs.get("out"), args[:1] if is_in_place else None
 
 

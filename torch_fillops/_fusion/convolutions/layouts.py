@@ -23,6 +23,7 @@ from ..views import same_layout
 from .cliffs import is_cliff
 from .depthwise import depthwise
 from .filters import are_shared, derivation
+from .huge import TOO_MANY_ELEMENTS
 from .record import Convolution
 
 
@@ -54,7 +55,7 @@ def can_run_into(conv: Convolution) -> bool:
     """Whether ``run_into`` could write any frames of its result."""
     if torch.is_grad_enabled() or conv.transposed or conv.input.shape[0] > 1 or not _likes_channels_last(conv):
         return False
-    is_small = max(map(expected_count, (conv.input.shape, conv.shape))) < 2**31
+    is_small = max(map(expected_count, (conv.input.shape, conv.shape))) < TOO_MANY_ELEMENTS
     return is_small and not (conv.weight.is_cuda and torch.version.hip)
 
 
@@ -68,7 +69,7 @@ def run_into(out: Tensor, conv: Convolution) -> None:
         tensors, steps = tuple(map(_only_frame, tensors)), tuple(each[1:] for each in steps)
     preferred = functools.partial(convolve_into, *tensors, *steps, conv.groups)
     other = functools.partial(_contiguous, x, conv)
-    if max(x.numel(), out.numel()) >= 2**31 or is_cliff(conv, preferred, other):
+    if max(x.numel(), out.numel()) >= TOO_MANY_ELEMENTS or is_cliff(conv, preferred, other):
         copy_into(out, other())
     else:
         preferred()

@@ -17,7 +17,7 @@ from .rows import cut
 _USUAL_COUNT = 5
 """The input and the results of a strip then add about half a tensor to the peak. More would mostly cost the host."""
 _MOST_BYTES = 2**30
-"""No convolution then reaches 2^31 elements, past which cuDNN lacks its fast kernels."""
+"""No convolution then reaches 2^31 elements, and so none has to run in parts."""
 
 
 def strip_count(nbytes: int, largest: int) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._core.cache import cached
 from .. import sizes
 from ..deferred import Deferred
+from ..effects import names_a_write
 from ..stock import Form, Unsure, result_form
 from ..values.base import Computed, Value, pending
 from ..values.chains import Chain, added, behind_permutation, multiplied, scaled_norm, through_permutation, without_bias
@@ -120,10 +121,6 @@ def _steps(value: Value) -> int:
     return 1 if chain.only_adds_a_bias else 2
 
 
-def _is_in_place(func: Any) -> bool:
-    return func.__name__.startswith("__i") or (not func.__name__.startswith("__") and func.__name__.endswith("_"))
-
-
 def _named(*names: str) -> list[Any]:
     return spellings(*(form.format(name) for name in names for form in ("{}", "{}_", "__{}__", "__i{}__")))
 
@@ -137,7 +134,7 @@ def _guards_alpha(args: Arguments) -> float:
 
 @rule([*_named("add"), Tensor.__radd__], starts=_guards_alpha)
 def _add(site: Site, func: Any, input: Any, other: Any) -> Result:
-    call = _Call(site, torch.add, (input, other), _is_in_place(func))
+    call = _Call(site, torch.add, (input, other), names_a_write(func.__name__))
     if len(call.values) == 2:
         found = call.matched(patterns.total)
         return call.chained(added) if found is None else found
@@ -147,14 +144,14 @@ def _add(site: Site, func: Any, input: Any, other: Any) -> Result:
 
 @rule(_named("sub", "subtract"))
 def _sub(site: Site, func: Any, input: Any, other: Any) -> Result:
-    call = _Call(site, torch.sub, (input, other), _is_in_place(func))
+    call = _Call(site, torch.sub, (input, other), names_a_write(func.__name__))
     found = call.matched(patterns.difference) if len(call.values) == 2 else None
     return call.formula(None) if found is None else found
 
 
 @rule([*_named("mul", "multiply"), Tensor.__rmul__])
 def _mul(site: Site, func: Any, input: Any, other: Any) -> Result:
-    call = _Call(site, torch.mul, (input, other), _is_in_place(func))
+    call = _Call(site, torch.mul, (input, other), names_a_write(func.__name__))
     if len(call.values) == 2:
         found = call.matched(patterns.product)
         return call.chained(multiplied) if found is None else found
@@ -163,7 +160,7 @@ def _mul(site: Site, func: Any, input: Any, other: Any) -> Result:
 
 @rule(_named("div", "divide", "true_divide", "truediv"))
 def _div(site: Site, func: Any, input: Any, other: Any) -> Result:
-    call = _Call(site, torch.div, (input, other), _is_in_place(func))
+    call = _Call(site, torch.div, (input, other), names_a_write(func.__name__))
     if is_number(other) and other:
         return _scaled(call, 1 / other)
     found = call.matched(patterns.quotient) if len(call.values) == 2 else None
@@ -200,7 +197,7 @@ def _unary(name: str, term: Callable[[Value], Term | None], starts: Any = None) 
 
     @rule(spellings(name, f"{name}_"), starts=starts)
     def apply(site: Site, func: Any, input: Any) -> Result:
-        call = _Call(site, function, (input,), _is_in_place(func))
+        call = _Call(site, function, (input,), names_a_write(func.__name__))
         return call.formula(term(call.values[0]))
 
 
