@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_fillops as fo
 from torch_fillops._fusion.convolutions import depthwise, layouts
@@ -257,6 +258,24 @@ def test_pairs_have_gradients(filters, padding):
         function, *(small_integers(*s) for s in ((2, 8, 3, 3, 6), (filters, 8, 2, 2, 3), [filters]))
     )
     assert fused["convolution of pairs"] == IS_HOPPER
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="only Hopper gains")
+def test_the_gradient_of_pairs_keeps_its_channels_last():
+    """That of the slice which drops their border is contiguous, so its last dim must be the channels."""
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.slice_backward.default:
+                seen.append(args[0].shape)
+            return func(*args, **(kwargs or {}))
+
+    x, weight, seen = small_integers(2, 8, 3, 3, 6).requires_grad_(), small_integers(8, 8, 2, 2, 3), []
+    report = fo.explain(program(lambda x: F.conv3d(x.relu(), weight, padding=1).relu()), x)
+    with Spy():
+        report.result.backward(torch.ones_like(report.result))
+    assert report.fused["convolution of pairs"] == 1
+    assert set(seen) == {(2, 4, 4, 6, 8)}
 
 
 @pytest.mark.parametrize(("width", "is_rewritten"), [(16, True), (8, True), (12, False)])

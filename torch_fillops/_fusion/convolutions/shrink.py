@@ -155,11 +155,12 @@ def _in_pairs(conv: Convolution) -> Value:
     count_pass("convolution of pairs")
     filters, zeros, weight = conv.weight.shape[0], conv.padding[-1], _of_pairs(conv.weight)
     x = conv.input.read_as(channels_last_strides(conv.input.shape))
+    columns = slice(zeros, zeros + conv.shape[-1])
     if type(x) is Traced:
         singles = handle_torch_function(convolve_pairs, (x,), x, weight, conv.padding)
-    else:
-        singles = convolve_pairs(x, weight, conv.padding)
-    return Computed(singles[:, :filters, ..., zeros : zeros + conv.shape[-1]])
+        return Computed(singles[:, :filters, ..., columns])
+    # The gradient of a slice is contiguous, so the channels go last for it.
+    return Computed(convolve_pairs(x, weight, conv.padding).movedim(1, -1)[..., columns, :filters].movedim(-1, 1))
 
 
 @derivation
