@@ -98,7 +98,7 @@ def _statistics(
     count, mean, squares = merged = sharded.merged(x, sums, is_shared=False)
     if running and sharded.matrices.elements and mean.numel():
         with torch.no_grad():
-            blend_running(running, mean, squares / count, sharded.matrices.elements)
+            blend_running(running, torch.stack([mean, squares / count]), sharded.matrices.elements)
     if norm.kind == "channel_rms":
         merged = torch.stack([count, torch.zeros_like(mean), squares + count.detach() * mean.square()])
     return [row.to(sums) for row in concluded(merged, norm.eps or 0)]

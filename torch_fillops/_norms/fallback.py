@@ -137,18 +137,14 @@ def update_running(
 ) -> None:
     """Blend in the statistics of ``input``. Where every sample has its own, their average counts."""
     if input.numel():
-        blend_running(running, table[0], table[-1], input.numel() // table.shape[1], write)
+        blend_running(running, table, input.numel() // table.shape[1], write)
 
 
 def blend_running(
-    running: Running,
-    mean: Tensor,
-    variance: Tensor,
-    count: int,
-    write: Callable[[Tensor, Tensor], object] = Tensor.copy_,
+    running: Running, rows: Tensor, count: int, write: Callable[[Tensor, Tensor], object] = Tensor.copy_
 ) -> None:
-    """For statistics of ``count`` elements each."""
-    mean, variance = (row.unflatten(0, (-1, running.mean.shape[0])).mean(0) for row in (mean, variance))
+    """The first of the ``rows`` has the means and the last the variances, of ``count`` elements each."""
+    mean, *_, variance = rows.unflatten(1, (-1, running.mean.shape[0])).mean(1)
     for old, new in ((running.mean, mean), (running.var, variance + variance / (count - 1))):
         write(old, (1 - running.momentum) * old.to(new.dtype) + running.momentum * new)
 
