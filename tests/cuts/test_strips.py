@@ -95,6 +95,17 @@ def test_a_scale_and_a_shift_that_are_upsampled_by_different_factors(mode):
     assert report.fused["group_norm"] > 3  # The rows of a strip that have only a part of a repeat take a pass apart.
 
 
+@pytest.mark.parametrize("join", [lambda *parts: torch.cat(parts, 1), lambda *parts: torch.cat(parts, 2)])
+def test_a_join_that_is_read_whole_leaves_its_parts_to_their_strips(join):
+    """Convolutions without a bias are jobs themselves, with no chain around them."""
+
+    def function(x):
+        return join(F.conv3d(x, first), F.conv3d(x, second)).flip(1)
+
+    first, second = doubles(2, 2, 1, 3, 1), doubles(2, 2, 1, 3, 1)
+    assert check(function, doubles(1, 2, 2, 14, 2), low_memory=True).fused["strip"] == 2 * 3
+
+
 def test_a_cache_can_be_compared_with_a_marker_and_still_never_be_made():
     def function(x):
         cache = F.conv1d(x, weight)

@@ -39,6 +39,11 @@ class Job(Value):
         self.memory = self.inputs[0].memory
         return tensor
 
+    def prepare(self) -> None:
+        """Only its schedule may compute its recipe."""
+        if self.tensor is None:
+            self._stored()
+
     def _stored(self) -> Value:
         if not self.has_run:
             self.run_until(self)
