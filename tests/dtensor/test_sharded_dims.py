@@ -137,6 +137,16 @@ def test_a_norm_over_any_sharded_dim(name, count):
         assert_stays_sharded(*NORMS[name], doubles(2, 6, 5, 3) + 5, [doubles(6), doubles(6)], ranks, dim)
 
 
+@pytest.mark.parametrize("dim", [0, 2])
+@on_every_rank
+def test_partials_are_at_least_fp32(dim):
+    rows = (x := doubles(4, 2, 5).half()).double().flatten(1)
+    expected = torch.stack([torch.full((4,), 10.0), rows.mean(1), 9 * rows.var(1)])
+    for asked, dtype in ((None, torch.float32), (torch.float16, torch.float32), (torch.float64, torch.float64)):
+        partials = fo.norm_partials(spread(x, mesh(), dim), "layer", partials_dtype=asked)
+        torch.testing.assert_close(partials.full_tensor(), expected.to(dtype))
+
+
 @pytest.mark.parametrize("dims", [(2, 3), (0, 2), (1, 2), (None, 3)], ids=str)
 @on_every_rank
 def test_a_mesh_of_two_dims(dims):

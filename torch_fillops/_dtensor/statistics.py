@@ -65,7 +65,8 @@ class Sharded(NamedTuple):
         return partials.combined(stack.double())
 
     def _own_partials(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        (kind, matrices), groups = self[1:], None if self.kind in ("batch", "instance") else self.matrices.groups
+        kind, matrices = self.kind, self.matrices
+        groups = None if kind in ("batch", "instance") else matrices.groups
         if kind in CHANNEL_KINDS:
             return partials.partials_of(x, parse_matrices(x.shape, kind, None, False), dtype)
         x, kind = (x.movedim(2, 1).flatten(0, 1), "group") if kind == "frame" else (x, kind)
@@ -82,9 +83,10 @@ class Sharded(NamedTuple):
 
     def by_channel(self, vector: Tensor) -> Tensor:
         """Statistics of whole groups as those of this rank's channels. A rank without any keeps one."""
-        channels, (groups, members, strided) = self._channels or range(1), self.matrices[3:6]
+        channels, matrices = self._channels or range(1), self.matrices
         index = torch.arange(channels.start, channels.stop, device=vector.device)
-        return vector.view(-1, groups).index_select(1, index % groups if strided else index // members).flatten()
+        groups = index % matrices.groups if matrices.strided else index // matrices.members
+        return vector.view(-1, matrices.groups).index_select(1, groups).flatten()
 
     def local(self, vector: Tensor, summed: Sequence[bool]) -> Tensor:
         """This rank's part of statistics that are given."""
@@ -121,16 +123,16 @@ def norm_stats(input: DTensor, kind: str, num_groups: int | None, **options: Any
     def conclude(merged: Tensor) -> Sequence[Tensor]:
         return partials.concluded(merged, options["eps"], options["unbiased"])
 
-    return _vectors(stats.norm_stats, conclude, 2, input, kind, num_groups, options)
+    return _vectors(stats.check_stats, stats.norm_stats, conclude, 2, input, kind, num_groups, options)
 
 
 def norm_partials(input: DTensor, kind: str, num_groups: int | None, **options: Any) -> Tensor:
-    dtype = stats.check_stats(input, kind, num_groups, options["strided"], options["partials_dtype"])[1]
-    options["partials_dtype"] = torch.promote_types(dtype, torch.float32)
-    return torch.stack(_vectors(partials.norm_partials, torch.unbind, 3, input, kind, num_groups, options))
+    rows = _vectors(partials.check_partials, partials.norm_partials, torch.unbind, 3, input, kind, num_groups, options)
+    return torch.stack(rows)
 
 
 def _vectors(
+    check: Callable[..., tuple[Matrices, torch.dtype]],
     measure: Callable[..., Any],
     conclude: Callable[[Tensor], Sequence[Tensor]],
     count: int,
@@ -140,7 +142,7 @@ def _vectors(
     options: dict[str, Any],
 ) -> tuple[Tensor, ...]:
     """The ``count`` vectors that ``measure`` gives for a whole tensor, and ``conclude`` for its partials."""
-    matrices, dtype = stats.check_stats(input, kind, num_groups, options["strided"], options["partials_dtype"])
+    matrices, dtype = check(input, kind, num_groups, options["strided"], options["partials_dtype"])
     mesh, placements = input.device_mesh, kept(input, set(range(input.dim())))
     sharded = Sharded(shards.placed(input, mesh, placements), kind, matrices)
     x = shards.local(sharded.input, mesh, placements)

@@ -57,6 +57,14 @@ def merge_partials(
     return tuple(row.to(stack.dtype) for row in concluded(combined(stack.double()), eps, unbiased))  # type: ignore[return-value]
 
 
+def check_partials(
+    input: Tensor, kind: str, num_groups: int | None, strided: bool, partials_dtype: torch.dtype | None
+) -> tuple[Matrices, torch.dtype]:
+    """``check_stats``, with a dtype that can hold the counts."""
+    matrices, dtype = check_stats(input, kind, num_groups, strided, partials_dtype)
+    return matrices, torch.promote_types(dtype, torch.float32)
+
+
 def combined(stack: Tensor) -> Tensor:
     """The partials of all the parts along dim 0 together."""
     counts, means, squares = stack[:, 0].detach(), stack[:, 1], stack[:, 2]
@@ -105,13 +113,9 @@ class _Call(NamedTuple):
     strided: bool = False
     partials_dtype: torch.dtype | None = None
 
-    def checked(self) -> tuple[Matrices, torch.dtype]:
-        matrices, dtype = check_stats(*self)
-        return matrices, torch.promote_types(dtype, torch.float32)
-
 
 def _partials(call: _Call) -> Tensor:
-    (input, kind, num_groups, strided, _), (matrices, dtype) = call, call.checked()
+    (input, kind, num_groups, strided, _), (matrices, dtype) = call, check_partials(*call)
     if not (uses_kernels(input) and input.numel()):
         check_storages(input)
         return partials_of(input, matrices, dtype)
@@ -121,7 +125,7 @@ def _partials(call: _Call) -> Tensor:
 
 
 def _fake(call: _Call) -> Tensor:
-    matrices, dtype = call.checked()
+    matrices, dtype = check_partials(*call)
     return call.input.new_empty((3, matrices.total), dtype=dtype)
 
 
@@ -149,7 +153,7 @@ _PARTIALS = declare(
         kernel=_partials,
         fake=_fake,
         derivative=Nonlinear(
-            composed=lambda call: partials_of(call.input, *call.checked()),
+            composed=lambda call: partials_of(call.input, *check_partials(*call)),
             recorded=lambda below, call: apply_at_this_level(_Partials, call.input, (below, call)),
         ),
     ),
