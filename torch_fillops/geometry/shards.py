@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..kernels.common.records import Rule, ceil_div
-from .pad import Border, padded_dims
+from .pad import Border, Dim, padded_dims
 from .rows import overlap
 
 Ranges = tuple[tuple[int, int], ...]
@@ -46,12 +46,13 @@ class PaddedShard(NamedTuple):
 def padded_shards(size: int, prefix: int, border: Border, count: int) -> list[PaddedShard]:
     """Both the input, of this ``size``, and the result are divided among ``count`` ranks."""
     (lower, upper, mode), extent, found = border, prefix + size, []
+    (first,), (dim,) = padded_dims([extent], [1], [1], [border])
     for held, own in zip(shards_of(size, count), shards_of(extent + lower + upper, count), strict=True):
         whole = range(own.start - lower, own.stop - lower)
         read = whole if mode.rereads else overlap(whole, range(extent))
         kept = overlap(read, range(held.start + prefix, held.stop + prefix)) or range(read.stop, read.stop)
         before, after = (
-            [_element(at, extent, border) for at in positions]
+            [first + _element(lower + at, dim) for at in positions]
             for positions in (range(read.start, kept.start), range(kept.stop, read.stop))
         )
         constants = min(read.start - whole.start, len(whole))
@@ -59,11 +60,10 @@ def padded_shards(size: int, prefix: int, border: Border, count: int) -> list[Pa
     return found
 
 
-def _element(position: int, extent: int, border: Border) -> int:
-    """The element that a pad reads, for a position that counts from the first element."""
-    (first,), (dim,) = padded_dims([extent], [1], [1], [border])
-    at = position + border.lower - dim.lower
+def _element(position: int, dim: Dim) -> int:
+    """The element that a position of the padded dim reads."""
+    at = position - dim.lower
     if dim.mode.rule is not Rule.PERIODIC:
-        return first + min(max(at, 0), dim.extent - 1)
+        return min(max(at, 0), dim.extent - 1)
     phase = at % dim.period
-    return first + (min(phase, dim.mirror - phase) if dim.mode.mirrors else phase)
+    return min(phase, dim.mirror - phase) if dim.mode.mirrors else phase
