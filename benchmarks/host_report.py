@@ -2,11 +2,8 @@
 
 import statistics
 from collections.abc import Sequence
-from typing import Any
 
-from .markdown import number, table
-
-Row = dict[str, Any]
+from .markdown import Row, number, table
 
 DOORS = {
     "function": ("torch", "Fills, pads and norms"),

@@ -32,5 +32,4 @@ def setup_of_models(results: dict[str, Any]) -> str:
     libraries = ", ".join(
         f"{name} {versions[name.lower()]}" for name in ("torch", "Triton", "diffusers") if name.lower() in versions
     )
-    jobs = f" and `--jobs {results['jobs']}`" if "jobs" in results else ""
-    return f"Measured on one {results['card']} on {results['date']}, with {libraries}{jobs}."
+    return f"Measured on one {results['card']} on {results['date']}, with {libraries} and `--jobs {results['jobs']}`."
