@@ -274,6 +274,7 @@ LARGE_CASES = {
     "wan_long": _large("wan", "81 frames of 720p", 21, 90, 160),
     "cogvideox": _large("cogvideox", "9 frames of 720p", 3, 90, 160),
     "cogvideox_long": _large("cogvideox", "25 frames of 720p", 7, 90, 160),
+    "hunyuan": _large("hunyuan", "13 frames of 720p", 4, 90, 160),
     "ltx": _large("ltx", "73 frames of 704 x 1280", 10, 22, 40),
     "dc": _large("dc", "2048 x 2048", 64, 64),
     "kl_8192": _large("kl", "8192 x 8192", 1024, 1024),
