@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..common.indices import read_index, read_regions
 from ..common.launch import Launch
-from ..common.records import LINE_BYTES, Indices, Select
+from ..common.records import LINE_BYTES, Indices, Select, ceil_div
 from ..common.words import pointer
 from .records import GROUP_RANGES, Cut, Positions
 
@@ -78,5 +78,5 @@ WEIGH = Launch.of(fill_weigh_regions_kernel, None, (), 64, GROUPS=_GROUPS_WEIGHE
 
 def weigh(device: int, indices: Indices, limit: int, unit: int) -> None:
     """Fill ``indices.work`` with the numbers whose running sums it must hold."""
-    places = -(-indices.items // GROUP_RANGES) + 1
-    WEIGH[device](-(-places // _GROUPS_WEIGHED), *indices, limit, unit)
+    places = ceil_div(indices.items, GROUP_RANGES) + 1
+    WEIGH[device](ceil_div(places, _GROUPS_WEIGHED), *indices, limit, unit)

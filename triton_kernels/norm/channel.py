@@ -36,6 +36,7 @@ from .tiles import (
     Span,
     bounds_from,
     columns_from,
+    fold_rows,
     load_line,
     load_prefix,
     rows_from,
@@ -85,12 +86,6 @@ def _whiten(
     for p in tl.static_range(len(pieces)):
         normalised = normalised + (pieces[p] * inv_std,)
     return normalised, inv_std
-
-
-@triton.jit
-def _sum_own_rows(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """Add the ``ROWS`` neighbouring rows that a thread holds, so that its running sums take fewer registers."""
-    return tile if ROWS == 1 else tl.sum(tile.reshape(tile.shape[0] // ROWS, ROWS, tile.shape[1]), 1)
 
 
 @triton.jit
@@ -175,7 +170,8 @@ def channel_norm_backward_kernel(
     """One program takes every so many tiles of positions, and recomputes their statistics.
 
     Programs that run together so read neighbouring tiles, which in a contiguous input share their cache lines.
-    The third of its sums is that of the input's gradient, which is the gradient of the input's bias.
+    The third of its sums is that of the input's gradient, which is the gradient of the input's bias. A thread
+    first adds the ``THREAD_ROWS`` rows that it holds, so that its running sums take fewer registers.
     """
     program = tl.program_id(0).to(INDEX)
     sample, chunk = divide(program, layout.chunks)
@@ -209,7 +205,7 @@ def channel_norm_backward_kernel(
             store_modulation_gradients(into, layout.flow, place, d, d * pieces[p], lines[p], 1)
             e = modulated(d, layout.flow.steps, modulations[p])
             weighted, products = weighted + (e * lines[p][1],), products + (e * lines[p][1] * pieces[p],)
-            terms = terms + ((_sum_own_rows(e, THREAD_ROWS), _sum_own_rows(e * pieces[p], THREAD_ROWS), of_arg),)
+            terms = terms + ((fold_rows(e, THREAD_ROWS), fold_rows(e * pieces[p], THREAD_ROWS), of_arg),)
         if CENTER:  # One reduction across the threads serves both.
             both = ()  # type: tuple
             for p in tl.static_range(PIECES):
@@ -224,9 +220,9 @@ def channel_norm_backward_kernel(
                 store_tile(into.input, layout.flow.input, sample, rows, columns[p], gradient)
             of_bias, of_arg = sums[p][2], sums[p][3]
             if layout.flow.sums >> INPUT_BIAS & 1:
-                of_bias += _sum_own_rows(gradient, THREAD_ROWS)
+                of_bias += fold_rows(gradient, THREAD_ROWS)
             if layout.flow.sums >> ACT_ARG & 1:
-                of_arg += _sum_own_rows(terms[p][2], THREAD_ROWS)
+                of_arg += fold_rows(terms[p][2], THREAD_ROWS)
             added = added + ((sums[p][0] + terms[p][0], sums[p][1] + terms[p][1], of_bias, of_arg),)
         if layout.flow.sums != 0:
             sums = added

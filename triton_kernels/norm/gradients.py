@@ -16,7 +16,7 @@ from .backward_records import Flow, Slot
 from .records import Addresses
 from .rereads import Place, add_first_reread, add_rereads
 from .steps import Tiles, load_inputs, undo_activation
-from .tiles import Bounds, Span, load_tile, store_tile, sum_rows
+from .tiles import Bounds, Span, fold_rows, load_tile, store_tile, sum_rows
 
 WEIGHT, BIAS, INPUT_BIAS, SCALE, SHIFT, ACT_ARG = (tl.constexpr(slot) for slot in range(Slot.WEIGHT, Slot.RESIDUAL))
 MEAN, SPREAD, OFFSET, PER_SPREAD, PER_OFFSET = (tl.constexpr(slot) for slot in range(Slot.MEAN, len(Slot)))
@@ -51,20 +51,15 @@ def gradient_of_sum(
 
 
 @triton.jit
-def _fold(tile: tl.tensor, FOLDED: tl.constexpr) -> tl.tensor:
-    return tile if FOLDED == 1 else tl.sum(tile.reshape(tile.shape[0] // FOLDED, FOLDED, tile.shape[1]), 1)
-
-
-@triton.jit
 def store_modulation_gradients(
     into: Addresses, flow: Flow, place: "Place", d: tl.tensor, products: tl.tensor, line: "Tiles", FOLDED: tl.constexpr
 ) -> None:
     """From each window's sums of ``d`` and of ``d * (x - centre)``. ``FOLDED`` rows of those make one of ``place``."""
     if flow.scale.dtype_code != 0:
         of_scale = products * line[1] + d * line[2] if flow.steps.has_offset else products * line[1]
-        store_tile(into.scale, flow.scale, place[0], place[1], place[2], _fold(of_scale, FOLDED))
+        store_tile(into.scale, flow.scale, place[0], place[1], place[2], fold_rows(of_scale, FOLDED))
     if flow.shift.dtype_code != 0:
-        store_tile(into.shift, flow.shift, place[0], place[1], place[2], _fold(d, FOLDED))
+        store_tile(into.shift, flow.shift, place[0], place[1], place[2], fold_rows(d, FOLDED))
 
 
 @triton.jit

@@ -46,9 +46,8 @@ def _further_term(nth: tl.tensor, reread: Reread, grad: View, place: "Place") ->
     low, is_low = _on_side(nth, element, reread.low)
     high, is_high = _on_side(nth, element, reread.high)
     distance = tl.where(is_low, low, high)
-    if (
-        reread.reach > 0 and grad.run > 1 and lane.shape[0] >= grad.run
-    ):  # The compiler knows each lane, and drops the loads of the others.
+    if reread.reach > 0 and grad.run > 1 and lane.shape[0] >= grad.run:
+        # The compiler knows each lane, and drops the loads of the others.
         is_low, is_high = is_low & (lane < reread.reach), is_high & (lane >= grad.run - reread.reach)
     return (distance - 2 * element if reread.mirrors else distance) * reread.stride, is_low | is_high
 

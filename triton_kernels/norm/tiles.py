@@ -104,8 +104,14 @@ def sum_rows(tile: tl.tensor, view: View) -> tl.tensor:
 
 
 @triton.jit
+def fold_rows(tile: tl.tensor, FOLDED: tl.constexpr) -> tl.tensor:
+    """The sum of each ``FOLDED`` neighbouring rows."""
+    return tile if FOLDED == 1 else tl.sum(tile.reshape(tile.shape[0] // FOLDED, FOLDED, tile.shape[1]), 1)
+
+
+@triton.jit
 def sum_members(row: tl.tensor, MEMBERS: tl.constexpr) -> tl.tensor:
-    """For each column of such a tile, the sum over its group."""
+    """For each column of a tile of ``whole_groups``, the sum over its group."""
     if MEMBERS == 1:
         return row
     else:
@@ -139,9 +145,8 @@ def _pointers(
         down += moved
     across, in_columns = locate(columns[0], view.columns, PREFIX)
     first = numbers_at(address, view.dtype_code)
-    if (
-        view.inner_dim == 0 and columns[0].shape[1] > 16
-    ):  # A thread has more columns than rows, so a row's part is shared.
+    if view.inner_dim == 0 and columns[0].shape[1] > 16:
+        # A thread has more columns than rows, so a row's part is shared.
         pointers = (first + (offset + view.start + down)) + across
     else:
         pointers = (first + (offset + view.start + across)) + down
