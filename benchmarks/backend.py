@@ -3,11 +3,9 @@
 import argparse
 import copy
 import functools
-import json
 import statistics
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,8 +16,9 @@ from torch._inductor.async_compile import shutdown_compile_workers
 import torch_fillops as fo
 
 from . import timing
+from .accuracy import outcome, relative_error
 from .model_cases import CASES, ModelCase
-from .run import describe_setup
+from .saving import add_output_option, describe_setup, save
 from .turns import Turn, add_jobs_option, empty_caches, in_turns
 
 NAMES = ("kl", "hunyuan", "qwen", "ltx2", "dc", "unet", "unet3d_training", "resnet_training", "kl_training")
@@ -106,9 +105,7 @@ def _let_go(model: torch.nn.Module) -> None:
 
 def _sample(case: ModelCase, model: torch.nn.Module, x: Tensor) -> list[float]:
     """Evenly spaced elements of the result, or of all gradients if there are any."""
-    result = case.call(model, x)
-    gradients = [each.grad.flatten() for each in (x, *model.parameters()) if each.grad is not None]
-    whole = torch.cat(gradients) if gradients else result.flatten()
+    whole = outcome(case, model, x)[-1].flatten()
     return whole[:: max(len(whole) // _SAMPLES, 1) | 1].tolist()
 
 
@@ -118,7 +115,7 @@ def _with_errors(contenders: dict[str, dict[str, Any]]) -> dict[str, dict[str, A
     rows = {name: {k: v for k, v in found.items() if k != "sample"} for name, found in contenders.items()}
     if rows.pop("fp32", None) is not None:
         for name, row in rows.items():
-            row["error"] = float(f"{(samples[name] - samples['fp32']).norm() / samples['fp32'].norm():.4g}")
+            row["error"] = relative_error(samples[name], samples["fp32"])
     return rows
 
 
@@ -128,10 +125,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--contender", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="run these contenders")
     parser.add_argument("--mode", help="the mode of torch.compile")
     add_jobs_option(parser)
-    parser.add_argument("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
+    add_output_option(parser)
     options = parser.parse_args(argv)
     results: dict[str, Any] = describe_setup(parser) | {"jobs": options.jobs, "mode": options.mode, "backend": {}}
-    options.output.parent.mkdir(parents=True, exist_ok=True)
     items = [(name, contender) for name in options.name for contender in options.contender]
     measured: dict[str, dict[str, Any]] = {name: {} for name in options.name}
     work = functools.partial(measure, mode=options.mode)
@@ -141,7 +137,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         rows, case = _with_errors(measured[name]), CASES[name]
         results["backend"][name] = {"title": case.title, "shape": case.shape, "training": bool(case.loss), **rows}
         print(name, {contender: rows[contender] for contender in contenders.keys() & rows.keys()}, flush=True)
-        options.output.write_text(json.dumps(results, indent=1) + "\n")
+        save(results, options.output)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,9 @@ four and eight runs alone, with collectives that do nothing, which gives the tim
 
 import argparse
 import functools
-import json
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,8 +20,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import torch_fillops as fo
 
 from . import timing
+from .accuracy import relative_error
 from .model_cases import LARGE_CASES, ModelCase
-from .models import relative_error, setup_with_diffusers
+from .saving import add_output_option, describe_setup, save
 from .turns import Turn, add_jobs_option, in_turns
 
 SHARING, TIMED = 4, (2, 4, 8)
@@ -66,7 +65,7 @@ def measure(name: str, folder: str, turn: Turn) -> dict[str, Any]:
         report = fo.explain(call)
         bands[count] = {"sent": report.sent.total(), "collectives": report.collectives.total()}
     fo.optimize(model)
-    row["distance"] = float(f"{relative_error(ranks[0]['result'], call().cpu()):.4g}")
+    row["distance"] = relative_error(ranks[0]["result"], call().cpu())
     bands[1] = {"peak_bytes": timing.peak_bytes(call)}
     torch.cuda.empty_cache()
     with turn:  # The profiler comes last, since it slows later launches.
@@ -106,15 +105,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.bands", description=__doc__)
     parser.add_argument("--name", nargs="+", choices=LARGE_CASES, default=_NAMES, help="run these decodes")
     add_jobs_option(parser)
-    parser.add_argument("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
+    add_output_option(parser)
     options = parser.parse_args(argv)
-    results: dict[str, Any] = setup_with_diffusers(parser) | {"jobs": options.jobs, "bands": {}}
+    results: dict[str, Any] = describe_setup(parser, "diffusers") | {"jobs": options.jobs, "bands": {}}
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_rank, (folder, options.name), SHARING)
         for row in in_turns(functools.partial(measure, folder=folder), options.name, options.jobs, fresh=True):
             print(row, flush=True)
             results["bands"][row.pop("name")] = row
-            options.output.write_text(json.dumps(results, indent=1) + "\n")
+            save(results, options.output)
 
 
 if __name__ == "__main__":

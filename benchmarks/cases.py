@@ -25,7 +25,7 @@ def _fill(workload: Workload, device: torch.device) -> Case:
     base, value, op = random_input(workload, device), value_of(workload["args"]), torch.ops.fillops.fill_.default
     x = select_view(base, workload.get("view"))
     calls = contenders(lambda x: x.fill_(value), [x], ours=lambda: fo.fill_(x, value), operator=lambda: op(x, value))
-    calls["eager"] = lambda: x.fill_(value)
+    calls["eager"] = lambda: x.fill_(value)  # As users write it, with no call around it.
     if fo.backend(x) == "triton":
         from .masked_tail import MaskedFill
 

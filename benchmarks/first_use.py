@@ -10,7 +10,8 @@ import torch_fillops as fo
 from . import timing
 from .case import Workload
 from .norm_cases import operands_of, our_norm
-from .run import describe_setup, select
+from .run import select
+from .saving import describe_setup
 from .turns import Turn, add_jobs_option, empty_caches, in_turns
 
 

@@ -18,7 +18,7 @@ import torch_fillops as fo
 from . import host_cases, timing
 from .host_cases import HostCase, NewShapeCase
 from .host_report import DOORS, over_torch
-from .run import describe_setup
+from .saving import describe_setup, save
 
 _LENGTHS = range(200, 2200)
 _ROUNDS = 21
@@ -97,8 +97,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     run["growth_bytes"] = growth("cuda")
     print(f"growth in bytes: {run['growth_bytes']}")
     runs = json.loads(output.read_text())["host"] if output.exists() else {}
-    output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(json.dumps({"host": runs | {run["versions"]["triton"]: run}}, indent=1) + "\n")
+    save({"host": runs | {run["versions"]["triton"]: run}}, output)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The models of ``benchmarks.models``, with random weights."""
+"""The models of the benchmarks, with random weights."""
 
 import importlib
 import itertools

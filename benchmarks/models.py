@@ -1,14 +1,10 @@
 """Time whole models on a GPU: stock, after ``optimize``, and under ``torch.compile``."""
 
 import argparse
-import contextlib
 import copy
 import functools
-import importlib.metadata
-import json
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,8 +13,9 @@ from torch import Tensor
 import torch_fillops as fo
 
 from . import timing
+from .accuracy import outcome, relative_error
 from .model_cases import CASES, INFERENCE_CASES, TRAINING_CASES, ModelCase
-from .run import describe_setup
+from .saving import add_output_option, describe_setup, save
 from .turns import Turn, add_jobs_option, empty_caches, in_turns
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 7, 41
@@ -51,13 +48,13 @@ def _measure(case: ModelCase, compiled: bool, turn: Turn) -> dict[str, Any]:
     with turn:
         seconds["second_resolution"] = timing.seconds(lambda: case.call(models["ours"], other))
         seconds["stock_second_resolution"] = timing.seconds(lambda: case.call(stock, other))
-        results = {name: _outcome(case, model, x) for name, model in models.items()}
+        results = {name: outcome(case, model, x) for name, model in models.items()}
         milliseconds, busy = _times(case, models, x)
         peaks = {name: timing.peak_bytes(lambda: case.call(model, x)) for name, model in models.items()}  # noqa: B023
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            reference = _outcome(case._replace(autocasts=False), copy.deepcopy(stock).float(), x.detach().float())
+            reference = outcome(case._replace(autocasts=False), copy.deepcopy(stock).float(), x.detach().float())
         # These take many threads, which would slow the host in the next case's turn.
-        errors = {name: float(f"{relative_error(result[-1], reference[-1]):.4g}") for name, result in results.items()}
+        errors = {name: relative_error(result[-1], reference[-1]) for name, result in results.items()}
         models.clear()
         stock.zero_grad()
         torch.cuda.empty_cache()
@@ -80,24 +77,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--training", action="store_true", help="run the training steps, and not inference")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
     add_jobs_option(parser)
-    parser.add_argument("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
+    add_output_option(parser)
     options = parser.parse_args(argv)
-    results: dict[str, Any] = setup_with_diffusers(parser) | {"jobs": options.jobs, "models": {}}
-    options.output.parent.mkdir(parents=True, exist_ok=True)
+    results: dict[str, Any] = describe_setup(parser, "diffusers") | {"jobs": options.jobs, "models": {}}
     work = functools.partial(measure, compiled=not options.no_compile)
     names = options.name or [*(TRAINING_CASES if options.training else INFERENCE_CASES)]
     results["training"] = all(name in TRAINING_CASES for name in names)
     for row in in_turns(work, names, options.jobs, fresh=True):
         results["models"][row.pop("name")] = row
         print(f"{row['title']:30} ms: {row['ms']}, first call in s: {row['first_call_s']}", flush=True)
-        options.output.write_text(json.dumps(results, indent=1) + "\n")
-
-
-def setup_with_diffusers(parser: argparse.ArgumentParser) -> dict[str, Any]:
-    setup = describe_setup(parser)
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        setup["versions"]["diffusers"] = importlib.metadata.version("diffusers")
-    return setup
+        save(results, options.output)
 
 
 def _times(case: ModelCase, models: Mapping[str, torch.nn.Module], x: Tensor) -> tuple[dict[str, float], float]:
@@ -117,20 +106,6 @@ def _captured(call: Callable[[], Any]) -> Callable[[], None]:
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         call()
     return graph.replay
-
-
-def _outcome(case: ModelCase, model: torch.nn.Module, x: Tensor) -> list[Tensor]:
-    """The result, and then all gradients as one vector if there are any. The error is that of the last.
-
-    They go to the CPU, since each would keep a large block of the GPU's memory from the other cases.
-    """
-    result = case.call(model, x)
-    gradients = [each.grad.flatten() for each in (x, *model.parameters()) if each.grad is not None]
-    return [result.cpu(), torch.cat(gradients).cpu()] if gradients else [result.cpu()]
-
-
-def relative_error(result: Tensor, reference: Tensor) -> float:
-    return float((result - reference).norm(dtype=torch.float64) / reference.norm(dtype=torch.float64))
 
 
 if __name__ == "__main__":

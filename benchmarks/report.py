@@ -162,9 +162,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     results, page = json.loads(options.results.read_text()), options.page
     kind = next((kind for kind in _SECTIONS if results.get(kind)), "results")
     text = page.read_text(encoding="utf-8") if page.exists() else "\n".join([*marks(kind), ""])
-    begin, end = marks(
-        options.results.stem if marks(options.results.stem)[0] in text else kind
-    )  # As for a second card.
+    own = marks(options.results.stem)  # A second card's results have marks of their own.
+    begin, end = own if own[0] in text else marks(kind)
     if begin not in text or end not in text:
         parser.error(f"{page} must mark the place of the tables with {begin} and {end}")
     body = _SECTIONS[kind](results, page)

@@ -2,13 +2,10 @@
 
 import argparse
 import contextlib
-import datetime
 import fnmatch
 import functools
 import gc
-import importlib.metadata
 import json
-import platform
 import statistics
 import subprocess
 import sys
@@ -18,10 +15,9 @@ from typing import Any
 
 import torch
 
-import torch_fillops as fo
-
 from . import cases, timing
 from .case import Call, Case, Workload
+from .saving import add_output_option, add_update_option, describe_setup, kept, save
 from .turns import Turn, add_jobs_option, in_turns
 
 WORKLOAD_FILES = [
@@ -89,30 +85,14 @@ def import_seconds() -> float:
     return round(statistics.median(map(float, runs)), 3)
 
 
-def describe_setup(parser: argparse.ArgumentParser) -> dict[str, Any]:
-    """What results are saved with. It ends the program where nothing can be timed."""
-    if not torch.cuda.is_available() or fo.backend(torch.empty(0, device="cuda")) != "triton":
-        parser.error("timing needs a GPU and Triton, with TRITON_INTERPRET unset")
-    return {
-        "card": torch.cuda.get_device_name(),
-        "date": datetime.date.today().isoformat(),
-        "versions": {
-            "torch_fillops": fo.__version__,
-            "torch": torch.__version__,
-            "triton": importlib.metadata.version("triton"),
-            "python": platform.python_version(),
-        },
-    }
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     parser.add_argument("--name", nargs="+", default=[], help="run these cases; * and ? are wildcards")
     parser.add_argument("--family", nargs="+", default=[], help="run these families, such as fill, pad or norm_reshape")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes most of a run")
     parser.add_argument("--list", action="store_true", help="print the cases and run nothing")
-    parser.add_argument("--update", action="store_true", help="keep the other cases of an output from the same set-up")
-    parser.add_argument("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
+    add_update_option(parser)
+    add_output_option(parser)
     add_jobs_option(parser)
     options = parser.parse_args(argv)
 
@@ -126,22 +106,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     results, ceilings = describe_setup(parser), timing.measure_ceilings()
     results["ceilings_tb_s"] = {name: round(rate / 1e6, 3) for name, rate in ceilings._asdict().items()}
     results["import_seconds"] = import_seconds()
-    rows = {}
-    if options.update and options.output.exists():
-        earlier = json.loads(options.output.read_text())
-        if any(earlier[key] != results[key] for key in ("card", "versions")):
-            parser.error(f"{options.output} is from another card or other versions: leave out --update")
-        rows = {row["name"]: row for row in earlier["cases"]}
+    rows = {row["name"]: row for row in kept(parser, options, results).get("cases", [])}
     order = [workload["name"] for workload in select([], [])]
     print(f"{results['card']}, TB/s: {results['ceilings_tb_s']}")
-    options.output.parent.mkdir(parents=True, exist_ok=True)
     torch.cuda.empty_cache()
     work = functools.partial(measure, ceilings=ceilings, compiled=not options.no_compile)
     for number, row in enumerate(in_turns(work, chosen, options.jobs), 1):
         print(f"[{number}/{len(chosen)}] {row['name']:28} {_progress(row)}", flush=True)
         rows[row["name"]] = row
         results["cases"] = [rows[name] for name in order if name in rows]
-        options.output.write_text(json.dumps(results, indent=1) + "\n")  # An interrupted run keeps what it has.
+        save(results, options.output)
 
 
 def _runs(name: str, call: Call, case: str) -> bool:

@@ -3,11 +3,9 @@
 import argparse
 import copy
 import functools
-import json
 import math
 import statistics
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +14,9 @@ from torch import Tensor
 import torch_fillops as fo
 
 from . import timing
+from .accuracy import relative_error
 from .model_cases import LARGE_CASES, ModelCase
-from .models import relative_error, setup_with_diffusers
+from .saving import add_output_option, add_update_option, describe_setup, kept, save
 from .turns import Turn, add_jobs_option, in_turns
 
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 25, 1.5
@@ -56,7 +55,7 @@ def measure(name: str, turn: Turn) -> dict[str, Any]:
         torch.cuda.empty_cache()
         reference, row["reference"] = _reference(case, stock, x, row["stock"]["peak_bytes"])
         for contender in models:
-            row[contender]["error"] = float(f"{relative_error(results.pop(contender).cuda(), reference):.4g}")
+            row[contender]["error"] = relative_error(results.pop(contender).cuda(), reference)
         print(name, row, flush=True)
         del reference
         torch.cuda.empty_cache()
@@ -84,12 +83,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.strips", description=__doc__)
     parser.add_argument("--name", nargs="+", choices=LARGE_CASES, default=[*LARGE_CASES], help="run these decodes")
     add_jobs_option(parser)
-    parser.add_argument("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
+    add_update_option(parser)
+    add_output_option(parser)
     options = parser.parse_args(argv)
-    results: dict[str, Any] = setup_with_diffusers(parser) | {"jobs": options.jobs, "strips": {}}
+    results: dict[str, Any] = describe_setup(parser, "diffusers") | {"jobs": options.jobs}
+    rows = kept(parser, options, results).get("strips", {})
     for row in in_turns(measure, options.name, options.jobs, fresh=True):
-        results["strips"][row.pop("name")] = row
-        options.output.write_text(json.dumps(results, indent=1) + "\n")
+        rows[row.pop("name")] = row
+        results["strips"] = {name: rows[name] for name in LARGE_CASES if name in rows}
+        save(results, options.output)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import argparse
 import functools
 import json
 
@@ -6,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import torch_fillops as fo
-from benchmarks import cases, host, host_cases, report, run, turns
+from benchmarks import accuracy, cases, host, host_cases, model_cases, report, run, saving, turns
 
 from .helpers import DEVICE
 
@@ -205,6 +206,29 @@ def test_a_host_case_catches_a_wrong_result():
     host.check(case)
     with pytest.raises(AssertionError, match="not close"):
         host.check(case._replace(calls=case.calls | {"operator": lambda: case.calls["torch"]() + 1}))
+
+
+def test_an_update_keeps_only_results_of_the_same_setup(tmp_path, capsys):
+    parser, path = argparse.ArgumentParser(), tmp_path / "new folder" / "results.json"
+    saving.add_output_option(parser)
+    saving.add_update_option(parser)
+    afresh, update = (parser.parse_args(["--output", str(path), *flag]) for flag in ([], ["--update"]))
+    assert saving.kept(parser, update, MODELS_SETUP) == {}
+    saving.save(MODELS_SETUP | {"strips": {"a": 1}}, path)
+    assert saving.kept(parser, afresh, MODELS_SETUP) == {}
+    assert saving.kept(parser, update, MODELS_SETUP | {"date": "2026-02-02"})["strips"] == {"a": 1}
+    for other in ({"card": "Other"}, {"versions": {"torch": "1"}}):
+        with pytest.raises(SystemExit):
+            saving.kept(parser, update, MODELS_SETUP | other)
+        assert "leave out --update" in capsys.readouterr().err
+
+
+def test_the_error_of_a_training_step_is_that_of_its_gradients():
+    model, x = torch.nn.Linear(2, 1, bias=False), torch.tensor([3.0, 4.0])
+    case = model_cases.ModelCase("", None, (2,), (2,), lambda model, x: model(x), loss=lambda y, x: y.sum())
+    result, gradients = accuracy.outcome(case, model, x)
+    assert (result.tolist(), gradients.tolist()) == (model(x).tolist(), [3, 4])
+    assert accuracy.relative_error(gradients + torch.tensor([0, 1 / 3]), gradients) == 0.06667
 
 
 def prepare_and_look(path, turn):
