@@ -72,6 +72,15 @@ class Ranks:
         self.processes, self.pipes = [], []
 
 
+def fixture_of_ranks(world):
+    @pytest.fixture(scope="module")
+    def ranks(tmp_path_factory):
+        yield (started := Ranks(tmp_path_factory, world))
+        started.stop()
+
+    return ranks
+
+
 _BODIES = {}
 
 

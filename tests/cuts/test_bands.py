@@ -17,17 +17,14 @@ from ..fusion.autoencoders import AUTOENCODERS, decode, encode, small_autoencode
 from ..fusion.models import assert_as_stock, check, doubles, fusing_at_any_size, optimized, program
 from ..fusion.test_programs import check_program
 from ..helpers import DEVICE, recorded_launches
-from ..ranks import Ranks, mesh, mesh_of, on_every_rank
+from ..ranks import fixture_of_ranks, mesh, mesh_of, on_every_rank
 from .programs import CONVOLUTIONS, PAD_MODES, RANDOM_PROGRAMS, around_a_convolution, decoder
 
 pytestmark = pytest.mark.kernels
 fewer_examples = settings(max_examples=settings().max_examples // 3)
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    yield (started := Ranks(tmp_path_factory, 4))
-    started.stop()
+ranks = fixture_of_ranks(4)
 
 
 def on_ranks(body):

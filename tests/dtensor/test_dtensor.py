@@ -20,7 +20,7 @@ from ..norms.reference import Call
 from ..norms.steps import by_name
 from ..op_calls import Sample, assert_results
 from ..op_db import ROWS
-from ..ranks import Ranks, communicates, mesh, on_every_rank
+from ..ranks import communicates, fixture_of_ranks, mesh, on_every_rank
 
 # isort: split
 from torch.distributed.device_mesh import DeviceMesh
@@ -39,10 +39,7 @@ SHAPE = (3, 1, 8, 5)
 STRIDED = pytest.param("strided", marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="torch cannot gather it"))
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    yield (started := Ranks(tmp_path_factory, 2))
-    started.stop()
+ranks = fixture_of_ranks(2)
 
 
 def spread(x, placement):

@@ -8,7 +8,7 @@ import torch_fillops as fo
 
 from ..helpers import assert_same_bits, noise, recorded_launches
 from ..pad.reference import MODES, reference_pad
-from ..ranks import Ranks, mesh, mesh_of, on_every_rank, sends_at_most
+from ..ranks import fixture_of_ranks, mesh, mesh_of, on_every_rank, sends_at_most
 
 # isort: split
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -16,10 +16,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 on_2_3_and_4 = pytest.mark.parametrize("count", [2, 3, 4])
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    yield (started := Ranks(tmp_path_factory, 4))
-    started.stop()
+ranks = fixture_of_ranks(4)
 
 
 def doubles(*shape):
